@@ -1,0 +1,9 @@
+"""The backend of last resort: every valid spec, on any device that torch has."""
+
+from gemmcore import Kernel, hookimpl
+from gemmcore.backends.pytorch.matmul import MATMUL
+
+
+@hookimpl
+def gemmcore_kernels() -> list[Kernel]:
+    return [MATMUL]

@@ -1,0 +1,3 @@
+from gemmcore.cli import main
+
+main()

@@ -1,0 +1,73 @@
+"""Gradients. Kernels write through pointers, which autograd cannot see, so it is told here."""
+
+from typing import Any
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+
+from gemmcore._dispatch import execute, route_for
+from gemmcore._errors import SpecError
+from gemmcore._geometry import named_tensors
+from gemmcore._prepared import unwrap
+from gemmcore._spec import GemmSpec
+
+
+def is_tracked(*operands: object) -> bool:
+    """Whether autograd or torch.compile may be watching a call. Malformed operands are reported later."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if getattr(operand, "requires_grad", False):
+                return True
+    return forward_ad._current_level >= 0
+
+
+def execute_tracked(spec: GemmSpec) -> torch.Tensor:
+    return _untraced(spec) if torch.compiler.is_compiling() else _record(spec)
+
+
+def _record(spec: GemmSpec) -> torch.Tensor:
+    route_for(spec)
+    tensors = named_tensors(spec)
+    for name, tensor in tensors.items():
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise SpecError(f"{name} has a forward-mode tangent; gemmcore has only reverse-mode gradients")
+        if spec.out is not None and tensor.requires_grad and torch.is_grad_enabled():
+            raise SpecError(
+                f"{name} requires grad, which out= cannot record; drop out= or use torch.no_grad()"
+            )
+    if spec.out is not None:
+        return execute(spec)
+    result: torch.Tensor = _Gemm.apply(spec, spec.a, unwrap(spec.b), spec.bias)
+    return result
+
+
+# torch.compile breaks its graph here and runs the call as it is. Unlike torch.compiler.disable, this
+# spelling does not import the compiler until it is called.
+_untraced = _disable_dynamo(_record)
+
+
+class _Gemm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, spec: GemmSpec, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        ctx.save_for_backward(a, b)
+        ctx.bias_shape = None if bias is None else bias.shape
+        return execute(spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """Autograd itself sums each gradient over broadcast dimensions and casts it to its operand's type."""
+        a, b = ctx.saved_tensors
+        _, needs_a, needs_b, needs_bias = ctx.needs_input_grad
+        dtype = torch.promote_types(grad.dtype, a.dtype)
+        rows, grad_rows = (a.unsqueeze(0), grad.unsqueeze(-2)) if a.dim() == 1 else (a, grad)
+        grad_rows = grad_rows.to(dtype)
+        grad_a = grad_rows @ b.to(dtype) if needs_a else None
+        if b.dim() == 2:  # one product over all rows, rather than one weight-sized product per batch
+            rows, grad_rows = rows.flatten(0, -2), grad_rows.flatten(0, -2)
+        grad_b = grad_rows.mT @ rows.to(dtype) if needs_b else None
+        return None, grad_a, grad_b, grad.float().sum_to_size(ctx.bias_shape) if needs_bias else None

@@ -1,0 +1,76 @@
+"""The ways to ask for a multiplication."""
+
+import torch
+
+from gemmcore._autograd import execute_tracked, is_tracked
+from gemmcore._dispatch import bound_key, check_spec, execute, route_for
+from gemmcore._errors import SpecError
+from gemmcore._prepared import Prepared, alias, unwrap
+from gemmcore._spec import GemmSpec
+from gemmcore._validate import check_tensor
+
+
+def run(spec: GemmSpec) -> torch.Tensor:
+    """Multiply, on the operands' device and its current stream. Returns `spec.out`, or a new tensor."""
+    if not isinstance(spec, GemmSpec):
+        check_spec(spec)
+    if is_tracked(spec.a, unwrap(spec.b), spec.bias, spec.out):
+        return execute_tracked(spec)
+    return execute(spec)
+
+
+def linear(
+    x: torch.Tensor, weight: torch.Tensor | Prepared, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`x @ weight.T + bias`, as `F.linear`."""
+    return run(GemmSpec(x, weight, bias))
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`a @ b`, as `torch.matmul`: `b` is [..., K, N] or [K]."""
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and b.layout == torch.strided):
+        check_tensor("a", a)
+        check_tensor("b", b)
+    if not (a.dim() and b.dim()) or a.shape[-1] != b.shape[-min(b.dim(), 2)]:
+        raise SpecError(
+            f"a has shape {list(a.shape)} and b {list(b.shape)}; matmul needs [..., K] and [..., K, N]"
+        )
+    if b.dim() == 1:
+        return run(GemmSpec(a, b.unsqueeze(0))).squeeze(-1)
+    return run(GemmSpec(a, b.mT))
+
+
+class Plan:
+    """A spec's `b`, bias and options, bound and ready for any `a`. See `plan`."""
+
+    __slots__ = ("_b", "_bias", "_kernel", "_key", "_out_dtype", "_pinned", "_sources")
+
+    def __init__(self, spec: GemmSpec) -> None:
+        route = route_for(spec)
+        self._kernel = route.kernel.name
+        self._sources = spec.b, spec.bias
+        # Aliases share the memory, but nobody else can change their shapes, so their key stays true.
+        self._b = alias(spec.b)
+        self._bias = None if spec.bias is None else spec.bias.detach()
+        self._out_dtype = route.dtype if spec.out is not None else spec.out_dtype
+        self._pinned = spec.kernel
+        self._key = bound_key(
+            GemmSpec(spec.a, self._b, self._bias, out_dtype=self._out_dtype, kernel=spec.kernel)
+        )
+
+    @property
+    def kernel(self) -> str:
+        """The name of the kernel chosen for the spec that was planned. Another M may get another."""
+        return self._kernel
+
+    def __call__(self, a: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        spec = GemmSpec(a, self._b, self._bias, out=out, out_dtype=self._out_dtype, kernel=self._pinned)
+        b, bias = self._sources
+        if is_tracked(a, unwrap(b), bias, out):
+            return execute_tracked(spec.replace(b=b, bias=bias))
+        return execute(spec, self._key)
+
+
+def plan(spec: GemmSpec) -> Plan:
+    """Compile now, and bind the memory of `b` and the bias. The result is called as `step(a, out=None)`."""
+    return Plan(spec)

@@ -1,0 +1,138 @@
+"""The hot path: one key, one lookup, one allocation, one launch. All else happens on a miss."""
+
+from collections.abc import Hashable
+
+import torch
+from torch.autograd.graph import increment_version
+
+from gemmcore._build import build_best, launch_failed
+from gemmcore._caches import LOCK, Cache
+from gemmcore._devices import is_one_of_several
+from gemmcore._errors import SpecError
+from gemmcore._formats import DTYPES
+from gemmcore._geometry import View, measure, named_tensors
+from gemmcore._kernel import Launch
+from gemmcore._overlap import check_disjoint, extent
+from gemmcore._prepared import unwrap
+from gemmcore._problem import MAX_ALIGNMENT
+from gemmcore._registry import kernel_named
+from gemmcore._spec import GemmSpec
+
+
+class Route:
+    """All that is the same for every call with one key."""
+
+    __slots__ = ("dtype", "extents", "kernel", "launch", "problem", "shape")
+
+    def __init__(self, spec: GemmSpec) -> None:
+        geometry = measure(spec)
+        self.problem = geometry.problem
+        self.shape = geometry.result_shape
+        self.dtype = DTYPES[self.problem.out.format]
+        self.extents = {name: extent(tensor) for name, tensor in named_tensors(spec).items()}
+        self.kernel, self.launch = build_best(self.problem, spec.a.device, spec.kernel)
+        if geometry.views or self.problem.prepared:
+            self.launch = _on_views(self.launch, geometry.views)
+        if is_one_of_several(spec.a.device):
+            self.launch = _on_device(self.launch, spec.a.device.index)
+        if 0 in self.shape:
+            self.launch = lambda spec, out: None
+
+
+_routes: Cache[Hashable, Route] = Cache()
+
+
+def signature(tensor: torch.Tensor | None) -> Hashable:
+    """Everything about a tensor that a route depends on."""
+    if tensor is None:
+        return None
+    alignment = tensor.data_ptr() % MAX_ALIGNMENT
+    return (
+        type(tensor),
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        alignment,
+        tensor.is_neg(),
+    )
+
+
+def bound_key(spec: GemmSpec) -> tuple[object, ...]:
+    """The part of the key that a plan fixes."""
+    b = spec.b
+    return type(b), signature(unwrap(b)), signature(spec.bias), spec.out_dtype, spec.kernel
+
+
+def route_for(spec: GemmSpec, bound: Hashable = None) -> Route:
+    try:
+        key = bound or bound_key(spec), signature(spec.a), signature(spec.out)
+        route = _routes.get(key)
+    except (AttributeError, RuntimeError, TypeError):
+        check_spec(spec)
+        raise
+    if route is None:
+        with LOCK:
+            route = _routes.put(key, Route(spec))
+    return route
+
+
+def check_spec(spec: GemmSpec) -> None:
+    """Raise the `SpecError` that explains why a spec could not even be looked at."""
+    if not isinstance(spec, GemmSpec):
+        raise SpecError(f"spec is a {type(spec).__name__}; it must be a GemmSpec")
+    measure(spec)
+    if spec.kernel is not None:
+        kernel_named(spec.kernel)
+
+
+def execute(spec: GemmSpec, bound: Hashable = None) -> torch.Tensor:
+    route = route_for(spec, bound)
+    out = spec.out
+    if out is None:
+        out = spec.a.new_empty(route.shape, dtype=route.dtype)
+    else:
+        _check_overlap(spec, out, route.extents)
+        increment_version(out)  # or autograd would not notice that a saved tensor has changed
+    try:
+        route.launch(spec, out)
+    except Exception as error:
+        with LOCK:
+            _routes.clear()
+            launch_failed(route.kernel, route.problem, out.device, spec.kernel is not None, error)
+        return execute(spec, bound)
+    return out
+
+
+def _check_overlap(spec: GemmSpec, out: torch.Tensor, extents: dict[str, int]) -> None:
+    start = out.data_ptr()
+    for name, operand in (("a", spec.a), ("b", unwrap(spec.b)), ("bias", spec.bias)):
+        if operand is not None and -extents[name] < operand.data_ptr() - start < extents["out"]:
+            check_disjoint(out, name, operand)
+
+
+def _on_views(launch: Launch, views: dict[str, View]) -> Launch:
+    a_view, b_view, bias_view, out_view = map(views.get, ("a", "b", "bias", "out"))
+
+    def launch_on_views(spec: GemmSpec, out: torch.Tensor) -> None:
+        a, b, bias = spec.a, unwrap(spec.b), spec.bias
+        if a_view:
+            a = a.as_strided(*a_view)
+        if b_view:
+            b = b.as_strided(*b_view)
+        if bias_view and bias is not None:
+            bias = bias.as_strided(*bias_view)
+        launch(GemmSpec(a, b, bias), out.as_strided(*out_view) if out_view else out)
+
+    return launch_on_views
+
+
+def _on_device(launch: Launch, index: int) -> Launch:
+    def launch_on_device(spec: GemmSpec, out: torch.Tensor) -> None:
+        if torch.accelerator.current_device_index() == index:
+            launch(spec, out)
+        else:
+            with torch.accelerator.device_index(index):
+                launch(spec, out)
+
+    return launch_on_device

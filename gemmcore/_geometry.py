@@ -1,0 +1,200 @@
+"""Checks a spec and reduces its tensors, however they are shaped, to a `Problem` over plain matrices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from pydantic import ValidationError
+
+from gemmcore._errors import SpecError
+from gemmcore._formats import FORMATS, Format, result_formats
+from gemmcore._overlap import check_disjoint, check_writable
+from gemmcore._prepared import Prepared, unwrap
+from gemmcore._problem import MAX_ALIGNMENT, Layout, Problem
+from gemmcore._validate import as_spec_error, check_tensor
+
+if TYPE_CHECKING:
+    from gemmcore._spec import GemmSpec
+
+Shape = tuple[int, ...]
+
+
+class View(NamedTuple):
+    shape: Shape
+    strides: Shape
+
+
+class _Axis(NamedTuple):
+    """A batch dimension or M, with each operand's stride along it."""
+
+    size: int
+    strides: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    problem: Problem
+    result_shape: Shape
+    views: dict[str, View]
+    """How to view each operand that does not already have the shape that kernels are promised."""
+
+
+def named_tensors(spec: GemmSpec) -> dict[str, torch.Tensor]:
+    optional = {"bias": spec.bias, "out": spec.out}
+    return {"a": spec.a, "b": unwrap(spec.b)} | {name: t for name, t in optional.items() if t is not None}
+
+
+def measure(spec: GemmSpec) -> Geometry:
+    tensors = named_tensors(spec)
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor)
+        if tensor.device != spec.a.device:
+            raise SpecError(f"{name} is on {tensor.device} but a is on {spec.a.device}")
+    formats = {name: FORMATS[tensor.dtype] for name, tensor in tensors.items()}
+    formats["out"] = _result_format(spec)
+    result_shape = _result_shape(tensors)
+
+    given = {name: View(tuple(tensor.shape), tensor.stride()) for name, tensor in tensors.items()}
+    given.setdefault("out", View(result_shape, _contiguous_strides(result_shape)))
+    views = _fold(_broadcast(given, result_shape))
+    operands: dict[str, Any] = {}
+    for name, view in views.items():
+        layout = _layout(view)
+        if name == "bias" and _is_vector(view):
+            layout, views[name] = "vector", View(view.shape[-1:], (1,))
+        alignment = _alignment(views[name], layout, tensors.get(name))
+        operands[name] = {"format": formats[name], "layout": layout, "alignment": alignment}
+
+    *batch, m, n = views["out"].shape
+    prepared = isinstance(spec.b, Prepared)
+    try:
+        problem = Problem(m=m, n=n, k=spec.a.shape[-1], batch=tuple(batch), prepared=prepared, **operands)
+    except ValidationError as error:
+        raise as_spec_error(error) from None
+    if spec.out is not None:
+        check_writable(spec.out)
+        for name in tensors.keys() - {"out"}:
+            check_disjoint(spec.out, name, tensors[name])
+    changed = {name: view for name, view in views.items() if not _same_elements(view, given[name])}
+    return Geometry(problem, result_shape, changed)
+
+
+def _result_format(spec: GemmSpec) -> Format:
+    dtype = spec.out_dtype
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in FORMATS):
+        raise SpecError(f"out_dtype is {dtype!r}; it must be torch.float16, bfloat16, float32 or int32")
+    if spec.out is not None:
+        if dtype not in (None, spec.out.dtype):
+            raise SpecError(f"out is {spec.out.dtype} but out_dtype is {dtype}")
+        dtype = spec.out.dtype
+    return result_formats(FORMATS[spec.a.dtype])[0] if dtype is None else FORMATS[dtype]
+
+
+def _result_shape(tensors: dict[str, torch.Tensor]) -> Shape:
+    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    a, b = shapes["a"], shapes["b"]
+    if not a:
+        raise SpecError("a has shape []; it must be [..., M, K] or [K]")
+    if len(b) < 2:
+        raise SpecError(f"b has shape {b}; it must be [N, K] or [..., N, K]")
+    if a[-1] != b[-1]:
+        hint = ". b is [N, K], as in F.linear; matmul takes [K, N]" if a[-1] == b[-2] else ""
+        raise SpecError(f"a has K = {a[-1]} (shape {a}) but b has K = {b[-1]} (shape {b}){hint}")
+    batch = _broadcast_shapes(a[:-2], b[:-2])
+    if batch is None:
+        raise SpecError(f"the batch dimensions of a, {a[:-2]}, and of b, {b[:-2]}, do not broadcast")
+    result = [*batch, *a[-2:-1], b[-2]]
+    if _broadcast_shapes(shapes.get("bias", []), result) != result:
+        raise SpecError(f"bias has shape {shapes['bias']}, which does not broadcast to the result's {result}")
+    if shapes.get("out", result) != result:
+        raise SpecError(f"out has shape {shapes['out']} but the result has shape {result}")
+    return tuple(result)
+
+
+def _broadcast_shapes(left: list[int], right: list[int]) -> list[int] | None:
+    # Not torch.broadcast_shapes: its first call imports sympy, which takes longer than compiling a kernel.
+    pairs = list(
+        zip([1] * (len(right) - len(left)) + left, [1] * (len(left) - len(right)) + right, strict=True)
+    )
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        return None
+    return [y if x == 1 else x for x, y in pairs]
+
+
+def _broadcast(given: dict[str, View], result_shape: Shape) -> dict[str, View]:
+    """Every operand as [*batch, rows, columns], with one batch shape."""
+    vector = len(given["a"].shape) == 1
+    batch = result_shape[: -1 if vector else -2]
+    views = {"b": _expand(given["b"], batch + given["b"].shape[-2:])}
+    for name in (name for name in given if name != "b"):
+        shape, strides = _expand(given[name], batch + given["a"].shape[-2:] if name == "a" else result_shape)
+        if vector:
+            shape, strides = (*batch, 1, shape[-1]), (*strides[:-1], 0, strides[-1])
+        views[name] = View(shape, strides)
+    return views
+
+
+def _expand(view: View, shape: Shape) -> View:
+    own = tuple(0 if size == 1 else stride for size, stride in zip(*view, strict=True))
+    return View(shape, (0,) * (len(shape) - len(own)) + own)
+
+
+def _fold(views: dict[str, View]) -> dict[str, View]:
+    """Merge neighbouring batch dimensions, and those into M, wherever every operand's strides allow."""
+    sizes = views["out"].shape[:-1]
+    axes: list[_Axis] = []
+    for index, size in enumerate(sizes):
+        axis = _Axis(size, {name: view.strides[index] for name, view in views.items()})
+        if index == len(sizes) - 1:
+            axis.strides["b"] = 0  # every row of a meets the same b
+        if size == 1:
+            continue
+        if axes and all(axes[-1].strides[name] == stride * size for name, stride in axis.strides.items()):
+            axis = _Axis(axes.pop().size * size, axis.strides)
+        axes.append(axis)
+    rows = axes.pop() if axes and axes[-1].strides["b"] == 0 else _Axis(1, dict.fromkeys(views, 0))
+
+    folded = {}
+    for name, (shape, strides) in views.items():
+        own = [*axes, _Axis(shape[-2], {name: strides[-2]}) if name == "b" else rows]
+        folded[name] = View(
+            (*(axis.size for axis in own), shape[-1]), (*(axis.strides[name] for axis in own), strides[-1])
+        )
+    return folded
+
+
+def _contiguous_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
+
+
+def _same_elements(left: View, right: View) -> bool:
+    """Equal, but for the strides of dimensions of size 1, which no element's address depends on."""
+    return left.shape == right.shape and _expand(left, left.shape) == _expand(right, right.shape)
+
+
+def _layout(view: View) -> Layout:
+    (rows, columns), (row_stride, column_stride) = view.shape[-2:], view.strides[-2:]
+    if 0 in view.shape or _same_elements(view, View(view.shape, _contiguous_strides(view.shape))):
+        return "packed"
+    if (columns == 1 or column_stride == 1) and (rows == 1 or row_stride >= columns):
+        return "row"
+    if (rows == 1 or row_stride == 1) and (columns == 1 or column_stride >= rows):
+        return "column"
+    return "strided"
+
+
+def _is_vector(view: View) -> bool:
+    return _same_elements(view, View(view.shape, (0,) * (len(view.shape) - 1) + (1,)))
+
+
+def _alignment(view: View, layout: Layout, tensor: torch.Tensor | None) -> int:
+    if tensor is None:  # a fresh result
+        return MAX_ALIGNMENT
+    strides = [] if layout in ("packed", "vector") else list(_expand(view, view.shape).strides)
+    if layout in ("row", "column"):
+        del strides[-1 if layout == "row" else -2]
+    return math.gcd(MAX_ALIGNMENT, tensor.data_ptr(), *(stride * tensor.itemsize for stride in strides))

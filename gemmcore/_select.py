@@ -1,0 +1,58 @@
+"""Chooses a kernel for a problem, and remembers which ones could not run."""
+
+from gemmcore import _registry
+from gemmcore._caches import LOCK, Cache
+from gemmcore._errors import BackendUnavailableError, summarise
+from gemmcore._explanation import Explanation
+from gemmcore._kernel import Kernel
+from gemmcore._problem import Problem
+from gemmcore._target import Target
+
+_unavailable: Cache[str, str | None] = Cache()
+_failures: Cache[tuple[str, Problem, Target], str] = Cache()
+
+
+def select(problem: Problem, target: Target, pinned: str | None, *, here: bool) -> Explanation:
+    """With `here`, leave out the kernels that cannot run on this machine."""
+    kernels = _registry.kernels()
+    if pinned is not None:
+        _registry.kernel_named(pinned)
+    reasons = {name: kernel.support.refusals(problem, target) for name, kernel in kernels.items()}
+    if here:
+        for name in (name for name in kernels if not reasons[name]):
+            obstacle = why_unavailable(kernels[name]) or _failures.get((name, problem, target))
+            reasons[name] = (obstacle,) if obstacle else ()
+    candidates = [kernel for name, kernel in kernels.items() if not reasons[name]]
+
+    if pinned is not None:
+        chosen, outcome = None if reasons[pinned] else pinned, f"{pinned} is pinned"
+    elif not candidates:
+        chosen, outcome = None, ""
+    elif preferred := _registry.selected_by_plugin(problem, target, candidates):
+        chosen, outcome = preferred.name, f"a gemmcore_select hook chose {preferred.name}"
+    else:
+        chosen, outcome = candidates[0].name, f"{candidates[0].name} comes first by priority"
+    refusals = {
+        name: found or (f"could run, but {outcome}",) for name, found in reasons.items() if name != chosen
+    }
+    return Explanation(problem, target, chosen, refusals)
+
+
+def why_unavailable(kernel: Kernel) -> str | None:
+    with LOCK:
+        if kernel.name not in _unavailable:
+            try:
+                if kernel.check_available is not None:
+                    kernel.check_available()
+                _unavailable.put(kernel.name, None)
+            except Exception as error:
+                _unavailable.put(kernel.name, summarise(error))
+        return _unavailable[kernel.name]
+
+
+def record_failure(kernel: Kernel, problem: Problem, target: Target, error: Exception) -> None:
+    """Keep the kernel from being chosen for this problem; for any, if its backend is unavailable."""
+    if isinstance(error, BackendUnavailableError):
+        _unavailable.put(kernel.name, summarise(error))
+    else:
+        _failures.put((kernel.name, problem, target), summarise(error))

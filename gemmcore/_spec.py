@@ -1,0 +1,60 @@
+"""One multiplication, with its operands."""
+
+from typing import Any
+
+import torch
+
+from gemmcore._geometry import measure
+from gemmcore._prepared import Prepared
+from gemmcore._problem import Problem
+
+
+class GemmSpec:
+    """`a @ b.T + bias`, as `F.linear`. Making one checks nothing, to keep calls cheap; using it does.
+
+    a:         [..., M, K] or [K]
+    b:         [N, K], or [..., N, K] for a batch; or the result of `prepare`
+    bias:      anything that broadcasts to the result
+    out:       where to write the result; it may share no element with an operand
+    out_dtype: the result's type; by default `out`'s, or else `a`'s (int32 for int8)
+    kernel:    the name of the one kernel that may run
+    """
+
+    __slots__ = ("a", "b", "bias", "kernel", "out", "out_dtype")
+
+    def __init__(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor | Prepared,
+        bias: torch.Tensor | None = None,
+        *,
+        out: torch.Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        kernel: str | None = None,
+    ) -> None:
+        self.a = a
+        self.b: Any = b  # a kernel always finds a tensor here
+        self.bias = bias
+        self.out = out
+        self.out_dtype = out_dtype
+        self.kernel = kernel
+
+    @property
+    def problem(self) -> Problem:
+        """The spec without its tensors. Raises `SpecError` if it is malformed."""
+        return measure(self).problem
+
+    def replace(self, **changes: Any) -> "GemmSpec":
+        """A copy with some fields changed."""
+        return GemmSpec(**{name: getattr(self, name) for name in self.__slots__} | changes)
+
+    def __repr__(self) -> str:
+        def show(value: object) -> str:
+            if isinstance(value, torch.Tensor):
+                return f"<{value.dtype} {list(value.shape)} on {value.device}>"
+            return repr(value)
+
+        fields = ((name, getattr(self, name)) for name in self.__slots__)
+        return (
+            f"GemmSpec({', '.join(f'{name}={show(value)}' for name, value in fields if value is not None)})"
+        )

@@ -1,0 +1,82 @@
+"""From a source file and a config to a cubin, through the NVRTC that CuPy binds.
+
+CuPy's own compile-and-cache call is not used. It forces flush-to-zero, needs a GPU, and importing CuPy takes
+longer than loading a cached kernel should.
+"""
+
+import importlib.util
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gemmcore import BackendUnavailableError, CompileError
+from gemmcore.jit.sources import read_source
+
+ENTRY_POINT = "gemmcore_kernel"
+OPTIONS = ("-std=c++17", "--ptxas-options=-v")
+
+
+@dataclass(frozen=True)
+class Program:
+    """One kernel: a C++ type with a struct `Arguments` and a function `run`."""
+
+    file: str
+    type: str
+    threads: int
+    arguments: struct.Struct
+
+    def source(self) -> str:
+        return read_source("gemmcore.csrc_cuda", self.file) + (
+            f"using Kernel = {self.type};\n"
+            f'static_assert(sizeof(Kernel::Arguments) == {self.arguments.size}, "argument size");\n'
+            f'extern "C" __global__ void __launch_bounds__({self.threads}, 1)\n'
+            f"{ENTRY_POINT}(const __grid_constant__ Kernel::Arguments args) {{ Kernel::run(args); }}\n"
+        )
+
+    def cache_key(self, arch: str) -> str:
+        return "\n".join([arch, *OPTIONS, self.source()])
+
+
+def check_available() -> None:
+    try:
+        found = importlib.util.find_spec("cupy") is not None
+    except ImportError:
+        found = False
+    if not found:
+        raise BackendUnavailableError(f"CuPy is not installed. {_install_advice()}")
+
+
+def nvrtc() -> Any:
+    try:
+        from cupy.cuda import nvrtc
+
+        nvrtc.getVersion()
+    except PermissionError as error:
+        advice = "Set CUPY_CACHE_DIR to a writable folder."
+        raise BackendUnavailableError(f"CuPy cannot make its cache folder ({error}). {advice}") from error
+    except Exception as error:
+        raise BackendUnavailableError(
+            f"CuPy or NVRTC does not load ({error}). {_install_advice()}"
+        ) from error
+    return nvrtc
+
+
+def compile_cubin(program: Program, arch: str) -> tuple[bytes, str]:
+    """The cubin, and the assembler's report of registers and spills. Needs no GPU."""
+    library = nvrtc()
+    handle = library.createProgram(program.source(), program.file, [], [])
+    try:
+        library.compileProgram(handle, [f"-arch={arch}", *OPTIONS])
+        return library.getCUBIN(handle), library.getProgramLog(handle)
+    except library.NVRTCError as error:
+        log = library.getProgramLog(handle)
+        raise CompileError(f"NVRTC could not compile {program.type} for {arch}: {error}\n{log}") from None
+    finally:
+        library.destroyProgram(handle)
+
+
+def _install_advice() -> str:
+    major = (torch.version.cuda or "13").partition(".")[0]
+    return f"Run `pip install cupy-cuda{major}x`, or install gemmcore with its cuda{major} extra."

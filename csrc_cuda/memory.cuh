@@ -1,0 +1,64 @@
+// Loads and copies. They are volatile, so that the compiler moves none of them across a wait.
+#pragma once
+#include "formats.cuh"
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+INLINE u32 dynamic_shared_address() {
+  extern __shared__ __align__(128) char dynamic_shared[];
+  return shared_address(dynamic_shared);
+}
+
+INLINE uint4 load_shared(u32 address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+// Never through the read-only path: under dependent launch, operands are written while this kernel runs.
+INLINE uint4 load_global(const void* pointer) {
+  uint4 v;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(pointer)
+               : "memory");
+  return v;
+}
+
+// 16 bytes per lane, from global to shared memory (sm_80). Copies complete in the groups they were committed
+// in.
+INLINE void cp_async(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kGroupsLeft>
+INLINE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+// An L2 policy for data that is read once, so that it does not push out what is read again.
+INLINE u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// A multiple of 16 bytes through the copy engine, counted on an mbarrier (sm_90).
+INLINE void cp_async_bulk(u32 to, const void* from, u32 bytes, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// Safe even while the data is being written: all writes go through L2, so it never holds a stale copy.
+INLINE void prefetch_bulk_to_l2(const void* from, u32 bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
+               "l"(policy)
+               : "memory");
+}

@@ -1,0 +1,51 @@
+// Waiting: among some warps, on asynchronous copies, and on the previous kernel.
+#pragma once
+#include "memory.cuh"
+
+// A barrier among kThreads threads of the block, apart from the one that __syncthreads uses.
+template <int kThreads>
+INLINE void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+// Programmatic dependent launch (sm_90). The next kernel's blocks may start as soon as there is room for
+// them, and must then neither read what earlier kernels write nor write anything, until they have waited.
+INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// An mbarrier in shared memory (sm_90). A phase ends when all arrivals and all expected bytes have come.
+struct Barrier {
+  u64 state;
+
+  INLINE void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // the copy engine must see it too
+  }
+
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  INLINE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // Returns once the phase of this parity has ended. A new barrier counts as having ended one of parity 1.
+  INLINE void wait(u32 parity) {
+    constexpr u32 kTries = 1u << 28;  // seconds at the least: a lost arrival becomes an error, not a hung GPU
+    for (u32 tries = 0; !try_wait(parity); ++tries) {
+      if (tries == kTries) __trap();
+    }
+  }
+
+ private:
+  INLINE bool try_wait(u32 parity) {
+    u32 ended;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return ended;
+  }
+};

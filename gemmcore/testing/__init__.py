@@ -1,0 +1,19 @@
+"""Test inputs, the float64 oracle, and the conformance suite that every kernel faces."""
+
+from gemmcore.testing._oracle import ConformanceError, check_result, error_bound, oracle
+from gemmcore.testing._problems import configs
+from gemmcore.testing._specs import make_spec
+from gemmcore.testing._suite import Case, Outcome, check_kernel, conformance_cases
+
+__all__ = [
+    "Case",
+    "ConformanceError",
+    "Outcome",
+    "check_kernel",
+    "check_result",
+    "configs",
+    "conformance_cases",
+    "error_bound",
+    "make_spec",
+    "oracle",
+]

@@ -1,0 +1,80 @@
+"""Tensors surrounded by poison, and the check that nothing but the result was written."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from gemmcore._formats import DTYPES
+from gemmcore._geometry import named_tensors
+from gemmcore._problem import Operand
+from gemmcore._spec import GemmSpec
+from gemmcore.testing._oracle import ConformanceError
+
+GUARD_BYTES = 4096
+ROLES = ("a", "b", "bias", "out")
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_INTEGERS[tensor.itemsize])
+
+
+def poison(tensor: torch.Tensor, role: str) -> torch.Tensor:
+    """NaN in every float format, with a payload for each role, so that a copied NaN shows too."""
+    bits(tensor).fill_(torch.iinfo(bits(tensor).dtype).max - 1 - ROLES.index(role))
+    return tensor
+
+
+def place(
+    role: str, operand: Operand, shape: Sequence[int], device: torch.device, guard_bytes: int
+) -> torch.Tensor:
+    """A poisoned tensor in the operand's layout, aligned no better than it says."""
+    dtype = DTYPES[operand.format]
+    unit = operand.alignment // dtype.itemsize
+    # Each role gets other padding, or a kernel could use one operand's stride for another.
+    strides = _strides(operand, shape, unit, padding=2 * ROLES.index(role))
+    span = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    guard = guard_bytes // dtype.itemsize
+    start = guard + (3 * unit if guard or operand.alignment < 16 else 0)
+    buffer = poison(torch.empty(start + span + guard, dtype=dtype, device=device), role)
+    return buffer.as_strided(shape, strides, start)
+
+
+def _strides(operand: Operand, shape: Sequence[int], unit: int, padding: int) -> list[int]:
+    if operand.layout in ("packed", "vector"):
+        return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    order = list(reversed(range(len(shape))))
+    if operand.layout == "column":
+        order[:2] = order[1::-1]
+    strides = [0] * len(shape)
+    step = 3 * unit if operand.layout == "strided" else 1
+    for dim in order:
+        strides[dim] = step
+        step = (((step * shape[dim] // unit + 1) | 1) + padding) * unit  # a gap, and an odd number of units
+    return strides
+
+
+class Snapshot:
+    """The whole buffers behind a spec's tensors, as they were before a call."""
+
+    def __init__(self, spec: GemmSpec) -> None:
+        self._tensors = named_tensors(spec)
+        self._before = {role: _buffer(tensor).clone() for role, tensor in self._tensors.items()}
+
+    def check(self, *, out_written: bool = True) -> None:
+        for role, tensor in self._tensors.items():
+            expected, start = self._before[role], int(tensor.storage_offset())
+            if role == "out" and out_written:
+                expected.as_strided(tensor.shape, tensor.stride(), start).copy_(bits(tensor))
+            if not torch.equal(_buffer(tensor), expected):
+                changed = (_buffer(tensor) != expected).nonzero()
+                raise ConformanceError(
+                    f"stray write: {len(changed)} elements in or around {role} changed, "
+                    f"the first {int(changed[0]) - start} elements from its start"
+                )
+
+
+def _buffer(tensor: torch.Tensor) -> torch.Tensor:
+    return bits(tensor).as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)

@@ -1,0 +1,69 @@
+"""Cases about values: each runs for every format that the kernel takes."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+import gemmcore
+from gemmcore import GemmSpec
+from gemmcore._formats import FLOATS, Format
+from gemmcore.testing._buffers import bits
+from gemmcore.testing._oracle import ConformanceError
+from gemmcore.testing._specs import Data
+from gemmcore.testing._subject import Skipped, Subject
+
+
+def _specs(subject: Subject, operands: tuple[Format, ...], k: int, data: Data) -> Iterator[GemmSpec]:
+    rows = [formats for formats in subject.support.formats if formats[0] in operands]
+    if not rows:
+        raise Skipped(f"the kernel takes no {' or '.join(operands)}")
+    return (subject.spec(subject.problem(7, 40, k, formats), data) for formats in rows)
+
+
+def random_values_twice(subject: Subject) -> None:
+    """Within the error bound, and the same bits on every run."""
+    for k in (133, 4112):
+        for spec in _specs(subject, (*FLOATS, "int8"), k, "normal"):
+            first = bits(subject.check(spec, exact=False)).clone()
+            if not all(torch.equal(first, bits(gemmcore.run(spec))) for _ in range(3)):
+                raise ConformanceError(f"two runs of {spec.problem} gave different bits")
+
+
+def cancelling_halves(subject: Subject) -> None:
+    """Partial sums far beyond fp16's range cancel, leaving a small result."""
+    for spec in _specs(subject, FLOATS, 4096, "integers"):
+        half = spec.a.shape[1] // 2
+        spec.a[:, :half] = spec.a[:, :half].abs()
+        spec.b[:, :half] = spec.b[:, :half].abs()
+        spec.a[:, half : 2 * half] = -spec.a[:, :half]
+        spec.b[:, half + 1 : 2 * half] = spec.b[:, 1:half]
+        subject.check(spec)
+
+
+def infinities_and_nans(subject: Subject) -> None:
+    """They reach the results that they are part of, and no others."""
+    for spec in _specs(subject, FLOATS, 133, "integers"):
+        spec.a[-1, -1] = math.inf
+        spec.b[0, 0] = math.nan
+        spec.b[-1, spec.b.shape[1] // 2] = -math.inf
+        subject.check(spec)
+
+
+def subnormal_operands(subject: Subject) -> None:
+    """fp16's subnormals, which real weights have, are not flushed to zero."""
+    for role in ("a", "b"):
+        for spec in _specs(subject, ("fp16",), 133, "integers"):
+            getattr(spec, role).mul_(2.0**-24)
+            subject.check(spec.replace(bias=None))
+
+
+def extreme_integers(subject: Subject) -> None:
+    """Sums of int8 products pass 2^24, where fp32 stops counting."""
+    for spec in _specs(subject, ("int8",), 4112, "integers"):
+        spec.a.bitwise_and_(1).sub_(127).sub_(1)
+        spec.b.bitwise_and_(1).sub_(127).sub_(1)
+        subject.check(spec)
+
+
+CASES = (random_values_twice, cancelling_halves, infinities_and_nans, subnormal_operands, extreme_integers)

@@ -1,0 +1,98 @@
+"""The right answer, in float64, and the one error bound. Shares no arithmetic with any backend."""
+
+import math
+
+import torch
+
+from gemmcore._errors import GemmError
+from gemmcore._formats import DTYPES
+from gemmcore._prepared import unwrap
+from gemmcore._spec import GemmSpec
+
+_STEP = 2**24  # weights widened at a time
+
+
+class ConformanceError(GemmError, AssertionError):
+    """A kernel broke the contract."""
+
+
+def oracle(spec: GemmSpec) -> torch.Tensor:
+    """`a @ b.T + bias` in float64, not rounded to the result's type."""
+    return _product(spec) + _bias(spec)
+
+
+def error_bound(spec: GemmSpec) -> torch.Tensor:
+    """How far each element of a result may lie from the oracle's."""
+    return _bound(spec, oracle(spec))
+
+
+def check_result(result: torch.Tensor, spec: GemmSpec, *, exact: bool = False) -> float:
+    """Raise `ConformanceError` unless the result is right. Returns the worst error as a share of its bound.
+
+    `exact` compares for equality. It is for operands whose sums fp32 holds exactly, in any order.
+    """
+    dtype = DTYPES[spec.problem.out.format]
+    product = _product(spec)
+    if (result.shape, result.dtype, result.device) != (product.shape, dtype, spec.a.device):
+        raise ConformanceError(
+            f"the result is {result.dtype} {list(result.shape)} on {result.device}; "
+            f"expected {dtype} {list(product.shape)} on {spec.a.device}"
+        )
+    found, share = result.detach().to(product.device), 0.0
+    if not dtype.is_floating_point:
+        expected = (product + _bias(spec)).long().int()  # wraps, as int32 sums do
+        right = found == expected
+    elif exact:
+        expected = (product.float() + _bias(spec).float()).to(dtype)
+        right = (found == expected) | (found.isnan() & expected.isnan())
+    else:
+        expected = product + _bias(spec)
+        right, share = _within(found, expected, _bound(spec, expected))
+    if not right.all():
+        wrong = (~right).nonzero()
+        index = tuple(wrong[0].tolist())
+        raise ConformanceError(
+            f"wrong result: {len(wrong)} of {right.numel()} elements; "
+            f"at {list(index)} it is {found[index].item()}, expected {expected[index].item()}"
+        )
+    return share
+
+
+def _within(found: torch.Tensor, expected: torch.Tensor, bound: torch.Tensor) -> tuple[torch.Tensor, float]:
+    finite = expected.isfinite() & found.isfinite()
+    shares = torch.where(finite, (found - expected).abs() / bound, 0)
+    overflowed = expected.isfinite() & (expected.abs() + bound > torch.finfo(found.dtype).max)
+    limit = torch.where(overflowed, expected * math.inf, expected)
+    right = torch.where(finite, shares <= 1, (found == limit) | (found.isnan() & expected.isnan()))
+    return right, float(shares.max()) if shares.numel() else 0.0
+
+
+def _bound(spec: GemmSpec, expected: torch.Tensor) -> torch.Tensor:
+    problem = spec.problem
+    dtype = DTYPES[problem.out.format]
+    if not dtype.is_floating_point:
+        return torch.zeros_like(expected)
+    # In units of fp32's last place, at the size of the sum of magnitudes: 2 for the products and the bias,
+    # √K for roundings that fall either way, and K / 16 for matrix instructions, which may truncate each step.
+    steps = 2 + math.sqrt(problem.k) + problem.k / 16
+    summing = steps * 2.0**-23 * (_product(spec, magnitudes=True) + _bias(spec).abs())
+    info = torch.finfo(dtype)
+    binade = (expected.abs() + summing).clamp(min=info.smallest_normal).log2().floor().exp2()
+    return summing + binade * info.eps / 2
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).detach().double()  # Apple's GPUs have no float64
+
+
+def _bias(spec: GemmSpec) -> torch.Tensor:
+    return _widen(spec.a.new_zeros(()) if spec.bias is None else spec.bias)
+
+
+def _product(spec: GemmSpec, *, magnitudes: bool = False) -> torch.Tensor:
+    def decode(tensor: torch.Tensor) -> torch.Tensor:
+        return _widen(tensor).abs() if magnitudes else _widen(tensor)
+
+    a, b = decode(spec.a), unwrap(spec.b)
+    rows = max(1, _STEP * b.shape[-2] // max(1, b.numel()))
+    return torch.cat([a @ decode(part).mT for part in b.split(rows, -2)], -1)

@@ -1,0 +1,151 @@
+"""The problems that a kernel's `Support` calls for: at its limits, in each layout, and for each config."""
+
+import itertools
+import random
+from collections.abc import Hashable, Iterator
+
+from gemmcore import Access, Kernel, Operand, Problem, Support, Target
+from gemmcore._formats import DTYPES, VALID_FORMATS, Format, bias_formats
+from gemmcore._problem import LAYOUTS, MATRIX_LAYOUTS
+from gemmcore._target import as_target
+from gemmcore.testing._subject import Subject, cost, nearest_problem, with_operand
+
+# Next to the tile sizes that kernels commonly have.
+EDGES = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255, 257, 513, 1023, 1025, 2049, 4097)
+
+# Sizes that have broken other libraries, as (M, N, K).
+KNOWN_SIZES = (
+    (128, 128, 133),
+    (4, 64, 1368),
+    (4, 5472, 64),
+    (8, 64, 64),
+    (4, 4097, 4112),
+    (0, 37, 64),
+    (5, 0, 64),
+    (5, 37, 0),
+    (0, 0, 0),
+)
+
+# Where `configs` looks: mostly one past a power of two, so that edge tiles are partly filled.
+GRID = {
+    "m": (1, 2, 3, 4, 7, 13, 17, 33, 65, 129, 257, 513, 1025, 4097),
+    "n": (1, 17, 129, 257, 641, 1025, 2049, 4097, 8193, 28673),
+    "k": (1, 65, 257, 1025, 2881, 4097, 9217, 16385, 32769),
+}
+
+RANDOM_PROBLEMS = 48
+
+
+def size_problems(subject: Subject) -> Iterator[Problem]:
+    """Each size just inside and outside its limits and at tile edges, and the sizes of known faults."""
+    base, smallest = subject.problem(), subject.problem(1, 1, 1)
+    for name in ("m", "n", "k"):
+        dim = getattr(subject.support, name)
+        for size in sorted({*dim.inside(), *dim.outside(), *map(dim.nearest, EDGES)}):
+            problem = base.replace(**{name: size})
+            yield problem if cost(problem) <= subject.budget else smallest.replace(**{name: size})
+    for m, n, k in KNOWN_SIZES:
+        yield base.replace(m=m, n=n, k=k)
+        yield subject.problem(m, n, k)
+
+
+def operand_problems(subject: Subject) -> Iterator[Problem]:
+    """Every format, layout, alignment, bias and batch, one at a time, whether it is admitted or not."""
+    for formats in VALID_FORMATS:
+        problem = subject.problem(8, formats=formats)
+        yield problem.replace(bias=None)
+        if formats in subject.support.formats:
+            yield from (with_operand(problem, "bias", format=name) for name in bias_formats(formats[2]))
+    base = subject.problem()
+    for role in ("a", "b", "out", "bias"):
+        name = base.operands.get(role, base.out).format
+        for layout, alignment in itertools.product(
+            LAYOUTS if role == "bias" else MATRIX_LAYOUTS, _alignments(name)
+        ):
+            yield with_operand(base, role, layout=layout, alignment=alignment)
+    yield base.replace(prepared=True)
+    yield base.replace(batch=(3,))
+    for batch in ((3,), (2, 3)):
+        for role in ("a", "b", "out", "bias"):
+            yield with_operand(base.replace(batch=batch), role, layout="row")
+
+
+def random_problems(subject: Subject) -> Iterator[Problem]:
+    """Admitted problems in which everything varies at once."""
+    support, chance = subject.support, random.Random(0)
+    for _ in range(RANDOM_PROBLEMS):
+        formats = chance.choice(support.formats)
+        batch = tuple(chance.randint(2, 3) for _ in range(chance.randint(0, _most_batch_dims(support))))
+        for shrink in range(16):
+            m, n, k = (round(2 ** chance.uniform(0, max(0, top - shrink))) for top in (10, 15, 14))
+            problem = nearest_problem(support, m, n, k, formats).replace(batch=batch)
+            if cost(problem) <= subject.budget:
+                break
+        changes = {
+            role: chance.choice(_admitted(role, getattr(support, role), operand.format))
+            for role, operand in problem.operands.items()
+        }
+        if support.bias and chance.random() < 0.7:
+            changes["bias"] = chance.choice(_admitted("bias", support.bias, problem.out.format))
+        yield problem.replace(prepared=chance.random() < 0.3, **changes)
+
+
+def config_problems(subject: Subject) -> Iterator[Problem]:
+    """For each config, the smallest problem that gets it and the largest within the budget."""
+    for problems in configs(subject.kernel, subject.target).values():
+        yield problems[0]
+        yield from [problem for problem in problems if cost(problem) <= subject.budget][-1:]
+
+
+def configs(kernel: Kernel, target: Target | str) -> dict[Hashable, list[Problem]]:
+    """The configs that `kernel.config` gives over a grid of admitted problems, with those, cheapest first."""
+    support, target = kernel.support, as_target(target)
+    if kernel.config is None or not support.runs_on(target):
+        return {}
+    sizes = [sorted(set(map(getattr(support, name).nearest, values))) for name, values in GRID.items()]
+    found: dict[Hashable, list[Problem]] = {}
+    for kind in _kinds(support):
+        for m, n, k in itertools.product(*sizes):
+            problem = kind.model_copy(update={"m": m, "n": n, "k": k})
+            found.setdefault(kernel.config(problem, target), []).append(problem)
+    return {config: sorted(problems, key=cost) for config, problems in found.items()}
+
+
+def _kinds(support: Support) -> Iterator[Problem]:
+    """Admitted problems that differ in more than their sizes."""
+    for formats in support.formats:
+        base = nearest_problem(support, 1, 1, 1, formats)
+        yield base
+        yield base.replace(prepared=True)
+        if support.bias:
+            yield base.replace(bias=_admitted("bias", support.bias, formats[2])[0])
+        if support.batch_dims != 0:
+            yield base.replace(batch=(3,))
+            yield base.replace(batch=(131,))
+        extremes = {role: _extremes(role, support, base.operands[role].format) for role in ("a", "b", "out")}
+        yield from (base.replace(a=a, b=b) for a, b in itertools.product(extremes["a"], extremes["b"]))
+        yield from (base.replace(out=out) for out in extremes["out"])
+
+
+def _extremes(role: str, support: Support, name: Format) -> list[Operand]:
+    """Each admitted layout but the plainest, at its best and at its worst alignment."""
+    operands = _admitted(role, getattr(support, role), name)
+    alignments = (operands[0].alignment, operands[-1].alignment)
+    return [operand for operand in operands if operand.alignment in alignments][1:] or operands[:1]
+
+
+def _admitted(role: str, access: Access, name: Format) -> list[Operand]:
+    return [
+        Operand.model_validate({"format": name, "layout": layout, "alignment": alignment})
+        for layout in access.layouts
+        for alignment in _alignments(name)
+        if alignment >= access.alignment and (role == "bias" or layout != "vector")
+    ]
+
+
+def _alignments(name: Format) -> list[int]:
+    return [size for size in (16, 8, 4, 2, 1) if size >= DTYPES[name].itemsize]
+
+
+def _most_batch_dims(support: Support) -> int:
+    return 2 if support.batch_dims is None else min(2, support.batch_dims)

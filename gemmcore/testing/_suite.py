@@ -1,0 +1,91 @@
+"""The conformance suite: the same cases for every kernel."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from gemmcore import BackendUnavailableError, Kernel, SpecError
+from gemmcore._devices import made_current, resolve_device
+from gemmcore._errors import summarise
+from gemmcore._registry import kernel_named
+from gemmcore._select import why_unavailable
+from gemmcore.testing import _numerics, _problems, _streams, _views
+from gemmcore.testing._oracle import ConformanceError
+from gemmcore.testing._subject import Skipped, Subject
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    _check: Callable[[], object] = field(repr=False)
+    _device: torch.device = field(repr=False)
+
+    def run(self) -> Outcome:
+        try:
+            with made_current(self._device):
+                self._check()
+        except (Skipped, torch.OutOfMemoryError) as reason:
+            return Outcome(self.name, "skipped", str(reason))
+        except Exception as error:
+            return Outcome(self.name, "failed", summarise(error))
+        return Outcome(self.name, "passed")
+
+
+def conformance_cases(
+    kernel: Kernel | str,
+    device: torch.device | str | None = None,
+    *,
+    large: bool = False,
+    guard_bands: bool = True,
+) -> list[Case]:
+    """The cases for a registered kernel, by default on the best device present.
+
+    large:       also run the cases that need gigabytes
+    guard_bands: without them operands end where their allocations do, which suits a memory checker
+    """
+    kernel = kernel_named(kernel.name if isinstance(kernel, Kernel) else kernel)
+    subject = Subject(kernel, resolve_device(device), large, guard_bands)
+    if not kernel.support.runs_on(subject.target):
+        needed = kernel.support.describe()["architectures"]
+        raise SpecError(f"{subject.device} is {subject.target.arch}, but {kernel.name} needs {needed}")
+    if reason := why_unavailable(kernel):
+        raise BackendUnavailableError(f"{kernel.name} cannot run: {reason}")
+    return [Case(name, check, subject.device) for name, check in dict(_checks(subject)).items()]
+
+
+def check_kernel(
+    kernel: Kernel | str, device: torch.device | str | None = None, *, large: bool = False
+) -> list[Outcome]:
+    """Run every case, and raise `ConformanceError` if any fails."""
+    outcomes = [case.run() for case in conformance_cases(kernel, device, large=large)]
+    failures = [f"{outcome.case}: {outcome.detail}" for outcome in outcomes if outcome.status == "failed"]
+    if failures:
+        raise ConformanceError(
+            "\n".join([f"{len(failures)} of {len(outcomes)} cases failed", *failures[:20]])
+        )
+    return outcomes
+
+
+def _checks(subject: Subject) -> Iterator[tuple[str, Callable[[], object]]]:
+    groups = {
+        "sizes": _problems.size_problems,
+        "operands": _problems.operand_problems,
+        "configs": _problems.config_problems,
+        "random": _problems.random_problems,
+    }
+    for group, problems in groups.items():
+        for problem in problems(subject):
+            yield f"{group}: {problem}", functools.partial(subject.check_problem, problem)
+    for group, module in (("values", _numerics), ("views", _views), ("streams", _streams)):
+        for case in module.CASES:
+            yield f"{group}: {case.__name__.replace('_', ' ')}", functools.partial(case, subject)

@@ -1,0 +1,1 @@
+"""Benchmarks, behind `gemmcore bench`. docs/performance.md gives the method."""

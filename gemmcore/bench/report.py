@@ -1,0 +1,27 @@
+"""A benchmark's results, as `gemmcore bench --json` stores them."""
+
+import statistics
+from typing import Literal
+
+from gemmcore import Target
+from gemmcore._problem import Frozen
+from gemmcore.bench.compare import Mode, Row
+from gemmcore.bench.overhead import Overhead
+
+
+class Report(Frozen):
+    version: Literal[1] = 1
+    """The version of this JSON format."""
+    device: str
+    target: Target
+    software: dict[str, str]
+    suites: dict[str, list[Row]]
+    overhead: Overhead | None = None
+
+
+def summary(rows: list[Row], mode: Mode) -> tuple[float, float] | None:
+    """The geometric mean and the least of the speed-ups, if every row was timed in that mode."""
+    if not all(mode in row.timings for row in rows):
+        return None
+    speedups = [row.timings[mode].speedup for row in rows]
+    return statistics.geometric_mean(speedups), min(speedups)

@@ -1,0 +1,40 @@
+"""The standard sets of problems."""
+
+from gemmcore._problem import Operand, Problem, plain_problem
+
+# (N, K) of a decoder layer: query, key and value; attention output; gate and up; down.
+LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+QWEN_2_5_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
+LLAMA_2_13B = ((15360, 5120), (5120, 5120), (27648, 5120), (5120, 13824))
+LLAMA_3_2_1B = ((3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192))
+SMOLLM2_135M = ((960, 576), (576, 576), (3072, 576), (576, 1536))
+
+_LARGE = (
+    (512, 4096, 4096),
+    (1024, 6144, 4096),
+    (2048, 2048, 2048),
+    (4096, 4096, 4096),
+    (8192, 8192, 8192),
+    (2048, 28672, 4096),
+    (2048, 4096, 14336),
+)
+
+
+def _layers(weights: tuple[tuple[int, int], ...], tokens: tuple[int, ...]) -> list[Problem]:
+    return [plain_problem(m, n, k) for n, k in weights for m in tokens]
+
+
+SUITES: dict[str, list[Problem]] = {
+    "decode": _layers(LLAMA_3_8B, (1, 4, 16)),
+    "models": _layers(QWEN_2_5_7B + LLAMA_2_13B + LLAMA_3_2_1B + SMOLLM2_135M, (1, 16)),
+    "narrow": _layers(((128, 2880), (256, 7168), (640, 2880)), (1, 16, 64, 128)),
+    "batch": _layers(LLAMA_3_8B, (32, 64, 128, 256)),
+    "large": [plain_problem(*sizes) for sizes in _LARGE],
+    "attention": [
+        Problem(m=m, n=n, k=k, batch=(batch,), b=Operand(layout="column"))
+        for batch in (32, 256)
+        for m in (16, 64)
+        for n in (64, 128)
+        for k in (1024, 8192)
+    ],
+}

@@ -1,0 +1,98 @@
+"""Times several ways of doing one thing, in turns, so that drift in the clocks falls on all alike."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+
+Key = TypeVar("Key")
+Call = Callable[[int], object]
+"""Does the work once, on the given copy of the weights."""
+
+ROUNDS = 9
+MIN_CALLS = 24
+ROTATED_BYTES = 256 * 2**20  # several times any L2, so that weights come from memory
+MAX_COPIES = 1024
+
+
+def rotation(weight: torch.Tensor) -> list[torch.Tensor]:
+    """Enough copies of a weight, each in its layout, that none is still cached when its turn comes."""
+    count = min(MAX_COPIES, math.ceil(ROTATED_BYTES / max(1, weight.nbytes)))
+    layout = weight.storage_offset(), weight.shape, weight.stride()
+    copies = (weight.new_empty(0).set_(weight.untyped_storage().clone(), *layout) for _ in range(count - 1))
+    return [weight, *copies]
+
+
+def device_times(calls: Mapping[Key, Call], copies: int, device: torch.device) -> dict[Key, float]:
+    """Microseconds per call: on a GPU from replays of a graph, elsewhere by the wall clock."""
+    if device.type != "cuda":
+        return _medians({key: _wall_timer(call, copies, device) for key, call in calls.items()})
+    count = math.ceil(MIN_CALLS / copies) * copies
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        return _medians({key: _graph_timer(call, copies, count) for key, call in calls.items()})
+
+
+def host_times(calls: Mapping[Key, Callable[[], object]], device: torch.device) -> dict[Key, float]:
+    """Microseconds until an eager call returns. The bursts are too short to fill a GPU's queue."""
+    burst = 200
+
+    def timer(call: Callable[[], object]) -> Callable[[], float]:
+        def run() -> float:
+            _finish(device)
+            start = time.perf_counter()
+            for _ in range(burst):
+                call()
+            return (time.perf_counter() - start) * 1e6 / burst
+
+        return run
+
+    return _medians({key: timer(call) for key, call in calls.items()}, rounds=5 * ROUNDS)
+
+
+def _medians(timers: Mapping[Key, Callable[[], float]], rounds: int = ROUNDS) -> dict[Key, float]:
+    samples = [{key: timer() for key, timer in timers.items()} for _ in range(1 + rounds)][1:]
+    return {key: statistics.median(sample[key] for sample in samples) for key in timers}
+
+
+def _graph_timer(call: Call, copies: int, count: int) -> Callable[[], float]:
+    call(0)
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for index in range(count):
+        call(index % copies)
+    graph.capture_end()
+
+    def run() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # keeps the GPU busy while the timed replay is submitted
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / count
+
+    return run
+
+
+def _wall_timer(call: Call, copies: int, device: torch.device) -> Callable[[], float]:
+    turn = 0
+
+    def run() -> float:
+        nonlocal turn
+        turn += 1
+        start = time.perf_counter()
+        call(turn % copies)
+        _finish(device)
+        return (time.perf_counter() - start) * 1e6
+
+    return run
+
+
+def _finish(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,64 @@
+"""`gemmcore test`."""
+
+import collections
+from typing import Annotated
+
+import torch
+import typer
+
+from gemmcore import BackendUnavailableError, Kernel
+from gemmcore._devices import present_devices, resolve_device
+from gemmcore._registry import plugin_status, target_of
+from gemmcore.cli.common import KernelsOption, matching_kernels, with_progress
+from gemmcore.testing import Case, conformance_cases
+
+MAX_FAILURES_SHOWN = 20
+
+
+def test(
+    kernels: KernelsOption = None,
+    device: Annotated[str | None, typer.Option(help="Default: one of each kind present.")] = None,
+    case: Annotated[str, typer.Option(help="Only cases with this in their name.")] = "",
+    large: Annotated[bool, typer.Option("--large", help="Also the cases that need gigabytes.")] = False,
+    guard_bands: Annotated[bool, typer.Option(help="Turn them off under a memory checker.")] = True,
+) -> None:
+    """Run the conformance suite on every kernel that this machine can run, plugins' too."""
+    devices = [resolve_device(device)] if device else _one_of_each_kind()
+    totals: collections.Counter[str] = collections.Counter()
+    for kernel in matching_kernels(kernels):
+        suitable = [each for each in devices if kernel.support.runs_on(target_of(each))]
+        if not suitable:
+            print(f"{kernel.name}: not tested; it needs {kernel.support.describe()['architectures']}")
+        for each in suitable:
+            try:
+                cases = conformance_cases(kernel, each, large=large, guard_bands=guard_bands)
+            except BackendUnavailableError as error:
+                print(f"{kernel.name}: not tested; {error}")
+                totals["failed"] += bool(kernels)  # it was asked for by name
+            else:
+                totals += _run(kernel, each, [found for found in cases if case in found.name])
+    for name, failure in plugin_status().items():
+        if failure:
+            print(f"plugin {name}: not tested; {failure}")
+    if not totals["passed"] + totals["failed"]:
+        print("nothing was tested")
+    if totals["failed"] or not totals["passed"]:
+        raise typer.Exit(1)
+
+
+def _one_of_each_kind() -> list[torch.device]:
+    first = {target_of(device): device for device in reversed(present_devices())}
+    return list(reversed(first.values()))
+
+
+def _run(kernel: Kernel, device: torch.device, cases: list[Case]) -> collections.Counter[str]:
+    outcomes = [case.run() for case in with_progress(cases, kernel.name)]
+    counts: collections.Counter[str] = collections.Counter(outcome.status for outcome in outcomes)
+    tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
+    print(f"{kernel.name} on {device} ({target_of(device).arch}): {tally}", flush=True)
+    for outcome in [outcome for outcome in outcomes if outcome.status == "failed"][:MAX_FAILURES_SHOWN]:
+        print(f"  FAILED {outcome.case}\n    {outcome.detail}")
+    reasons = collections.Counter(outcome.detail for outcome in outcomes if outcome.status == "skipped")
+    for reason, count in reasons.items():
+        print(f"  skipped {count}: {reason}")
+    return counts

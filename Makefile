@@ -1,0 +1,26 @@
+# Each target sets up .venv by itself. ARGS goes to the command: make demo ARGS="--tokens 4"
+PYTHON ?= python3
+SETUP = $(PYTHON) scripts/bootstrap.py
+RUN = .venv/bin/python -m
+
+.PHONY: demo test lint docs
+
+demo:
+	@$(SETUP) models
+	@$(RUN) gemmcore demo $(ARGS)
+
+test:
+	@$(SETUP) test
+	$(RUN) pytest $(ARGS)
+
+lint:
+	@$(SETUP) lint models
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	.venv/bin/python -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(wildcard csrc_*/*.*)
+	$(RUN) gemmcore docs --check
+
+docs:
+	@$(SETUP) models
+	$(RUN) gemmcore docs

@@ -1,0 +1,20 @@
+import torch
+
+from gemmcore import Kernel, Support
+
+BF16 = ("bf16", "bf16", "bf16")
+
+
+def integers(*shape, dtype=torch.bfloat16, device="cpu"):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randint(-8, 9, shape, generator=generator).to(device, dtype)
+
+
+def multiply(spec, out):
+    bias = 0 if spec.bias is None else spec.bias.float()
+    out.copy_(spec.a.float() @ spec.b.float().mT + bias)
+
+
+def cpu_kernel(name="acme.gemm", launch=multiply, priority=100, *, build=None, options=None, **support):
+    support = Support(**{"archs": ("cpu",), "formats": (BF16,)} | support)
+    return Kernel(name, support, build or (lambda problem, target: launch), priority, **options or {})

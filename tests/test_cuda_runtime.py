@@ -1,0 +1,71 @@
+"""What the CUDA backend promises besides right results."""
+
+import dataclasses
+
+import pytest
+import torch
+from helpers import integers
+
+import gemmcore
+from gemmcore import GemmSpec, SpecError
+from gemmcore._problem import plain_problem
+from gemmcore._registry import target_of
+from gemmcore._target import PRESETS
+from gemmcore.backends.cuda import decode
+from gemmcore.testing import check_result, make_spec
+
+pytestmark = pytest.mark.gpu
+
+
+def test_no_device_memory_beyond_the_result():
+    spec = make_spec(plain_problem(16, 4096, 4096), "cuda").replace(out=None)
+    weight = spec.b
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = [gemmcore.run(spec.replace(b=b)) for b in (weight, gemmcore.prepare(weight))]
+    assert gemmcore.explain(spec).kernel.startswith("cuda.")
+    assert torch.cuda.max_memory_allocated() - before == sum(result.nbytes for result in results)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_120"])
+@pytest.mark.parametrize("sizes", [(1, 4096, 4096), (16, 9001, 2888)])
+def test_the_partitions_of_other_gpus(add_kernels, arch, sizes):
+    def build(problem, target):
+        other = PRESETS[arch]
+        shared_memory = min(other.shared_memory, target.shared_memory)
+        return decode.AMPERE.build(problem, other.replace(arch=target.arch, shared_memory=shared_memory))
+
+    add_kernels(dataclasses.replace(decode.AMPERE, name="other.gpu", build=build))
+    spec = make_spec(plain_problem(*sizes), "cuda", data="integers").replace(kernel="other.gpu")
+    check_result(gemmcore.run(spec), spec, exact=True)
+
+
+def test_mixed_devices_are_refused():
+    with pytest.raises(SpecError, match="b is on cpu but a is on cuda:0"):
+        gemmcore.linear(integers(1, 8, device="cuda"), integers(8, 8))
+
+
+def test_the_operands_device_is_used():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs, so it proves nothing here")
+    spec = GemmSpec(integers(4, 64, device="cuda:1"), integers(64, 64, device="cuda:1"))
+    check_result(gemmcore.run(spec), spec, exact=True)
+    assert torch.cuda.current_device() == 0
+    assert target_of(spec.a.device).vendor == "nvidia"
+
+
+def test_a_cached_kernel_needs_no_compiler_and_a_damaged_one_is_rebuilt(python, tmp_path):
+    script = """
+import sys, torch, gemmcore
+x = torch.ones(1, 64, device="cuda", dtype=torch.bfloat16)
+assert gemmcore.linear(x, x).item() == 64
+print("cupy" in sys.modules)
+"""
+
+    def compiled():
+        return python("-W", "error", "-c", script, env={"GEMMCORE_CACHE_DIR": str(tmp_path)}).stdout.strip()
+
+    assert [compiled(), compiled()] == ["True", "False"]
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:1000])
+    assert compiled() == "True"

@@ -113,7 +113,7 @@ struct Decode {
     const int token = threadIdx.x / kTileRows, row_in_tile = threadIdx.x % kTileRows;  // this thread's result
     Activations next = load_activations(schedule, 0);
     for (int group = schedule.begin; group < schedule.end; group += schedule.group_rows()) {
-      Sums sums[kGroupTiles];
+      Sums sums[kGroupTiles] = {};
       for (int k = 0; k < operands.k; k += partition.chunk) {
         const bool last_chunk = k + partition.chunk >= operands.k;
         const Activations x = next;

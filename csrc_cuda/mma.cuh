@@ -7,7 +7,8 @@
 //   B (16 x 8)   x: [p, p + 1][quad]   y: the same at rows + 8
 //   D (16 x 8)   value[e]: [quad + 8 * (e / 2)][p + e % 2]
 struct Accumulator16x8 {
-  float value[4] = {};
+  // No default initialiser: NVRTC 13.0 applies one only to the first row of an array of arrays.
+  float value[4];
 
   static INLINE int row(int lane, int e) { return lane / 4 + 8 * (e / 2); }
   static INLINE int column(int lane, int e) { return 2 * (lane % 4) + e % 2; }

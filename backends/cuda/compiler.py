@@ -69,7 +69,8 @@ def compile_cubin(program: Program, arch: str) -> tuple[bytes, str]:
     handle = library.createProgram(program.source(), program.file, [], [])
     try:
         library.compileProgram(handle, [f"-arch={arch}", *OPTIONS])
-        return library.getCUBIN(handle), library.getProgramLog(handle)
+        # CuPy takes the cubin for a C string, and drops its last byte, a zero.
+        return library.getCUBIN(handle) + b"\0", library.getProgramLog(handle)
     except library.NVRTCError as error:
         log = library.getProgramLog(handle)
         raise CompileError(f"NVRTC could not compile {program.type} for {arch}: {error}\n{log}") from None

@@ -1,19 +1,20 @@
 // out = a @ b.T + bias for at most 16 rows of a (tokens). The time is that of reading b once.
 //
 // One block per multiprocessor streams its share of b's rows through a ring in shared memory, in pieces long
-// enough to use DRAM well (decode_schedule.cuh, decode_rings.cuh). Its warps split each chunk of K into
-// slices. The weights are mma's 16-row operand and the tokens its 8-column one. A warp keeps its slice of the
-// activations in registers for a whole group of tiles, and loads the next chunk's meanwhile, so that little
-// else competes with the weights for L2. After a tile's last chunk the warps' sums meet in shared memory, and
-// are added in a fixed order.
+// enough to use DRAM well (decode_schedule.cuh, decode_rings.cuh). Its warps split each chunk of K into slices.
+// The tokens are mma's 16-row operand and the weights its 8-column one, which takes a loaded vector as it is.
+// A warp keeps its slice of the activations in registers for a whole group of tiles, and loads the next chunk's
+// meanwhile. After a group's last chunk the warps' sums meet in shared memory, and are added in a fixed order.
+// Where N is too small to fill the chip, the blocks of a cluster split K as well (decode_cluster.cuh).
 //
 // Policies: Weights (formats.cuh) decodes b, Ring (decode_rings.cuh) loads it, Epilogue stores the result.
+#include "decode_cluster.cuh"
 #include "decode_rings.cuh"
 #include "epilogue.cuh"
 #include "mma.cuh"
 
 template <class Weights, template <class, int, int> class Ring, class Epilogue, int kWarps, int kMaxChunk,
-          int kTokenTiles, int kGroupTiles>
+          int kTokens, int kGroupTiles>
 struct Decode {
   struct Arguments {
     DecodeOperands operands;
@@ -22,119 +23,163 @@ struct Decode {
   };
 
   using Schedule = DecodeSchedule<Weights, kGroupTiles>;
-  using Sums = Accumulator16x8[kTokenTiles];
+  using Fragment = VectorFragment<kTokens>;
 
-  static constexpr int kTokens = 8 * kTokenTiles;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kHalves = kTileRows / 8;
   static constexpr int kSlice = kMaxChunk / kWarps;
   static constexpr int kStep = 4 * Weights::kPerVector;  // values of k in one vector for each lane of a quad
   static constexpr int kSteps = kSlice / kStep;
   static constexpr int kRuns = Weights::kPerVector / 8;
   static_assert(kSteps * kStep * kWarps == kMaxChunk, "warps take whole steps");
-  static_assert(kTokens * kTileRows <= kWarps * kWarpSize, "a thread finishes at most one result of a tile");
+  static_assert(kThreads == 16 * kTileRows, "a thread finishes one result of each tile");
 
-  // This lane's activations for one chunk.
+  // This lane's activations for one chunk: as they are loaded, and as mma takes them.
+  struct Loaded {
+    uint4 run[kSteps * kRuns][kTokens / 8];
+  };
   struct Activations {
-    uint4 run[kTokenTiles][kSteps][kRuns];
+    Fragment run[kSteps * kRuns];
   };
 
-  static INLINE int quad() { return threadIdx.x % kWarpSize / 4; }
+  struct Sums {
+    Accumulator16x8 of[kGroupTiles][kHalves];
+  };
+
+  static INLINE int quad() { return lane_index() / 4; }
 
   // Where this lane's vector of a step starts within the chunk.
   static INLINE int k_in_chunk(int step) {
-    return threadIdx.x / kWarpSize * kSlice + step * kStep + threadIdx.x % 4 * Weights::kPerVector;
+    return threadIdx.x / kWarpSize * kSlice + threadIdx.x % 4 * Weights::kPerVector + step * kStep;
   }
 
-  static INLINE Activations load_activations(const Schedule& schedule, int k) {
+  static INLINE Loaded load_activations(const Schedule& schedule, int k) {
     const DecodeOperands& operands = schedule.operands;
-    Activations x = {};
+    Loaded x = {};
 #pragma unroll
-    for (int t = 0; t < kTokenTiles; ++t) {
+    for (int t = 0; t < kTokens / 8; ++t) {
       const int token = 8 * t + quad();
-      const int length = token < operands.m ? schedule.chunk_length(k) : 0;
-      const u16* from = operands.a + token * operands.a_stride + k;
+      const int left = token < operands.m ? schedule.chunk_length(k) - k_in_chunk(0) : 0;
+      const u16* from = operands.a + token * operands.a_stride + (k + k_in_chunk(0));
 #pragma unroll
       for (int i = 0; i < kSteps * kRuns; ++i) {
-        const int step = i / kRuns, run = i % kRuns;
-        if (k_in_chunk(step) < length) x.run[t][step][run] = load_global(from + k_in_chunk(step) + 8 * run);
+        const int offset = i / kRuns * kStep + i % kRuns * 8;
+        if (offset < left) x.run[i][t] = load_global(from + offset);
       }
     }
     return x;
   }
 
-  // Past the chunk's end a stage holds stale bytes, maybe NaN, so zeros stand in. Past the tile's last row
-  // that row is read again, into sums that nobody stores. The pitch is 64 bytes more than a multiple of 128,
-  // so the two quads that are served together use different banks.
-  static INLINE void multiply(Sums& sums, u32 stage, int pitch, int rows, int length, const Activations& x) {
-    const u32 upper_row = stage + min(quad(), rows - 1) * pitch;
-    const u32 lower_row = stage + min(quad() + 8, rows - 1) * pitch;
+  static INLINE Activations arrange(const Loaded& loaded) {
+    Activations x;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      uint4 upper = {}, lower = {};
-      if (k_in_chunk(step) < length) {
-        upper = load_shared(upper_row + Schedule::bytes_of(k_in_chunk(step)));
-        lower = load_shared(lower_row + Schedule::bytes_of(k_in_chunk(step)));
-      }
-#pragma unroll
-      for (int i = 0; i < kRuns * kTokenTiles; ++i) {
-        const int run = i / kTokenTiles, t = i % kTokenTiles;
-        mma_m16n8k32<typename Weights::Activation>(sums[t], Weights::decode(upper, run),
-                                                   Weights::decode(lower, run), x.run[t][step][run]);
-      }
-    }
+    for (int i = 0; i < kSteps * kRuns; ++i) x.run[i] = Fragment::from(loaded.run[i]);
+    return x;
   }
 
-  // The sum over all warps for one token and one row of the tile. Every warp must call it.
-  static INLINE float reduce(const Sums& sums, int token, int row) {
-    // 20 floats a token put the four places of a quad 8 banks apart.
-    __shared__ float partial[kWarps][kTokens][kTileRows + 4];
-    const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-    sync_threads<kWarps * kWarpSize>();  // the previous tile's have been read
+  // Takes the next stage from the ring. Past the chunk's end it holds stale bytes, maybe NaN, so zeros stand
+  // in. Past the tile's last row that row is read again, into sums that nobody stores. The pitch is 64 bytes
+  // more than a multiple of 128, so the two quads that are served together use different banks.
+  template <class Loader>
+  static INLINE void multiply(Accumulator16x8 (&sums)[kHalves], Loader& ring, int pitch, int rows, int length,
+                              const Activations& x) {
+    const int left = length - k_in_chunk(0);
+    u32 offsets[kHalves], evidence = 0;
+    uint4 weights[kSteps][kHalves] = {};
 #pragma unroll
-    for (int i = 0; i < 4 * kTokenTiles; ++i) {
-      const int t = i / 4, e = i % 4;
-      partial[warp][8 * t + Accumulator16x8::column(lane, e)][Accumulator16x8::row(lane, e)] =
-          sums[t].value[e];
+    for (int h = 0; h < kHalves; ++h) {
+      offsets[h] = min(8 * h + quad(), rows - 1) * pitch + Schedule::bytes_of(k_in_chunk(0));
     }
-    sync_threads<kWarps * kWarpSize>();
-    float total = 0;
-    if (token < kTokens) {
+    const u32 stage = ring.acquire();
 #pragma unroll
-      for (int w = 0; w < kWarps; ++w) total += partial[w][token][row];
+    for (int i = 0; i < kSteps * kHalves; ++i) {
+      const int step = i / kHalves, h = i % kHalves;
+      if (step * kStep < left) weights[step][h] = load_shared(stage + offsets[h] + step * 4 * kVectorBytes);
+      evidence |= weights[step][h].x;
     }
-    return total;
+    ring.release(evidence);
+    Accumulator16x8 spare[kHalves] = {};
+#pragma unroll
+    for (int i = 0; i < kSteps * kRuns * kHalves; ++i) {
+      const int run = i / kHalves, h = i % kHalves;
+      const uint4 decoded = Weights::decode(weights[run / kRuns][h], run % kRuns);
+      x.run[run].template multiply<typename Weights::Activation>(sums[h], spare[h], decoded);
+    }
+#pragma unroll
+    for (int h = 0; h < kHalves; ++h) Fragment::collect(sums[h], spare[h]);
   }
+
+  // The warps' accumulators lie in shared memory as they lay in registers. Thread i adds up float i of each.
+  struct Partials {
+    Accumulator16x8 of[kGroupTiles][kWarps][kHalves][kWarpSize];
+
+    static INLINE int token() { return Accumulator16x8::row(threadIdx.x / 4 % kWarpSize, threadIdx.x % 4); }
+    static INLINE int row() {
+      return threadIdx.x / 4 / kWarpSize * 8 + Accumulator16x8::column(threadIdx.x / 4, threadIdx.x % 4);
+    }
+
+    INLINE void gather(const Sums& sums, int tokens) {
+      sync_threads<kThreads>();  // the previous group's have been read
+#pragma unroll
+      for (int i = 0; i < kGroupTiles * kHalves; ++i) {
+        const int tile = i / kHalves, h = i % kHalves;
+        if (quad() < tokens) of[tile][threadIdx.x / kWarpSize][h][lane_index()] = sums.of[tile][h];
+      }
+      sync_threads<kThreads>();
+    }
+
+    INLINE float total(int tile) const {
+      float sum = 0;
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) sum += reinterpret_cast<const float*>(of[tile][warp])[threadIdx.x];
+      return sum;
+    }
+  };
 
   static INLINE void run(const Arguments& arguments) {
-    const auto& [operands, epilogue, partition] = arguments;
+    __shared__ Partials partials;
+    const DecodeOperands& operands = arguments.operands;
+    const DecodePartition& partition = arguments.partition;
+    const Epilogue& epilogue = arguments.epilogue;
     const Schedule schedule(operands, partition);
+    const ClusterSum<Schedule, kThreads> cluster(schedule);
     Ring<Schedule, kWarps, kSlice / Weights::kPerVector * kVectorBytes> ring(schedule);
     if (!ring.start()) return;
 
-    const int token = threadIdx.x / kTileRows, row_in_tile = threadIdx.x % kTileRows;  // this thread's result
-    Activations next = load_activations(schedule, 0);
+    Loaded next = load_activations(schedule, schedule.k_begin);
+    cluster.start();
     for (int group = schedule.begin; group < schedule.end; group += schedule.group_rows()) {
-      Sums sums[kGroupTiles] = {};
-      for (int k = 0; k < operands.k; k += partition.chunk) {
-        const bool last_chunk = k + partition.chunk >= operands.k;
-        const Activations x = next;
-        if (!last_chunk || (k > 0 && group + schedule.group_rows() < schedule.end)) {
-          next = load_activations(schedule, last_chunk ? 0 : k + partition.chunk);
+      const auto tile_start = [&](int tile) { return group + tile * partition.tile_rows; };
+      const auto finishes = [&](int tile) {
+        return Partials::token() < operands.m && Partials::row() < schedule.tile_rows(tile_start(tile));
+      };
+      typename Epilogue::Fetched fetched[kGroupTiles];
+#pragma unroll
+      for (int tile = 0; tile < kGroupTiles; ++tile) {
+        if (finishes(tile)) fetched[tile] = epilogue.fetch(Partials::token(), tile_start(tile) + Partials::row());
+      }
+
+      Sums sums = {};
+      for (int k = schedule.k_begin; k < schedule.k_end; k += partition.chunk) {
+        const bool last_chunk = k + partition.chunk >= schedule.k_end;
+        const Activations x = arrange(next);
+        if (!last_chunk || (k > schedule.k_begin && tile_start(kGroupTiles) < schedule.end)) {
+          next = load_activations(schedule, last_chunk ? schedule.k_begin : k + partition.chunk);
         }
 #pragma unroll
         for (int tile = 0; tile < kGroupTiles; ++tile) {
-          const int row = group + tile * partition.tile_rows, rows = schedule.tile_rows(row);
-          if (rows <= 0) break;
-          const bool stores = last_chunk && token < operands.m && row_in_tile < rows;
-          typename Epilogue::Fetched fetched;
-          if (stores) fetched = epilogue.fetch(token, row + row_in_tile);
+          const int rows = schedule.tile_rows(tile_start(tile));
+          if (rows > 0) multiply(sums.of[tile], ring, partition.pitch, rows, schedule.chunk_length(k), x);
+        }
+      }
 
-          multiply(sums[tile], ring.acquire(), partition.pitch, rows, schedule.chunk_length(k), x);
-          ring.release();
-
-          if (last_chunk) {
-            const float total = reduce(sums[tile], token, row_in_tile);
-            if (stores) epilogue.store(token, row + row_in_tile, total, fetched);
-          }
+      partials.gather(sums, operands.m);
+#pragma unroll
+      for (int tile = 0; tile < kGroupTiles; ++tile) {
+        if (finishes(tile)) {
+          const int token = Partials::token(), row = tile_start(tile) + Partials::row();
+          float total = partials.total(tile);
+          if (tile > 0 || cluster.add_up(total)) epilogue.store(token, row, total, fetched[tile]);
         }
       }
     }

@@ -3,7 +3,7 @@
 //
 //   start()    by every thread, first. False for a thread that only loads, once it has loaded everything.
 //   acquire()  waits for the next stage and returns its address.
-//   release()  lets that stage be overwritten.
+//   release()  lets that stage be overwritten. It takes a value that depends on every load from the stage.
 //
 // A warp may read only its own slice of each row: kSliceBytes, starting at warp * kSliceBytes.
 #pragma once
@@ -11,7 +11,7 @@
 #include "memory.cuh"
 #include "sync.cuh"
 
-// Hopper: one more warp feeds the copy engine, a lane to a row. The kernel is launched to overlap the
+// Hopper: one lane each of two more warps feeds the copy engine, a row at a time. The kernel is launched to overlap the
 // previous one, and keeps memory busy through the gap between them by fetching its first weights before it
 // waits.
 template <class Schedule, int kWarps, int kSliceBytes>
@@ -21,13 +21,18 @@ class BulkRing {
 
   INLINE bool start() {
     let_next_kernel_start();
-    if (threadIdx.x < schedule.partition.stages) {
-      barriers().full[threadIdx.x].init(1);
-      barriers().empty[threadIdx.x].init(kWarps);
+    const int producer = warp_index() - kWarps;
+    if (producer == -1 && elect_one()) {
+#pragma unroll 1
+      for (int i = 0; i < schedule.partition.stages; ++i) {
+        barriers().full[i].init(kProducers);
+        barriers().empty[i].init(kWarps);
+      }
+      fence_for_copy_engine();
     }
     __syncthreads();
-    if (threadIdx.x >= kWarps * kWarpSize) {
-      load_everything();
+    if (producer >= 0) {
+      if (elect_one()) load_everything(producer);
       return false;
     }
     wait_for_previous_kernel();
@@ -39,15 +44,16 @@ class BulkRing {
     return address();
   }
 
-  INLINE void release() {
+  INLINE void release(u32 evidence) {
     __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) barriers().empty[slot].arrive();
+    if (lane_index() == 0) barriers().empty[slot].arrive_after(evidence);
     advance();
   }
 
  private:
   using Cursor = typename Schedule::Cursor;
   static constexpr int kMaxStages = 16;
+  static constexpr int kProducers = 2;  // one cannot issue short rows as fast as memory delivers them
 
   struct Barriers {
     Barrier full[kMaxStages], empty[kMaxStages];
@@ -64,38 +70,45 @@ class BulkRing {
     if (++slot == schedule.partition.stages) slot = 0, parity ^= 1;
   }
 
-  INLINE void load_everything() {
-    const int lane = threadIdx.x % kWarpSize;
+  INLINE void load_everything(int producer) {
     const u64 policy = evict_first_policy();
-    Cursor at = schedule.first();
-    for (int i = 0; i < schedule.partition.early_stages && !schedule.done(at); ++i, at = schedule.next(at)) {
-      load(at, lane, policy);
-    }
-    Cursor ahead = at;
-    for (int i = 0; i < schedule.partition.prefetch_stages && !schedule.done(ahead); ++i) {
-      if (lane < schedule.tile_rows(ahead.row)) {
-        prefetch_bulk_to_l2(schedule.source(ahead, lane), schedule.row_bytes(ahead), policy);
+    const DecodePartition& partition = schedule.partition;
+    int index = 0;
+    for (Cursor at = schedule.first(); !schedule.done(at); at = schedule.next(at), ++index) {
+      if (index == partition.early_stages) {
+        prefetch(at, producer, policy);
+        wait_for_previous_kernel();
       }
-      ahead = schedule.next(ahead);
-    }
-    wait_for_previous_kernel();
-    for (; !schedule.done(at); at = schedule.next(at)) {
+      const int rows = schedule.tile_rows(at.row), bytes = schedule.row_bytes(at);
+      Barrier& full = barriers().full[slot];
       barriers().empty[slot].wait(parity ^ 1);
-      load(at, lane, policy);
+      full.arrive_expecting(producer == 0 ? rows * bytes : 0);
+      u32 to = address() + producer * partition.pitch;
+      for_each_row(at, producer, [&](const char* from) {
+        cp_async_bulk(to, from, bytes, shared_address(&full), policy);
+        to += kProducers * partition.pitch;
+      });
+      advance();
     }
   }
 
-  INLINE void load(Cursor at, int lane, u64 policy) {
-    Barrier& full = barriers().full[slot];
-    const int rows = schedule.tile_rows(at.row), bytes = schedule.row_bytes(at);
-    __syncwarp();  // every lane has seen the slot empty before it can fill, and so be emptied, again
-    if (lane == 0) full.arrive_expecting(rows * bytes);
-    __syncwarp();
-    if (lane < rows) {
-      const u32 to = address() + lane * schedule.partition.pitch;
-      cp_async_bulk(to, schedule.source(at, lane), bytes, shared_address(&full), policy);
+  INLINE void prefetch(Cursor at, int producer, u64 policy) const {
+#pragma unroll 1
+    for (int i = 0; i < schedule.partition.prefetch_stages && !schedule.done(at); ++i, at = schedule.next(at)) {
+      for_each_row(at, producer, [&](const char* from) { prefetch_bulk_to_l2(from, schedule.row_bytes(at), policy); });
     }
-    advance();
+  }
+
+  // The rows of a stage that one producer copies.
+  template <class Visit>
+  INLINE void for_each_row(Cursor at, int producer, Visit visit) const {
+    const char* from = schedule.source(at, producer);
+    const int rows = schedule.tile_rows(at.row) - producer;
+#pragma unroll
+    for (int row = 0; row < kTileRows; row += kProducers, from += kProducers * schedule.operands.b_stride) {
+      if (row >= rows) break;
+      visit(from);
+    }
   }
 
   const Schedule& schedule;
@@ -121,7 +134,7 @@ class WarpRing {
     return address();
   }
 
-  INLINE void release() {
+  INLINE void release(u32 /*evidence*/) {
     __syncwarp();
     load_next();
   }

@@ -4,10 +4,8 @@
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-INLINE u32 dynamic_shared_address() {
-  extern __shared__ __align__(128) char dynamic_shared[];
-  return shared_address(dynamic_shared);
-}
+extern __shared__ __align__(128) char dynamic_shared[];
+INLINE u32 dynamic_shared_address() { return shared_address(dynamic_shared); }
 
 INLINE uint4 load_shared(u32 address) {
   uint4 v;

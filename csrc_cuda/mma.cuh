@@ -6,7 +6,7 @@
 //   A (16 x 16)  x: [quad][p, p + 1]   y: [quad + 8][p, p + 1]   z, w: the same at columns + 8
 //   B (16 x 8)   x: [p, p + 1][quad]   y: the same at rows + 8
 //   D (16 x 8)   value[e]: [quad + 8 * (e / 2)][p + e % 2]
-struct Accumulator16x8 {
+struct alignas(16) Accumulator16x8 {
   // No default initialiser: NVRTC 13.0 applies one only to the first row of an array of arrays.
   float value[4];
 
@@ -25,10 +25,44 @@ DEFINE_MMA_M16N8K16(Fp16, "f16")
 DEFINE_MMA_M16N8K16(Bf16, "bf16")
 #undef DEFINE_MMA_M16N8K16
 
-// 32 values of k, from eight consecutive ones per lane: of A's rows quad and quad + 8, and of B's column
-// quad. That is not the instruction's order of k, but A and B agree on it, so no lane needs another's data.
-template <class Format>
-INLINE void mma_m16n8k32(Accumulator16x8& d, uint4 a_upper, uint4 a_lower, uint4 b) {
-  mma_m16n8k16(Format{}, d, {a_upper.x, a_lower.x, a_upper.y, a_lower.y}, {b.x, b.y});
-  mma_m16n8k16(Format{}, d, {a_upper.z, a_lower.z, a_upper.w, a_lower.w}, {b.z, b.w});
-}
+// Rows of A over 32 values of k, from one vector per lane and row: eight consecutive values. That is not the
+// instruction's order of k, but B's vectors are in the same, so no lane needs another's data.
+template <int kRows>
+struct VectorFragment;
+
+template <>
+struct VectorFragment<16> {
+  uint4 first, second;
+
+  // From rows quad and quad + 8.
+  static INLINE VectorFragment from(const uint4 (&v)[2]) {
+    return {{v[0].x, v[1].x, v[0].y, v[1].y}, {v[0].z, v[1].z, v[0].w, v[1].w}};
+  }
+
+  template <class Format>
+  INLINE void multiply(Accumulator16x8& d, Accumulator16x8& /*spare*/, uint4 b) const {
+    mma_m16n8k16(Format{}, d, first, {b.x, b.y});
+    mma_m16n8k16(Format{}, d, second, {b.z, b.w});
+  }
+
+  static INLINE void collect(Accumulator16x8&, const Accumulator16x8&) {}
+};
+
+// In half the registers: rows 8 to 15 hold the second 16 values of k. Their sums are right in the spare
+// accumulator, and those of rows 0 to 7 in the main one; the other half of each means nothing.
+template <>
+struct VectorFragment<8> {
+  uint4 both;
+
+  static INLINE VectorFragment from(const uint4 (&v)[1]) { return {{v[0].x, v[0].z, v[0].y, v[0].w}}; }
+
+  template <class Format>
+  INLINE void multiply(Accumulator16x8& d, Accumulator16x8& spare, uint4 b) const {
+    mma_m16n8k16(Format{}, d, both, {b.x, b.y});
+    mma_m16n8k16(Format{}, spare, both, {b.z, b.w});
+  }
+
+  static INLINE void collect(Accumulator16x8& d, const Accumulator16x8& spare) {
+    d.value[0] += spare.value[2], d.value[1] += spare.value[3];
+  }
+};

@@ -2,6 +2,18 @@
 #pragma once
 #include "memory.cuh"
 
+INLINE int lane_index() { return threadIdx.x % kWarpSize; }
+
+// Through a shuffle, which tells the compiler that branches on it keep a warp together.
+INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
+
+// True in one lane of the warp (sm_90). Behind it, the compiler can keep addresses in uniform registers.
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // A barrier among kThreads threads of the block, apart from the one that __syncthreads uses.
 template <int kThreads>
 INLINE void sync_threads() {
@@ -13,17 +25,23 @@ INLINE void sync_threads() {
 INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+// Lets the copy engine see this thread's earlier writes to shared memory, new barriers among them (sm_90).
+INLINE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // An mbarrier in shared memory (sm_90). A phase ends when all arrivals and all expected bytes have come.
 struct Barrier {
   u64 state;
 
   INLINE void init(u32 arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // the copy engine must see it too
   }
 
-  INLINE void arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  // Arrives once `evidence` has been computed. An arrival can overtake loads from shared memory that queue
+  // behind global ones, and the copy engine would then overwrite what they have yet to read. A proxy fence
+  // would prevent that too, but it also waits for the global loads.
+  INLINE void arrive_after(u32 evidence) {
+    const u32 zero = evidence & (gridDim.z - 1);  // no grid of ours is 3-D, which the compiler cannot know
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this) + zero) : "memory");
   }
 
   INLINE void arrive_expecting(u32 bytes) {

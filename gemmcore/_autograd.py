@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from gemmcore._dispatch import execute, route_for
 from gemmcore._errors import SpecError
@@ -15,7 +16,7 @@ from gemmcore._spec import GemmSpec
 
 def is_tracked(*operands: object) -> bool:
     """Whether autograd or torch.compile may be watching a call. Malformed operands are reported later."""
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         return True
     if torch.is_grad_enabled():
         for operand in operands:
@@ -25,7 +26,7 @@ def is_tracked(*operands: object) -> bool:
 
 
 def execute_tracked(spec: GemmSpec) -> torch.Tensor:
-    return _untraced(spec) if torch.compiler.is_compiling() else _record(spec)
+    return _untraced(spec) if is_dynamo_compiling() else _record(spec)
 
 
 def _record(spec: GemmSpec) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import torch
 
 from gemmcore._autograd import execute_tracked, is_tracked
-from gemmcore._dispatch import bound_key, check_spec, execute, route_for
+from gemmcore._dispatch import bound_token, check_spec, execute, route_for
 from gemmcore._errors import SpecError
 from gemmcore._prepared import Prepared, alias, unwrap
 from gemmcore._spec import GemmSpec
@@ -54,7 +54,7 @@ class Plan:
         self._bias = None if spec.bias is None else spec.bias.detach()
         self._out_dtype = route.dtype if spec.out is not None else spec.out_dtype
         self._pinned = spec.kernel
-        self._key = bound_key(
+        self._key = bound_token(
             GemmSpec(spec.a, self._b, self._bias, out_dtype=self._out_dtype, kernel=spec.kernel)
         )
 

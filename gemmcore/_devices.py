@@ -1,6 +1,8 @@
 """The few things that the core asks of a device, for any vendor."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 
 import torch
 
@@ -46,6 +48,13 @@ def made_current(device: torch.device) -> contextlib.AbstractContextManager[obje
     if is_one_of_several(device):
         return torch.accelerator.device_index(device.index)
     return contextlib.nullcontext()
+
+
+def allocator(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """Makes empty tensors of one kind, while the device is current. Inductor's way takes half the time."""
+    if quick := getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None):
+        return functools.partial(quick, shape, torch.empty(shape, device="meta").stride(), dtype)
+    return functools.partial(torch.empty, shape, dtype=dtype, device=device)
 
 
 def synchronize(device: torch.device) -> None:

@@ -7,7 +7,7 @@ from torch.autograd.graph import increment_version
 
 from gemmcore._build import build_best, launch_failed
 from gemmcore._caches import LOCK, Cache
-from gemmcore._devices import is_one_of_several
+from gemmcore._devices import allocator, is_one_of_several
 from gemmcore._errors import SpecError
 from gemmcore._formats import DTYPES
 from gemmcore._geometry import View, measure, named_tensors
@@ -22,24 +22,24 @@ from gemmcore._spec import GemmSpec
 class Route:
     """All that is the same for every call with one key."""
 
-    __slots__ = ("dtype", "extents", "kernel", "launch", "problem", "shape")
+    __slots__ = ("allocate", "device_index", "dtype", "extents", "kernel", "launch", "problem")
 
     def __init__(self, spec: GemmSpec) -> None:
         geometry = measure(spec)
         self.problem = geometry.problem
-        self.shape = geometry.result_shape
         self.dtype = DTYPES[self.problem.out.format]
+        self.allocate = allocator(spec.a.device, geometry.result_shape, self.dtype)
+        self.device_index = spec.a.device.index if is_one_of_several(spec.a.device) else None
         self.extents = {name: extent(tensor) for name, tensor in named_tensors(spec).items()}
         self.kernel, self.launch = build_best(self.problem, spec.a.device, spec.kernel)
         if geometry.views or self.problem.prepared:
             self.launch = _on_views(self.launch, geometry.views)
-        if is_one_of_several(spec.a.device):
-            self.launch = _on_device(self.launch, spec.a.device.index)
-        if 0 in self.shape:
+        if 0 in geometry.result_shape:
             self.launch = lambda spec, out: None
 
 
 _routes: Cache[Hashable, Route] = Cache()
+_tokens: Cache[Hashable, Hashable] = Cache()
 
 
 def signature(tensor: torch.Tensor | None) -> Hashable:
@@ -62,6 +62,12 @@ def bound_key(spec: GemmSpec) -> tuple[object, ...]:
     """The part of the key that a plan fixes."""
     b = spec.b
     return type(b), signature(unwrap(b)), signature(spec.bias), spec.out_dtype, spec.kernel
+
+
+def bound_token(spec: GemmSpec) -> Hashable:
+    """Stands for `bound_key`, and is quicker to hash. Plans with equal keys share it, and so their routes."""
+    key = bound_key(spec)
+    return _tokens.get(key) or _tokens.put(key, object())
 
 
 def route_for(spec: GemmSpec, bound: Hashable = None) -> Route:
@@ -88,9 +94,12 @@ def check_spec(spec: GemmSpec) -> None:
 
 def execute(spec: GemmSpec, bound: Hashable = None) -> torch.Tensor:
     route = route_for(spec, bound)
+    if route.device_index is not None and route.device_index != torch.accelerator.current_device_index():
+        with torch.accelerator.device_index(route.device_index):
+            return execute(spec, bound)
     out = spec.out
     if out is None:
-        out = spec.a.new_empty(route.shape, dtype=route.dtype)
+        out = route.allocate()
     else:
         _check_overlap(spec, out, route.extents)
         increment_version(out)  # or autograd would not notice that a saved tensor has changed
@@ -125,14 +134,3 @@ def _on_views(launch: Launch, views: dict[str, View]) -> Launch:
         launch(GemmSpec(a, b, bias), out.as_strided(*out_view) if out_view else out)
 
     return launch_on_views
-
-
-def _on_device(launch: Launch, index: int) -> Launch:
-    def launch_on_device(spec: GemmSpec, out: torch.Tensor) -> None:
-        if torch.accelerator.current_device_index() == index:
-            launch(spec, out)
-        else:
-            with torch.accelerator.device_index(index):
-                launch(spec, out)
-
-    return launch_on_device

@@ -18,6 +18,7 @@ from gemmcore import (
     SpecError,
     Target,
     UnsupportedError,
+    _dispatch,
     hookimpl,
 )
 from gemmcore.testing import check_result
@@ -177,10 +178,8 @@ def test_without_cupy_one_warning_says_what_to_install(monkeypatch):
         gemmcore.run(SPEC.replace(kernel="cuda.decode"))
 
 
-def test_a_launch_switches_to_the_operands_device(monkeypatch):
+def test_a_launch_switches_to_the_operands_device(monkeypatch, add_kernels):
     """Against a mock: it needs two GPUs otherwise."""
-    from gemmcore._dispatch import _on_device
-
     current = [0]
 
     class Switch:
@@ -196,5 +195,9 @@ def test_a_launch_switches_to_the_operands_device(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: current[-1])
     monkeypatch.setattr(torch.accelerator, "device_index", Switch)
     seen = []
-    _on_device(lambda spec, out: seen.append(current[-1]), 1)(None, None)
+    add_kernels(cpu_kernel(launch=lambda spec, out: seen.append(current[-1])))
+    spec = GemmSpec(integers(1, 8), integers(8, 8))
+    _dispatch.route_for(spec).device_index = 1
+    seen.clear()
+    gemmcore.run(spec)
     assert (seen, current) == ([1], [0])

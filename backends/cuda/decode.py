@@ -15,10 +15,11 @@ from gemmcore.backends.cuda.driver import launcher
 Ring = Literal["BulkRing", "WarpRing"]
 
 # Decode::Arguments: the operands, the epilogue's result and bias, and the partition.
-ARGUMENTS = struct.Struct("PPqq3i Pqqi Pqqi 0P 6i")
+ARGUMENTS = struct.Struct("PPqq3i Pqqi Pqqi 0P 7i 0P")
 FLOAT_FORMATS = ("fp16", "bf16", "fp32")  # in the order of FloatFormat
 
 WARPS = 8
+PRODUCER_WARPS = 2
 TILE_ROWS = 16
 WEIGHT_BYTES = 2
 MAX_STAGES = 16
@@ -43,8 +44,8 @@ class Config:
 
     def program(self) -> Program:
         weights = f"DenseWeights<{self.format.capitalize()}>"
-        sizes = f"{WARPS}, {self.max_chunk}, {self.token_tiles}, {self.group_tiles}"
-        threads = 32 * (WARPS + (self.ring == "BulkRing"))
+        sizes = f"{WARPS}, {self.max_chunk}, {8 * self.token_tiles}, {self.group_tiles}"
+        threads = 32 * (WARPS + PRODUCER_WARPS * (self.ring == "BulkRing"))
         return Program(
             "decode.cu", f"Decode<{weights}, {self.ring}, BiasEpilogue, {sizes}>", threads, ARGUMENTS
         )
@@ -53,6 +54,7 @@ class Config:
 class Partition(NamedTuple):
     """What is chosen per problem, with no new compilation: DecodePartition in decode_schedule.cuh."""
 
+    k_share: int
     tile_rows: int
     chunk: int
     pitch: int
@@ -80,7 +82,7 @@ def partition(config: Config, problem: Problem, target: Target) -> tuple[int, in
     pitch = chunk * WEIGHT_BYTES + 64
     stage_bytes = tile_rows * pitch
     if config.ring == "WarpRing":
-        return blocks, 2 * stage_bytes, Partition(tile_rows, chunk, pitch, 2, 0, 0)
+        return blocks, 2 * stage_bytes, Partition(problem.k, tile_rows, chunk, pitch, 2, 0, 0)
 
     stages = min(MAX_STAGES, round(RING_BYTES / stage_bytes))
     # A ring filled to the brim beforehand would make the first activations wait behind all of it.
@@ -89,7 +91,11 @@ def partition(config: Config, problem: Problem, target: Target) -> tuple[int, in
     # With over half of the shared memory, a block of the next kernel starts just as one of this kernel ends.
     # Side by side they would only compete for memory.
     shared_bytes = max(stages * stage_bytes, target.shared_memory // 2)
-    return blocks, shared_bytes, Partition(tile_rows, chunk, pitch, stages, early_stages, prefetch_stages)
+    return (
+        blocks,
+        shared_bytes,
+        Partition(problem.k, tile_rows, chunk, pitch, stages, early_stages, prefetch_stages),
+    )
 
 
 def _even_share(total: int, limit: int, multiple_of: int) -> int:
@@ -100,21 +106,24 @@ def _even_share(total: int, limit: int, multiple_of: int) -> int:
 def build(ring: Ring, problem: Problem, target: Target) -> Launch:
     config = choose_config(ring, problem, target)
     blocks, shared_bytes, cuts = partition(config, problem, target)
-    start = launcher(config.program(), target, blocks, shared_bytes, overlap=ring == "BulkRing")
-    sizes = problem.m, problem.n, problem.k
+    start = launcher(config.program(), target, (blocks, 1), shared_bytes, overlap=ring == "BulkRing")
+    m, n, k = problem.m, problem.n, problem.k
     out_format = FLOAT_FORMATS.index(problem.out.format)
     bias_format = FLOAT_FORMATS.index((problem.bias or problem.out).format)
 
+    packed = all(operand.layout == "packed" for operand in (problem.a, problem.b, problem.out))
+    packed_strides = k, k, n, 1
+
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
         a, b, bias = spec.a, spec.b, spec.bias
-        operands = a.data_ptr(), b.data_ptr(), a.stride()[0], b.stride()[0] * WEIGHT_BYTES
+        a_row, b_row, out_row, out_column = (
+            packed_strides if packed else (a.stride()[0], b.stride()[0], *out.stride())
+        )
         # A vector has no row stride: every row reads the same values.
         bias_matrix = (0, 0, 0) if bias is None else (bias.data_ptr(), *(0, *bias.stride())[-2:])
-        start(
-            ARGUMENTS.pack(
-                *operands, *sizes, out.data_ptr(), *out.stride(), out_format, *bias_matrix, bias_format, *cuts
-            )
-        )
+        operands = a.data_ptr(), b.data_ptr(), a_row, b_row * WEIGHT_BYTES, m, n, k
+        result = out.data_ptr(), out_row, out_column, out_format
+        start(ARGUMENTS.pack(*operands, *result, *bias_matrix, bias_format, *cuts))
 
     return launch
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import struct
+import threading
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
 
@@ -16,17 +17,22 @@ from gemmcore.jit import cache
 # From cuda.h.
 _SHARED_SIZE_BYTES = 1
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_CLUSTER_DIMENSION = 4
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
-_LAUNCH_CONFIG = struct.Struct(
-    "3I 3I I P P I 0P"
-)  # grid, block, shared bytes, stream, attributes, their count
-_OVERLAP_ATTRIBUTE = ctypes.create_string_buffer(
-    struct.pack("i4x i60x", _PROGRAMMATIC_STREAM_SERIALIZATION, 1)
-)
+_LAUNCH_CONFIG = struct.Struct("3I 3I I P P I 0P")  # grid, block, shared bytes, stream, attributes, count
+_ATTRIBUTE = struct.Struct("i 4x 3i 52x")
+
+_thread = threading.local()
 
 
 def launcher(
-    program: Program, target: Target, blocks: int, shared_bytes: int = 0, *, overlap: bool = False
+    program: Program,
+    target: Target,
+    grid: tuple[int, int],
+    shared_bytes: int = 0,
+    *,
+    cluster: tuple[int, int] = (1, 1),
+    overlap: bool = False,
 ) -> Callable[[bytes], None]:
     """A function that launches the program with packed arguments, on the device that is current now.
 
@@ -34,23 +40,38 @@ def launcher(
     """
     device = torch.cuda.current_device()
     function, context = _function(program, target, device), _primary_context(device)
-    get_context, launch_kernel = _driver().cuCtxGetCurrent, _driver().cuLaunchKernelEx
-    current_stream = torch._C._cuda_getCurrentRawStream
-    pack_config = functools.partial(_LAUNCH_CONFIG.pack, blocks, 1, 1, program.threads, 1, 1, shared_bytes)
-    attributes = ctypes.addressof(_OVERLAP_ATTRIBUTE)
+    launch_kernel, current_stream = _driver().cuLaunchKernelEx, torch._C._cuda_getCurrentRawStream
+    pack_config = functools.partial(_LAUNCH_CONFIG.pack, *grid, 1, program.threads, 1, 1, shared_bytes)
+    attributes, count = _attributes(cluster, overlap)
+    address = ctypes.addressof(attributes)
 
     def launch(arguments: bytes) -> None:
+        if not _thread.__dict__:
+            _adopt_thread(context)
         # Everything that the driver reads is made afresh: ctypes lets other threads run during a call.
-        current = c_void_p()
-        get_context(byref(current))
-        if current.value != context.value:  # a new thread has none
-            with _entered(context):
-                return launch(arguments)
-        config = pack_config(current_stream(device), attributes, overlap)
-        if status := launch_kernel(config, function, byref(c_char_p(arguments)), None):
-            raise LaunchError(f"launching {program.type} failed: {_describe(status)}")
+        config, pointers = pack_config(current_stream(device), address, count), byref(c_char_p(arguments))
+        if launch_kernel(config, function, pointers, None):
+            with _entered(context):  # it may only be that another library has left its own current
+                if status := launch_kernel(config, function, pointers, None):
+                    raise LaunchError(f"launching {program.type} failed: {_describe(status)}")
 
     return launch
+
+
+@functools.cache
+def _attributes(cluster: tuple[int, int], overlap: bool) -> tuple[ctypes.Array[ctypes.c_char], int]:
+    packed = [_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * overlap
+    packed += [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, *cluster, 1)] * (cluster != (1, 1))
+    return ctypes.create_string_buffer(b"".join(packed)), len(packed)
+
+
+def _adopt_thread(context: c_void_p) -> None:
+    """A new thread has no context. Give it torch's, as its first call to the CUDA runtime would."""
+    current = c_void_p()
+    _call(LaunchError, "cuCtxGetCurrent", byref(current))
+    if not current:
+        _call(LaunchError, "cuCtxSetCurrent", context)
+    _thread.has_context = True
 
 
 @functools.cache

@@ -16,6 +16,6 @@ _VECTORS_PER_BLOCK = 4 * PROGRAM.threads
 def reader(like: torch.Tensor, target: Target) -> Callable[[torch.Tensor], None]:
     """A function that reads any contiguous, aligned tensor of this one's size."""
     vectors = like.nbytes // 16
-    launch = launcher(PROGRAM, target, max(1, -(-vectors // _VECTORS_PER_BLOCK)))
+    launch = launcher(PROGRAM, target, (max(1, -(-vectors // _VECTORS_PER_BLOCK)), 1))
     sink = like.new_empty(1, dtype=torch.int32)
     return lambda tensor: launch(PROGRAM.arguments.pack(tensor.data_ptr(), vectors, sink.data_ptr()))

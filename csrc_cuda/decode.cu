@@ -1,11 +1,12 @@
 // out = a @ b.T + bias for at most 16 rows of a (tokens). The time is that of reading b once.
 //
 // One block per multiprocessor streams its share of b's rows through a ring in shared memory, in pieces long
-// enough to use DRAM well (decode_schedule.cuh, decode_rings.cuh). Its warps split each chunk of K into slices.
-// The tokens are mma's 16-row operand and the weights its 8-column one, which takes a loaded vector as it is.
-// A warp keeps its slice of the activations in registers for a whole group of tiles, and loads the next chunk's
-// meanwhile. After a group's last chunk the warps' sums meet in shared memory, and are added in a fixed order.
-// Where N is too small to fill the chip, the blocks of a cluster split K as well (decode_cluster.cuh).
+// enough to use DRAM well (decode_schedule.cuh, decode_rings.cuh). Its warps split each chunk of K into
+// slices. The tokens are mma's 16-row operand and the weights its 8-column one, which takes a loaded vector
+// as it is. A warp keeps its slice of the activations in registers for a whole group of tiles, and loads the
+// next chunk's meanwhile. After a group's last chunk the warps' sums meet in shared memory, and are added in
+// a fixed order. Where N is too small to fill the chip, the blocks of a cluster split K as well
+// (decode_cluster.cuh).
 //
 // Policies: Weights (formats.cuh) decodes b, Ring (decode_rings.cuh) loads it, Epilogue stores the result.
 #include "decode_cluster.cuh"
@@ -131,7 +132,8 @@ struct Decode {
     INLINE float total(int tile) const {
       float sum = 0;
 #pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) sum += reinterpret_cast<const float*>(of[tile][warp])[threadIdx.x];
+      for (int warp = 0; warp < kWarps; ++warp)
+        sum += reinterpret_cast<const float*>(of[tile][warp])[threadIdx.x];
       return sum;
     }
   };
@@ -156,7 +158,8 @@ struct Decode {
       typename Epilogue::Fetched fetched[kGroupTiles];
 #pragma unroll
       for (int tile = 0; tile < kGroupTiles; ++tile) {
-        if (finishes(tile)) fetched[tile] = epilogue.fetch(Partials::token(), tile_start(tile) + Partials::row());
+        if (finishes(tile))
+          fetched[tile] = epilogue.fetch(Partials::token(), tile_start(tile) + Partials::row());
       }
 
       Sums sums = {};

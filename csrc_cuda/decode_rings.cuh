@@ -11,9 +11,9 @@
 #include "memory.cuh"
 #include "sync.cuh"
 
-// Hopper: one lane each of two more warps feeds the copy engine, a row at a time. The kernel is launched to overlap the
-// previous one, and keeps memory busy through the gap between them by fetching its first weights before it
-// waits.
+// Hopper: one lane each of two more warps feeds the copy engine, a row at a time. The kernel is launched to
+// overlap the previous one, and keeps memory busy through the gap between them by fetching its first weights
+// before it waits.
 template <class Schedule, int kWarps, int kSliceBytes>
 class BulkRing {
  public:
@@ -94,8 +94,10 @@ class BulkRing {
 
   INLINE void prefetch(Cursor at, int producer, u64 policy) const {
 #pragma unroll 1
-    for (int i = 0; i < schedule.partition.prefetch_stages && !schedule.done(at); ++i, at = schedule.next(at)) {
-      for_each_row(at, producer, [&](const char* from) { prefetch_bulk_to_l2(from, schedule.row_bytes(at), policy); });
+    for (int i = 0; i < schedule.partition.prefetch_stages && !schedule.done(at);
+         ++i, at = schedule.next(at)) {
+      for_each_row(at, producer,
+                   [&](const char* from) { prefetch_bulk_to_l2(from, schedule.row_bytes(at), policy); });
     }
   }
 

@@ -1,7 +1,8 @@
 // Which weights a block of the decode kernel reads, and in what order.
 //
-// The grid's x shares the rows of b evenly, and its y shares K. A block cuts its rows into tiles of at most 16,
-// and its part of K into chunks; one tile of one chunk is a stage. Tiles are taken in groups: for each group, each chunk, each tile.
+// The grid's x shares the rows of b evenly, and its y shares K. A block cuts its rows into tiles of at most
+// 16, and its part of K into chunks; one tile of one chunk is a stage. Tiles are taken in groups: for each
+// group, each chunk, each tile.
 #pragma once
 #include "formats.cuh"
 

@@ -51,7 +51,7 @@ def made_current(device: torch.device) -> contextlib.AbstractContextManager[obje
 
 
 def allocator(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """Makes empty tensors of one kind, while the device is current. Inductor's way takes half the time."""
+    """Makes empty tensors while the device is current. Inductor's way is twice as quick."""
     if quick := getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None):
         return functools.partial(quick, shape, torch.empty(shape, device="meta").stride(), dtype)
     return functools.partial(torch.empty, shape, dtype=dtype, device=device)

@@ -40,6 +40,15 @@ def test_the_partitions_of_other_gpus(add_kernels, arch, sizes):
     check_result(gemmcore.run(spec), spec, exact=True)
 
 
+def test_a_deep_ring_is_not_overwritten_before_it_is_read(monkeypatch):
+    """With many copies in flight, loads from shared memory queue behind those of the activations."""
+    monkeypatch.setitem(decode.RING_BYTES, 16, 160 * 1024)
+    spec = make_spec(plain_problem(16, 4096, 14336), "cuda", data="integers").replace(out=None)
+    first, *others = (gemmcore.run(spec) for _ in range(200))
+    check_result(first, spec, exact=True)
+    assert all(torch.equal(first, other) for other in others)
+
+
 def test_mixed_devices_are_refused():
     with pytest.raises(SpecError, match="b is on cpu but a is on cuda:0"):
         gemmcore.linear(integers(1, 8, device="cuda"), integers(8, 8))

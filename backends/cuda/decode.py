@@ -23,13 +23,17 @@ PRODUCER_WARPS = 2
 TILE_ROWS = 16
 WEIGHT_BYTES = 2
 MAX_STAGES = 16
+MAX_CLUSTER = 8
 
-# Fewer rows would spread a small N over more blocks, but each block reads all of `a`.
-MIN_BLOCK_ROWS = 4
-# Weights in flight per block. Less leaves memory idle; with more, the activations queue behind them.
-RING_BYTES = 112 * 1024
+# Weights in flight per block, by tokens. Less leaves memory idle while the warps multiply; with more,
+# the activations queue behind them.
+RING_BYTES = {8: 64 * 1024, 16: 96 * 1024}
 # Fetched into L2 while the previous kernel ends: about what memory delivers in the gap between two kernels.
 PREFETCH_BYTES = 64 * 1024
+# Up to this share of the weights, a block's start and end count for more than its steady rate.
+SHORT_BLOCK_BYTES = 512 * 1024
+# Less of K saves a block of a cluster less than the meeting of the sums costs.
+MIN_K_SHARE = 768
 
 
 @dataclass(frozen=True)
@@ -38,13 +42,13 @@ class Config:
 
     ring: Ring
     format: str
-    token_tiles: int
+    tokens: int
     max_chunk: int
     group_tiles: int
 
     def program(self) -> Program:
         weights = f"DenseWeights<{self.format.capitalize()}>"
-        sizes = f"{WARPS}, {self.max_chunk}, {8 * self.token_tiles}, {self.group_tiles}"
+        sizes = f"{WARPS}, {self.max_chunk}, {self.tokens}, {self.group_tiles}"
         threads = 32 * (WARPS + PRODUCER_WARPS * (self.ring == "BulkRing"))
         return Program(
             "decode.cu", f"Decode<{weights}, {self.ring}, BiasEpilogue, {sizes}>", threads, ARGUMENTS
@@ -63,39 +67,63 @@ class Partition(NamedTuple):
     prefetch_stages: int
 
 
+class Share(NamedTuple):
+    """The grid, and the most that one block gets."""
+
+    blocks: int
+    splits: int
+    rows: int
+    k: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.rows * self.k * WEIGHT_BYTES
+
+
+def share_out(ring: Ring, problem: Problem, target: Target) -> Share:
+    blocks = min(target.multiprocessors, math.ceil(problem.n / TILE_ROWS))
+    # A cluster needs room within one GPC. On more than three quarters of the chip, some must wait for it.
+    room = min(MAX_CLUSTER, target.multiprocessors * 3 // 4 // blocks) if ring == "BulkRing" else 1
+    splits = max(1, min(room, math.ceil(problem.k / MIN_K_SHARE)))
+    k_share = math.ceil(problem.k / splits / 64) * 64
+    return Share(blocks, math.ceil(problem.k / k_share), math.ceil(problem.n / blocks), k_share)
+
+
 def choose_config(ring: Ring, problem: Problem, target: Target) -> Config:
-    token_tiles = math.ceil(problem.m / 8)
-    # Long chunks use DRAM best and large groups re-read `a` least, but both cost registers. Few tokens
-    # leave room for the one, and many need the other. The WarpRing must fit 99 KB of shared memory.
-    long_chunks = ring == "BulkRing" and token_tiles == 1
-    max_chunk, group_tiles = (2048, 2) if long_chunks else (1024, 4)
-    return Config(ring, problem.a.format, token_tiles, max_chunk, group_tiles)
+    share = share_out(ring, problem, target)
+    tokens, tiles = 8 * math.ceil(problem.m / 8), math.ceil(share.rows / TILE_ROWS)
+    # Long chunks halve the waits for activations, but only few tokens leave registers for them.
+    short = tiles <= 3 and share.k > 1024 and share.weight_bytes <= SHORT_BLOCK_BYTES
+    if ring == "BulkRing" and tokens == 8 and short:
+        return Config(ring, problem.a.format, tokens, 2048, 1)
+    # Each group reads all of `a` again, but the ring stands still while a group's sums are added.
+    return Config(ring, problem.a.format, tokens, 1024, tiles if tiles <= 3 else 2 if tokens == 8 else 3)
 
 
-def partition(config: Config, problem: Problem, target: Target) -> tuple[int, int, Partition]:
-    """The number of blocks, their dynamic shared memory, and how each cuts up its share."""
-    blocks = min(target.multiprocessors, math.ceil(problem.n / MIN_BLOCK_ROWS))
+def partition(config: Config, share: Share, prepared: bool) -> Partition:
     # Tiles and chunks of even size keep the same number of bytes in flight throughout.
-    block_rows = math.ceil(problem.n / blocks)
-    tile_rows = _even_share(block_rows, TILE_ROWS, multiple_of=1)
-    chunk = _even_share(problem.k, config.max_chunk, multiple_of=64)
+    tile_rows = _even_share(share.rows, TILE_ROWS, multiple_of=1)
+    chunk = _even_share(share.k, config.max_chunk, multiple_of=64)
     pitch = chunk * WEIGHT_BYTES + 64
-    stage_bytes = tile_rows * pitch
     if config.ring == "WarpRing":
-        return blocks, 2 * stage_bytes, Partition(problem.k, tile_rows, chunk, pitch, 2, 0, 0)
+        return Partition(share.k, tile_rows, chunk, pitch, 2, 0, 0)
 
-    stages = min(MAX_STAGES, round(RING_BYTES / stage_bytes))
+    def stages_in(size: int, at_least: int) -> int:
+        return min(MAX_STAGES, max(at_least, round(size / (tile_rows * pitch))))
+
+    stages = stages_in(RING_BYTES[config.tokens], 2)
     # A ring filled to the brim beforehand would make the first activations wait behind all of it.
-    early_stages = math.ceil(stages * 2 / 3) if problem.prepared else 0
-    prefetch_stages = min(MAX_STAGES, round(PREFETCH_BYTES / stage_bytes))
+    early_stages = math.ceil(stages / 2) if prepared else 0
+    prefetch_stages = stages_in(min(PREFETCH_BYTES, share.weight_bytes // 3), 1)
+    return Partition(share.k, tile_rows, chunk, pitch, stages, early_stages, prefetch_stages)
+
+
+def dynamic_shared_bytes(config: Config, share: Share, cuts: Partition, target: Target) -> int:
+    """The ring, and behind it the sums that the other blocks of a cluster send."""
+    needed = cuts.stages * cuts.tile_rows * cuts.pitch + (share.splits - 1) * 32 * WARPS * 4
     # With over half of the shared memory, a block of the next kernel starts just as one of this kernel ends.
-    # Side by side they would only compete for memory.
-    shared_bytes = max(stages * stage_bytes, target.shared_memory // 2)
-    return (
-        blocks,
-        shared_bytes,
-        Partition(problem.k, tile_rows, chunk, pitch, stages, early_stages, prefetch_stages),
-    )
+    # Side by side they only compete for memory, however late the second starts.
+    return max(needed, target.shared_memory // 2) if config.ring == "BulkRing" else needed
 
 
 def _even_share(total: int, limit: int, multiple_of: int) -> int:
@@ -104,9 +132,16 @@ def _even_share(total: int, limit: int, multiple_of: int) -> int:
 
 
 def build(ring: Ring, problem: Problem, target: Target) -> Launch:
-    config = choose_config(ring, problem, target)
-    blocks, shared_bytes, cuts = partition(config, problem, target)
-    start = launcher(config.program(), target, (blocks, 1), shared_bytes, overlap=ring == "BulkRing")
+    config, share = choose_config(ring, problem, target), share_out(ring, problem, target)
+    cuts = partition(config, share, problem.prepared)
+    start = launcher(
+        config.program(),
+        target,
+        (share.blocks, share.splits),
+        dynamic_shared_bytes(config, share, cuts, target),
+        cluster=(1, share.splits),
+        overlap=ring == "BulkRing",
+    )
     m, n, k = problem.m, problem.n, problem.k
     out_format = FLOAT_FORMATS.index(problem.out.format)
     bias_format = FLOAT_FORMATS.index((problem.bias or problem.out).format)

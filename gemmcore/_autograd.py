@@ -1,5 +1,6 @@
 """Gradients. Kernels write through pointers, which autograd cannot see, so it is told here."""
 
+import sys
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ def is_tracked(*operands: object) -> bool:
 
 
 def execute_tracked(spec: GemmSpec) -> torch.Tensor:
-    return _untraced(spec) if is_dynamo_compiling() else _record(spec)
+    # After a graph break this frame is not being compiled, yet the next one would be.
+    return _untraced(spec) if is_dynamo_compiling() or "torch._dynamo" in sys.modules else _record(spec)
 
 
 def _record(spec: GemmSpec) -> torch.Tensor:

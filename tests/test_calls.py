@@ -132,6 +132,7 @@ def test_meta_tensors_give_a_meta_result():
     assert (result.shape, result.is_meta) == ((2, 3, 5), True)
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")
 def test_torch_compile_runs_the_call_as_it_is(device):
     x, weight = integers(4, 64, device=device), integers(8, 64, device=device)
     step = gemmcore.plan(GemmSpec(x, weight))

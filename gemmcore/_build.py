@@ -1,9 +1,13 @@
 """Builds the best kernel that works for a problem, passing over the broken ones."""
 
+import functools
+from typing import NamedTuple
+
 import torch
 
+from gemmcore import _guard
 from gemmcore._caches import LOCK, Cache
-from gemmcore._devices import made_current
+from gemmcore._devices import is_capturing, made_current
 from gemmcore._errors import (
     BackendUnavailableError,
     CompileError,
@@ -16,23 +20,51 @@ from gemmcore._errors import (
 from gemmcore._kernel import Kernel, Launch
 from gemmcore._problem import Problem
 from gemmcore._registry import kernel_named, kernels, target_of
-from gemmcore._select import record_failure, select, why_unavailable
+from gemmcore._select import disabled_kernels, record_failure, select, why_unavailable
 from gemmcore._target import Target
+from gemmcore._trial import try_out
 
 _launches: Cache[tuple[str, Problem, torch.device], Launch] = Cache()
 
 
-def build_best(problem: Problem, device: torch.device, pinned: str | None) -> tuple[Kernel, Launch]:
+class Built(NamedTuple):
+    kernel: Kernel
+    launch: Launch
+    final: bool
+    """False if a first-use check had to wait, so that the choice must be made again."""
+
+
+def build_best(problem: Problem, device: torch.device, pinned: str | None) -> Built:
     with LOCK:
         target = target_of(device)
+        postponed: set[str] = set()
         while True:
-            kernel = _choose(problem, target, pinned)
+            kernel = _choose(problem, target, pinned, postponed)
             try:
-                return kernel, _build(kernel, problem, target, device)
+                outcome = (
+                    _guard.PASSED
+                    if isinstance(pinned, _guard.Unchecked)
+                    else _check(kernel, problem, target, device)
+                )
+                if outcome == _guard.PASSED or (outcome is None and pinned):
+                    return Built(
+                        kernel, _build(kernel, problem, target, device), outcome is not None and not postponed
+                    )
             except GemmError as error:
                 if pinned is not None:
                     raise
                 _pass_over(kernel, problem, target, error)
+                continue
+            if pinned is not None:
+                explanation = select(problem, target, pinned, here=True)
+                raise UnsupportedError(_switched_off(kernel, outcome), explanation)
+            if outcome is None:
+                postponed.add(kernel.name)
+                warn_once(
+                    f"capture {kernel.name}",
+                    f"{kernel.name} cannot make its first-use check during graph capture, so this graph gets "
+                    "the next kernel. Run each shape once before capturing it.",
+                )
 
 
 def launch_failed(
@@ -51,19 +83,46 @@ def launch_failed(
     _pass_over(kernel, problem, target, error)
 
 
-def _choose(problem: Problem, target: Target, pinned: str | None) -> Kernel:
-    explanation = select(problem, target, pinned, here=pinned is None)
+def _choose(problem: Problem, target: Target, pinned: str | None, postponed: set[str]) -> Kernel:
+    explanation = select(problem, target, pinned, here=pinned is None, postponed=postponed)
     if explanation.kernel is None:
         who = "every kernel refuses" if pinned is None else f"the pinned kernel {pinned} refuses"
         raise UnsupportedError(f"{who} {explanation}", explanation)
-    chosen = kernel_named(explanation.kernel)
+    chosen, disabled = kernel_named(explanation.kernel), disabled_kernels()
     for kernel in [chosen] if pinned else kernels().values():
-        wanted = kernel.priority >= chosen.priority and not kernel.support.refusals(problem, target)
-        if wanted and (reason := why_unavailable(kernel)):
+        if (
+            kernel.priority < chosen.priority
+            or kernel.name in disabled
+            or kernel.support.refusals(problem, target)
+        ):
+            continue
+        if reason := why_unavailable(kernel):
             if pinned:
                 raise BackendUnavailableError(f"the pinned kernel {pinned} cannot run: {reason}")
             warn_once(reason, f"gemmcore is using {chosen.name} in place of {kernel.name}: {reason}")
+        elif not pinned and (finding := _guard.outcome(kernel, problem, target)):
+            warn_once(f"check {kernel.name}", _switched_off(kernel, finding))
     return chosen
+
+
+def _check(kernel: Kernel, problem: Problem, target: Target, device: torch.device) -> str | None:
+    """The outcome of the first-use check, which is made now if it is due and can be."""
+    if device.type == "meta" or 0 in (problem.m, problem.n, *problem.batch):
+        return _guard.PASSED  # nothing will be computed
+    if _guard.outcome(kernel, problem, target) is None and not is_capturing(device):
+        with made_current(device):
+            found = try_out(
+                kernel, problem, target, device, functools.partial(_build, target=target, device=device)
+            )
+        _guard.remember(kernel, problem, target, found)
+    return _guard.outcome(kernel, problem, target)
+
+
+def _switched_off(kernel: Kernel, finding: str | None) -> str:
+    return (
+        f"{kernel.name} is switched off for such problems: {finding}. Please report this to its authors, "
+        f"with the output of `gemmcore doctor` and `gemmcore test --kernel {kernel.name}`."
+    )
 
 
 def _build(kernel: Kernel, problem: Problem, target: Target, device: torch.device) -> Launch:

@@ -50,6 +50,12 @@ def made_current(device: torch.device) -> contextlib.AbstractContextManager[obje
     return contextlib.nullcontext()
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device's current stream is being captured into a graph."""
+    with made_current(device):
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def allocator(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
     """Makes empty tensors while the device is current. Inductor's way is twice as quick."""
     if quick := getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None):

@@ -22,7 +22,7 @@ from gemmcore._spec import GemmSpec
 class Route:
     """All that is the same for every call with one key."""
 
-    __slots__ = ("allocate", "device_index", "dtype", "extents", "kernel", "launch", "problem")
+    __slots__ = ("allocate", "device_index", "dtype", "extents", "final", "kernel", "launch", "problem")
 
     def __init__(self, spec: GemmSpec) -> None:
         geometry = measure(spec)
@@ -31,7 +31,7 @@ class Route:
         self.allocate = allocator(spec.a.device, geometry.result_shape, self.dtype)
         self.device_index = spec.a.device.index if is_one_of_several(spec.a.device) else None
         self.extents = {name: extent(tensor) for name, tensor in named_tensors(spec).items()}
-        self.kernel, self.launch = build_best(self.problem, spec.a.device, spec.kernel)
+        self.kernel, self.launch, self.final = build_best(self.problem, spec.a.device, spec.kernel)
         if geometry.views or self.problem.prepared:
             self.launch = _on_views(self.launch, geometry.views)
         if 0 in geometry.result_shape:
@@ -61,7 +61,7 @@ def signature(tensor: torch.Tensor | None) -> Hashable:
 def bound_key(spec: GemmSpec) -> tuple[object, ...]:
     """The part of the key that a plan fixes."""
     b = spec.b
-    return type(b), signature(unwrap(b)), signature(spec.bias), spec.out_dtype, spec.kernel
+    return type(b), signature(unwrap(b)), signature(spec.bias), spec.out_dtype, spec.kernel, type(spec.kernel)
 
 
 def bound_token(spec: GemmSpec) -> Hashable:
@@ -79,7 +79,9 @@ def route_for(spec: GemmSpec, bound: Hashable = None) -> Route:
         raise
     if route is None:
         with LOCK:
-            route = _routes.put(key, Route(spec))
+            route = Route(spec)
+            if route.final:
+                _routes.put(key, route)
     return route
 
 

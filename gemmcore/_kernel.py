@@ -24,7 +24,7 @@ class Verified:
     """How far a kernel has been checked on one architecture."""
 
     arch: str
-    how: Literal["hardware", "compiled"]
+    how: Literal["hardware", "simulated", "compiled"]
     note: str = ""
 
     def __post_init__(self) -> None:
@@ -32,7 +32,11 @@ class Verified:
             raise SpecError(f"how is {self.how!r}; it must be {' or '.join(VERIFIED_WORDS)}")
 
 
-VERIFIED_WORDS = {"hardware": "run on hardware", "compiled": "compiled, never run"}
+VERIFIED_WORDS = {
+    "hardware": "run on hardware",
+    "simulated": "simulated, not yet run on hardware",
+    "compiled": "compiled, never run",
+}
 
 
 def describe_verified(claims: tuple[Verified, ...]) -> str:
@@ -56,8 +60,12 @@ class Kernel:
     config: Callable[[Problem, Target], Hashable] | None = None
     """Which variant `build` would choose. The conformance suite runs every variant that it finds."""
     check_available: Callable[[], object] | None = None
-    """Raises `BackendUnavailableError` if this machine lacks something. Must be quick and compile nothing."""
+    """Raises `BackendUnavailableError` if this machine lacks something. Must be quick and compile nothing.
+
+    It may return its compiler's version: first-use checks are repeated when that changes.
+    """
     verified: tuple[Verified, ...] = ()
+    """On an architecture with no "hardware" claim, each config checks itself at first use."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and re.fullmatch(r"\w[\w.-]{0,99}", self.name, re.ASCII)):

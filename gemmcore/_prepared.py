@@ -2,7 +2,7 @@
 
 import torch
 
-from gemmcore._devices import made_current, synchronize
+from gemmcore._devices import is_capturing, made_current, synchronize
 from gemmcore._errors import SpecError
 from gemmcore._formats import FORMATS, OPERAND_FORMATS
 from gemmcore._problem import MAX_ALIGNMENT
@@ -20,11 +20,11 @@ class Prepared:
             raise SpecError(f"weight has shape {list(weight.shape)}; it must be [N, K] or [..., N, K]")
         if FORMATS[weight.dtype] not in OPERAND_FORMATS:
             raise SpecError(f"weight is {weight.dtype}; it must be {' or '.join(OPERAND_FORMATS)}")
+        if is_capturing(weight.device):
+            raise SpecError(
+                "prepare was called during graph capture; call it once, when the weight is loaded"
+            )
         with made_current(weight.device):
-            if weight.is_cuda and torch.cuda.is_current_stream_capturing():
-                raise SpecError(
-                    "prepare was called during graph capture; call it once, when the weight is loaded"
-                )
             if not weight.is_contiguous() or weight.data_ptr() % MAX_ALIGNMENT:
                 weight = weight.clone(memory_format=torch.contiguous_format)
             # Kernels may start to read a prepared weight before earlier work on the stream has finished.

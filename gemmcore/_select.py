@@ -1,26 +1,39 @@
 """Chooses a kernel for a problem, and remembers which ones could not run."""
 
-from gemmcore import _registry
+import fnmatch
+import os
+from collections.abc import Collection
+
+from gemmcore import _guard, _registry
 from gemmcore._caches import LOCK, Cache
-from gemmcore._errors import BackendUnavailableError, summarise
+from gemmcore._errors import BackendUnavailableError, summarise, warn_once
 from gemmcore._explanation import Explanation
 from gemmcore._kernel import Kernel
 from gemmcore._problem import Problem
 from gemmcore._target import Target
 
+DISABLED = "GEMMCORE_DISABLE switches it off"
+
 _unavailable: Cache[str, str | None] = Cache()
 _failures: Cache[tuple[str, Problem, Target], str] = Cache()
 
 
-def select(problem: Problem, target: Target, pinned: str | None, *, here: bool) -> Explanation:
+def select(
+    problem: Problem, target: Target, pinned: str | None, *, here: bool, postponed: Collection[str] = ()
+) -> Explanation:
     """With `here`, leave out the kernels that cannot run on this machine."""
     kernels = _registry.kernels()
     if pinned is not None:
         _registry.kernel_named(pinned)
     reasons = {name: kernel.support.refusals(problem, target) for name, kernel in kernels.items()}
+    for name in disabled_kernels():
+        reasons[name] += (DISABLED,)
+    for name in postponed:
+        reasons[name] += ("its first-use check cannot run during graph capture",)
     if here:
         for name in (name for name in kernels if not reasons[name]):
             obstacle = why_unavailable(kernels[name]) or _failures.get((name, problem, target))
+            obstacle = obstacle or _guard.outcome(kernels[name], problem, target)
             reasons[name] = (obstacle,) if obstacle else ()
     candidates = [kernel for name, kernel in kernels.items() if not reasons[name]]
 
@@ -35,7 +48,20 @@ def select(problem: Problem, target: Target, pinned: str | None, *, here: bool) 
     refusals = {
         name: found or (f"could run, but {outcome}",) for name, found in reasons.items() if name != chosen
     }
-    return Explanation(problem, target, chosen, refusals)
+    return Explanation(
+        problem, target, chosen, refusals, _guard.standing(kernels[chosen], target) if chosen else ""
+    )
+
+
+def disabled_kernels() -> set[str]:
+    """Those that GEMMCORE_DISABLE names, with commas or spaces between, and wildcards."""
+    known, found = _registry.kernels(), set()
+    for pattern in os.environ.get("GEMMCORE_DISABLE", "").replace(",", " ").split():
+        if not (matches := fnmatch.filter(known, pattern)):
+            message = f"GEMMCORE_DISABLE has {pattern!r}, which names no kernel; they are {', '.join(known)}"
+            warn_once(f"disable {pattern}", message)
+        found.update(matches)
+    return found
 
 
 def why_unavailable(kernel: Kernel) -> str | None:

@@ -13,6 +13,8 @@ class Target(Frozen):
     multiprocessors: int = Field(default=1, ge=1)
     shared_memory: int = Field(default=0, ge=0)
     """The most bytes of shared memory (LDS) that one block can have."""
+    simulated: bool = False
+    """Within `gemmcore.testing.simulate`: its tensors are on the CPU."""
 
     @classmethod
     def preset(cls, name: str) -> "Target":

@@ -1,6 +1,6 @@
 import torch
 
-from gemmcore import Kernel, Support
+from gemmcore import Kernel, Support, Verified
 
 BF16 = ("bf16", "bf16", "bf16")
 
@@ -17,4 +17,6 @@ def multiply(spec, out):
 
 def cpu_kernel(name="acme.gemm", launch=multiply, priority=100, *, build=None, options=None, **support):
     support = Support(**{"archs": ("cpu",), "formats": (BF16,)} | support)
-    return Kernel(name, support, build or (lambda problem, target: launch), priority, **options or {})
+    # The claim spares it the first-use check, which has tests of its own.
+    options = {"verified": (Verified("cpu", "hardware"),)} | (options or {})
+    return Kernel(name, support, build or (lambda problem, target: launch), priority, **options)

@@ -78,6 +78,8 @@ def test_a_pinned_kernel_that_refuses_carries_the_explanation():
         ({"build": fail}, CompileError, "it broke"),
         ({"build": lambda problem, target: None}, CompileError, "not a launch function"),
         ({"launch": fail}, LaunchError, "it broke"),
+        ({"launch": fail, "options": {"verified": ()}}, LaunchError, "it broke"),
+        ({"options": {"config": fail, "verified": ()}}, CompileError, "it broke"),
         ({"build": lambda problem, target: unavailable()}, BackendUnavailableError, "pip install acme"),
         ({"options": {"check_available": unavailable}}, BackendUnavailableError, "pip install acme"),
     ],

@@ -13,12 +13,12 @@ from gemmcore._errors import summarise
 from gemmcore._kernel import describe_verified
 from gemmcore._problem import plain_problem
 from gemmcore._registry import plugin_status, target_of
-from gemmcore._select import why_unavailable
+from gemmcore._select import DISABLED, disabled_kernels, why_unavailable
 from gemmcore.cli.common import device_name, print_table, software
 from gemmcore.jit import cache
 from gemmcore.testing import check_result, make_spec
 
-COMPILERS = ("cupy", "triton")
+COMPILERS = ("cupy", "ziglang", "triton")
 
 
 def doctor() -> None:
@@ -60,11 +60,15 @@ def _try(device: torch.device) -> tuple[bool, str]:
         check_result(gemmcore.run(spec), spec, exact=True)
     except Exception as error:
         return False, f"FAILED: {summarise(error)}"
-    return True, f"right, by {gemmcore.explain(spec).kernel}"
+    found = gemmcore.explain(spec)
+    failures = [
+        f"{name}: {why}" for name, reasons in found.refusals.items() for why in reasons if "first-use" in why
+    ]
+    return not failures, "; ".join([f"right, by {found.kernel}", *failures])
 
 
 def _standing(kernel: Kernel, devices: list[torch.device]) -> str:
     suitable = [str(device) for device in devices if kernel.support.runs_on(target_of(device))]
     obstacles = [] if suitable else [f"needs {kernel.support.describe()['architectures']}"]
-    obstacles += filter(None, [why_unavailable(kernel)])
+    obstacles += filter(None, [DISABLED if kernel.name in disabled_kernels() else why_unavailable(kernel)])
     return "; ".join(obstacles) or f"runs on {', '.join(suitable)}"

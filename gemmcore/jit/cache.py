@@ -1,4 +1,4 @@
-"""Compiled kernels on disk.
+"""Compiled kernels, and the outcomes of their first-use checks, on disk.
 
 An entry is a SHA-256 of its key and contents, then the contents, and appears by an atomic rename. So
 processes need no lock, a killed one leaves nothing that counts, and a damaged entry is a miss.
@@ -7,6 +7,7 @@ processes need no lock, a killed one leaves nothing that counts, and a damaged e
 import hashlib
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 from gemmcore._errors import warn_once
@@ -44,6 +45,13 @@ def store(key: str, contents: bytes) -> None:
             f"gemmcore cannot write to its kernel cache ({error}), so every process will compile again. "
             "Set GEMMCORE_CACHE_DIR to a writable folder.",
         )
+
+
+def fetch(key: str, make: Callable[[], bytes]) -> bytes:
+    """The entry, made and stored first if it is missing."""
+    if (contents := load(key)) is None:
+        store(key, contents := make())
+    return contents
 
 
 def _path(key: str) -> Path:

@@ -51,10 +51,14 @@ def infinities_and_nans(subject: Subject) -> None:
 
 
 def subnormal_operands(subject: Subject) -> None:
-    """fp16's subnormals, which real weights have, are not flushed to zero."""
-    for role in ("a", "b"):
-        for spec in _specs(subject, ("fp16",), 133, "integers"):
-            getattr(spec, role).mul_(2.0**-24)
+    """16-bit subnormals, which real fp16 weights have, are not flushed to zero."""
+    for small, other in (("a", "b"), ("b", "a")):
+        for spec in _specs(subject, ("fp16", "bf16"), 133, "integers"):
+            info = torch.finfo(spec.a.dtype)
+            getattr(spec, small).mul_(info.smallest_normal).mul_(info.eps)
+            getattr(spec, other).mul_(
+                1 if info.dtype == "float16" else 2.0**100
+            )  # so that products are normal
             subject.check(spec.replace(bias=None))
 
 

@@ -29,9 +29,12 @@ KNOWN_SIZES = (
 # Where `configs` looks: mostly one past a power of two, so that edge tiles are partly filled.
 GRID = {
     "m": (1, 2, 3, 4, 7, 13, 17, 33, 65, 129, 257, 513, 1025, 4097),
-    "n": (1, 17, 129, 257, 641, 1025, 2049, 4097, 6145, 8193, 28673),
-    "k": (1, 65, 257, 1025, 2881, 4097, 9217, 16385, 32769),
+    "n": (1, 17, 129, 257, 641, 1025, 2049, 4097, 8193, 28673),
+    "k": (1, 65, 257, 1025, 2881, 4097, 9217, 16385, 32769, 49153, 65537),
 }
+
+# More N, in rows for each multiprocessor: heuristics count rounds of work over the chip.
+ROWS_PER_MULTIPROCESSOR = (2, 4, 32, 48, 64)
 
 RANDOM_PROBLEMS = 48
 
@@ -102,7 +105,10 @@ def configs(kernel: Kernel, target: Target | str) -> dict[Hashable, list[Problem
     support, target = kernel.support, as_target(target)
     if kernel.config is None or not support.runs_on(target):
         return {}
-    sizes = [sorted(set(map(getattr(support, name).nearest, values))) for name, values in GRID.items()]
+    grid = GRID | {
+        "n": (*GRID["n"], *(rows * target.multiprocessors - 1 for rows in ROWS_PER_MULTIPROCESSOR))
+    }
+    sizes = [sorted(set(map(getattr(support, name).nearest, values))) for name, values in grid.items()]
     found: dict[Hashable, list[Problem]] = {}
     for kind in _kinds(support):
         for m, n, k in itertools.product(*sizes):

@@ -11,6 +11,7 @@ import gemmcore
 from gemmcore import Access, GemmSpec, Kernel, Operand, Problem, Support, Target, UnsupportedError
 from gemmcore._devices import is_accelerator
 from gemmcore._formats import DTYPES, Format, Formats
+from gemmcore._guard import Unchecked
 from gemmcore._registry import target_of
 from gemmcore.testing._buffers import GUARD_BYTES, Snapshot
 from gemmcore.testing._oracle import ConformanceError, check_result
@@ -74,7 +75,7 @@ class Subject:
         """Pinned to the kernel, which therefore is the one that runs."""
         guard_bytes = GUARD_BYTES if self.guard_bands else 0
         spec = make_spec(problem, self.device, seed, data=data, guard_bytes=guard_bytes)
-        return spec.replace(kernel=self.kernel.name)
+        return spec.replace(kernel=Unchecked(self.kernel.name))
 
     def check(self, spec: GemmSpec, *, exact: bool = True) -> torch.Tensor:
         """The kernel gets the spec right. Or it refuses, and the kernel that takes over gets it right."""
@@ -88,10 +89,10 @@ class Subject:
         check_result(result, spec, exact=exact)
         return result
 
-    def check_problem(self, problem: Problem, data: Data = "integers") -> None:
-        if cost(problem) > (2**34 if self.large else 16 * self.budget):
+    def check_problem(self, problem: Problem, budgets: int = 16) -> None:
+        if cost(problem) > (2**34 if self.large else budgets * self.budget):
             raise Skipped("too large" if self.large else "large, and large cases were not asked for")
-        self.check(self.spec(problem, data), exact=data == "integers")
+        self.check(self.spec(problem), exact=True)
 
     def expect_error(self, error: type[Exception], spec: GemmSpec) -> None:
         try:

@@ -11,7 +11,7 @@ from gemmcore import BackendUnavailableError, Kernel, SpecError
 from gemmcore._devices import made_current, resolve_device
 from gemmcore._errors import summarise
 from gemmcore._registry import kernel_named
-from gemmcore._select import why_unavailable
+from gemmcore._select import DISABLED, disabled_kernels, why_unavailable
 from gemmcore.testing import _numerics, _problems, _streams, _views
 from gemmcore.testing._oracle import ConformanceError
 from gemmcore.testing._subject import Skipped, Subject
@@ -58,7 +58,7 @@ def conformance_cases(
     if not kernel.support.runs_on(subject.target):
         needed = kernel.support.describe()["architectures"]
         raise SpecError(f"{subject.device} is {subject.target.arch}, but {kernel.name} needs {needed}")
-    if reason := why_unavailable(kernel):
+    if reason := DISABLED if kernel.name in disabled_kernels() else why_unavailable(kernel):
         raise BackendUnavailableError(f"{kernel.name} cannot run: {reason}")
     return [Case(name, check, subject.device) for name, check in dict(_checks(subject)).items()]
 
@@ -84,8 +84,9 @@ def _checks(subject: Subject) -> Iterator[tuple[str, Callable[[], object]]]:
         "random": _problems.random_problems,
     }
     for group, problems in groups.items():
+        budgets = 64 if group == "configs" else 16  # a config has no other case to speak for it
         for problem in problems(subject):
-            yield f"{group}: {problem}", functools.partial(subject.check_problem, problem)
+            yield f"{group}: {problem}", functools.partial(subject.check_problem, problem, budgets)
     for group, module in (("values", _numerics), ("views", _views), ("streams", _streams)):
         for case in module.CASES:
             yield f"{group}: {case.__name__.replace('_', ' ')}", functools.partial(case, subject)

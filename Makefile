@@ -11,14 +11,14 @@ demo:
 
 test:
 	@$(SETUP) test
-	$(RUN) pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(RUN) pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint:
 	@$(SETUP) lint models
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
-	.venv/bin/python -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(wildcard csrc_*/*.*)
+	.venv/bin/python -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(wildcard csrc_*/*.* csrc_*/*/*.* examples/*/*.hip)
 	$(RUN) gemmcore docs --check
 
 docs:

@@ -1,6 +1,6 @@
 """Matrix multiplication on any GPU, with one numerical contract.
 
-The names below and those of `gemmcore.testing` are the public interface. Every other module is internal.
+The public interface is `__all__`: here, in `gemmcore.testing` and in `gemmcore.backends.rocm`.
 """
 
 from gemmcore._calls import Plan, linear, matmul, plan, run

@@ -46,9 +46,13 @@ def requirements(extra: str) -> list[str]:
 
 
 def compilers(testing: bool) -> list[str]:
-    """The CuPy that matches torch. With no GPU only the tests want one, to compile the kernels."""
-    probe = "import torch, json; print(json.dumps([torch.version.cuda, torch.cuda.is_available()]))"
-    cuda, usable = json.loads(subprocess.check_output([PYTHON, "-W", "ignore", "-c", probe]))
+    """Those that match torch. With no NVIDIA GPU only the tests want CuPy, to compile the kernels."""
+    probe = (
+        "import torch as t, json; print(json.dumps([t.version.cuda, t.version.hip, t.cuda.is_available()]))"
+    )
+    cuda, hip, usable = json.loads(subprocess.check_output([PYTHON, "-W", "ignore", "-c", probe]))
+    if hip and not testing:
+        return requirements("rocm")
     extra = f"cuda{(cuda or '13').partition('.')[0]}"
     if not (testing or (cuda and usable)) or extra not in PROJECT["optional-dependencies"]:
         return []

@@ -17,8 +17,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="also the tests that need gigabytes")
+
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("large") and not config.getoption("large"):
+            item.add_marker(pytest.mark.skip(reason="runs only with --large"))
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU, so it proves nothing here"))
 

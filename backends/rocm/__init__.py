@@ -1,8 +1,21 @@
-"""AMD GPUs. This backend only describes them: their problems go to `torch.*` or to a plugin."""
+"""AMD GPUs: the kernels of csrc_hip/, compiled at first use.
+
+The names in `__all__` are public: with them a plugin's HIP runs on the GPU and in the simulator alike.
+"""
 
 import torch
 
-from gemmcore import Target, hookimpl
+from gemmcore import Kernel, Target, hookimpl
+from gemmcore.backends.rocm import gemv, skinny, split_k
+from gemmcore.backends.rocm.launch import check_available, launcher
+from gemmcore.backends.rocm.program import Program
+
+__all__ = ["Program", "check_available", "launcher"]
+
+
+@hookimpl
+def gemmcore_kernels() -> list[Kernel]:
+    return [gemv.KERNEL, skinny.KERNEL, split_k.KERNEL]
 
 
 @hookimpl(trylast=True)

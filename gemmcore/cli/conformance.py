@@ -1,16 +1,18 @@
 """`gemmcore test`."""
 
 import collections
+import contextlib
 from typing import Annotated
 
 import torch
 import typer
 
-from gemmcore import BackendUnavailableError, Kernel
+from gemmcore import BackendUnavailableError, Kernel, SpecError, testing
 from gemmcore._devices import present_devices, resolve_device
 from gemmcore._registry import plugin_status, target_of
 from gemmcore.cli.common import KernelsOption, matching_kernels, with_progress
 from gemmcore.testing import Case, conformance_cases
+from gemmcore.testing._simulation import ARCHS
 
 MAX_FAILURES_SHOWN = 20
 
@@ -21,9 +23,19 @@ def test(
     case: Annotated[str, typer.Option(help="Only cases with this in their name.")] = "",
     large: Annotated[bool, typer.Option("--large", help="Also the cases that need gigabytes.")] = False,
     guard_bands: Annotated[bool, typer.Option(help="Turn them off under a memory checker.")] = True,
+    simulate: Annotated[str | None, typer.Option(help=f"Use a simulated GPU: {', '.join(ARCHS)}.")] = None,
 ) -> None:
     """Run the conformance suite on every kernel that this machine can run, plugins' too."""
-    devices = [resolve_device(device)] if device else _one_of_each_kind()
+    if simulate is not None and device not in (None, "cpu"):
+        raise SpecError(f"--simulate runs on the CPU, but --device is {device}")
+    with contextlib.nullcontext() if simulate is None else testing.simulate(simulate):
+        device = "cpu" if simulate else device
+        _test(kernels, [resolve_device(device)] if device else _one_of_each_kind(), case, large, guard_bands)
+
+
+def _test(
+    kernels: list[str] | None, devices: list[torch.device], case: str, large: bool, guard_bands: bool
+) -> None:
     totals: collections.Counter[str] = collections.Counter()
     for kernel in matching_kernels(kernels):
         suitable = [each for each in devices if kernel.support.runs_on(target_of(each))]
@@ -55,7 +67,8 @@ def _run(kernel: Kernel, device: torch.device, cases: list[Case]) -> collections
     outcomes = [case.run() for case in with_progress(cases, kernel.name)]
     counts: collections.Counter[str] = collections.Counter(outcome.status for outcome in outcomes)
     tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
-    print(f"{kernel.name} on {device} ({target_of(device).arch}): {tally}", flush=True)
+    target = target_of(device)
+    print(f"{kernel.name} on {device} ({'simulated ' * target.simulated}{target.arch}): {tally}", flush=True)
     for outcome in [outcome for outcome in outcomes if outcome.status == "failed"][:MAX_FAILURES_SHOWN]:
         print(f"  FAILED {outcome.case}\n    {outcome.detail}")
     reasons = collections.Counter(outcome.detail for outcome in outcomes if outcome.status == "skipped")

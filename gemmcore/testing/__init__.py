@@ -1,7 +1,8 @@
-"""Test inputs, the float64 oracle, and the conformance suite that every kernel faces."""
+"""Test inputs, the float64 oracle, the conformance suite that every kernel faces, and the simulator."""
 
 from gemmcore.testing._oracle import ConformanceError, check_result, error_bound, oracle
 from gemmcore.testing._problems import configs
+from gemmcore.testing._simulation import SimulatedLaunch, Simulation, Traffic, simulate
 from gemmcore.testing._specs import make_spec
 from gemmcore.testing._suite import Case, Outcome, check_kernel, conformance_cases
 
@@ -9,6 +10,9 @@ __all__ = [
     "Case",
     "ConformanceError",
     "Outcome",
+    "SimulatedLaunch",
+    "Simulation",
+    "Traffic",
     "check_kernel",
     "check_result",
     "configs",
@@ -16,4 +20,5 @@ __all__ = [
     "error_bound",
     "make_spec",
     "oracle",
+    "simulate",
 ]

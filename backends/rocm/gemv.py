@@ -1,0 +1,43 @@
+"""One row of `a`. csrc_hip/gemv.hip says how it works."""
+
+import math
+from typing import NamedTuple
+
+from gemmcore import Launch, Problem, Target
+from gemmcore.backends.rocm import gemm
+from gemmcore.backends.rocm.launch import launcher
+from gemmcore.backends.rocm.program import Program
+
+WAVES = 4
+# With fewer, a CU has too few loads in flight, and the last workgroups leave much of the chip idle.
+MIN_WORKGROUPS_PER_CU = 4
+
+
+class Config(NamedTuple):
+    format: str
+    rows: int
+
+    def program(self) -> Program:
+        return gemm.program("gemv", WAVES, "", self.format, kRows=self.rows)
+
+
+def choose_config(problem: Problem, target: Target) -> Config:
+    """As many rows to a workgroup as leave enough workgroups: each reads all of `a`."""
+    most = problem.n // (MIN_WORKGROUPS_PER_CU * target.multiprocessors)
+    return Config(problem.a.format, next((rows for rows in (16, 8, 4) if rows <= most), 2))
+
+
+def build(problem: Problem, target: Target) -> Launch:
+    config = choose_config(problem, target)
+    start = launcher(config.program(), target, [math.ceil(problem.n / config.rows)])
+    return lambda spec, out: start(*gemm.arguments(spec, out))
+
+
+KERNEL = gemm.kernel(
+    "rocm.gemv",
+    1,
+    70,
+    "One token: each workgroup takes a few rows, and its threads split K.",
+    choose_config,
+    build,
+)

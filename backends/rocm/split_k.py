@@ -1,0 +1,80 @@
+"""Up to 128 rows of `a`, with K split across CUs where N is small. csrc_hip/split_k.hip says how it works."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from gemmcore import GemmSpec, Launch, Problem, Target
+from gemmcore.backends.rocm import gemm
+from gemmcore.backends.rocm.launch import launcher
+from gemmcore.backends.rocm.program import Program
+
+WAVES = 8
+TILE = 16
+SHARD_MULTIPLE = 512  # one step for each wave
+MAX_TILES = 16  # of sums, in a wave's registers
+
+# What a tile of activations costs to read, in tiles of weights: it comes from L2.
+ACTIVATION_COST = 0.3
+
+
+class Config(NamedTuple):
+    format: str
+    token_tiles: int
+    row_tiles: int
+    sharded: bool
+    """Set by the arguments, so it costs no compilation; but both ways are checked."""
+
+    def program(self) -> Program:
+        constants = {"kTokenTiles": self.token_tiles, "kRowTiles": self.row_tiles}
+        return gemm.program("split_k", WAVES, "Pi", self.format, **constants)
+
+
+def sum_shards_program() -> Program:
+    return gemm.program("sum_shards", 4, "Pi")
+
+
+def shard_length(problem: Problem, target: Target) -> int:
+    """As many shards as there are CUs to spare. So the partial sums are at most 8 KB for each CU."""
+    shards = max(1, target.multiprocessors // math.ceil(problem.n / TILE))
+    return math.ceil(problem.k / shards / SHARD_MULTIPLE) * SHARD_MULTIPLE
+
+
+def choose_config(problem: Problem, target: Target) -> Config:
+    token_tiles = next(tiles for tiles in (1, 2, 4, 8) if problem.m <= tiles * TILE)
+
+    def busiest_cu(row_tiles: int) -> float:
+        workgroups = math.ceil(problem.n / (row_tiles * TILE * target.multiprocessors))
+        return workgroups * (row_tiles + ACTIVATION_COST * token_tiles)
+
+    row_tiles = min((tiles for tiles in (1, 2, 4) if tiles * token_tiles <= MAX_TILES), key=busiest_cu)
+    return Config(problem.a.format, token_tiles, row_tiles, shard_length(problem, target) < problem.k)
+
+
+def build(problem: Problem, target: Target) -> Launch:
+    config, shard = choose_config(problem, target), shard_length(problem, target)
+    m, n, shards = problem.m, problem.n, math.ceil(problem.k / shard)
+    multiply = launcher(config.program(), target, [math.ceil(n / (config.row_tiles * TILE)), shards])
+    if not config.sharded:
+        return lambda spec, out: multiply(*gemm.arguments(spec, out), None, shard)
+
+    second_pass = sum_shards_program()
+    add_up = launcher(second_pass, target, [math.ceil(n / second_pass.threads), m])
+
+    def launch(spec: GemmSpec, out: torch.Tensor) -> None:
+        common, partials = gemm.arguments(spec, out), out.new_empty((shards, m, n), dtype=torch.float32)
+        multiply(*common, partials, shard)
+        add_up(*common, partials, shards)
+
+    return launch
+
+
+KERNEL = gemm.kernel(
+    "rocm.split_k",
+    128,
+    50,
+    "Up to 128 tokens on matrix instructions; for a small N, CUs split K and their sums are added in order.",
+    choose_config,
+    build,
+)

@@ -1,0 +1,73 @@
+// Products of vectors, summed in fp32, by the best instruction of each architecture that keeps the contract.
+//
+// v_dot2 and gfx90a's 16-bit MFMA do not: they flush subnormal operands, which real fp16 weights have. So
+// gfx90a widens to fp32 first.
+#pragma once
+#include "wave.h"
+
+using Float4 = Vec<float, 4>;
+
+#define DEFINE_MFMA(name, Format, Operand, builtin)                     \
+  template <class Bits>                                                 \
+  INLINE Float4 name(Format, Bits a, Bits b, Float4 c) {                \
+    using Typed = Vec<Operand, sizeof(Bits) / sizeof(Operand)>;         \
+    return builtin(bit_cast<Typed>(a), bit_cast<Typed>(b), c, 0, 0, 0); \
+  }
+DEFINE_MFMA(mfma_4x4x4, Fp16, _Float16, __builtin_amdgcn_mfma_f32_4x4x4f16)
+DEFINE_MFMA(mfma_4x4x4, Bf16, short, __builtin_amdgcn_mfma_f32_4x4x4bf16_1k)
+DEFINE_MFMA(mfma_16x16x16, Fp16, _Float16, __builtin_amdgcn_mfma_f32_16x16x16f16)
+DEFINE_MFMA(mfma_16x16x16, Bf16, short, __builtin_amdgcn_mfma_f32_16x16x16bf16_1k)
+DEFINE_MFMA(mfma_16x16x32, Fp16, _Float16, __builtin_amdgcn_mfma_f32_16x16x32_f16)
+DEFINE_MFMA(mfma_16x16x32, Bf16, __bf16, __builtin_amdgcn_mfma_f32_16x16x32_bf16)
+#undef DEFINE_MFMA
+
+// A dot product whose terms are spread over the wave.
+//
+// The 4x4x4 instruction multiplies each of a quad's four a with each of its four b. A lane's own product is
+// on the diagonal, in element lane % 4; the other three mean nothing.
+template <class Format>
+struct WaveDot {
+#ifdef __gfx90a__
+  float sum;
+
+  INLINE void add(Vector a, Vector b) {
+#pragma unroll
+    for (int i = 0; i < kPerVector; ++i)
+      sum = __builtin_fmaf(element<Format>(a, i), element<Format>(b, i), sum);
+  }
+  INLINE float total() const { return wave_sum(sum); }
+#else
+  Float4 sums;
+
+  INLINE void add(Vector a, Vector b) {
+    sums = mfma_4x4x4(Format{}, a.lo, b.lo, sums);
+    sums = mfma_4x4x4(Format{}, a.hi, b.hi, sums);
+  }
+  INLINE float total() const { return wave_sum(sums[lane_index() % 4]); }
+#endif
+};
+
+// 16 rows of a times 16 rows of b. For each 32 values of k, lane l gives vector l / 16 of row l % 16 of both.
+// Any order of k will do, as long as the two agree, so narrower instructions take a vector piece by piece.
+template <class Format>
+struct Tile16x16 {
+  Float4 sums;
+
+  static INLINE int a_row(int lane, int e) { return lane / 16 * 4 + e; }
+  static INLINE int b_row(int lane) { return lane % 16; }
+
+  INLINE void add(Vector a, Vector b) {
+#if defined(__gfx950__)
+    sums = mfma_16x16x32(Format{}, a, b, sums);
+#elif defined(__gfx90a__)
+#pragma unroll
+    for (int i = 0; i < kPerVector; ++i) {
+      sums =
+          __builtin_amdgcn_mfma_f32_16x16x4f32(element<Format>(a, i), element<Format>(b, i), sums, 0, 0, 0);
+    }
+#else
+    sums = mfma_16x16x16(Format{}, a.lo, b.lo, sums);
+    sums = mfma_16x16x16(Format{}, a.hi, b.hi, sums);
+#endif
+  }
+};

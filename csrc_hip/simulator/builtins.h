@@ -1,0 +1,97 @@
+// What a kernel sees on the host in place of the GPU compiler's attributes and builtins. Its source, wrappers
+// included, is not changed. A builtin that is missing here is a compile error.
+#pragma once
+
+#define __global__
+#define __device__
+#define __shared__ static __attribute__((used, section("lds")))
+#define __launch_bounds__(threads)
+#define address_space(number)
+
+namespace sim {
+template <class Element, int kCount>
+using Vec = Element __attribute__((ext_vector_type(kCount)));
+using Float4 = Vec<float, 4>;
+}  // namespace sim
+
+// Each call must stay one call, as its address tells whether the lanes of a wave are together.
+#define SIM_WHOLE_WAVE __attribute__((convergent, nomerge, not_tail_called))
+#define SIM_PER_LANE_CONSTANT __attribute__((const))
+
+// name, rows and columns, the type of a lane's operand, how to decode its elements
+#define SIM_FOR_EACH_MFMA(X)                      \
+  X(4x4x1f32, 4, float, Fp32)                     \
+  X(4x4x4f16, 4, SIM_VEC(_Float16, 4), Fp16)      \
+  X(4x4x4bf16_1k, 4, SIM_VEC(short, 4), Bf16)     \
+  X(16x16x4f32, 16, float, Fp32)                  \
+  X(16x16x16f16, 16, SIM_VEC(_Float16, 4), Fp16)  \
+  X(16x16x16bf16_1k, 16, SIM_VEC(short, 4), Bf16) \
+  X(16x16x32_f16, 16, SIM_VEC(_Float16, 8), Fp16) \
+  X(16x16x32_bf16, 16, SIM_VEC(__bf16, 8), Bf16)  \
+  X(16x16x32_fp8_fp8, 16, long, Fp8)
+#define SIM_VEC(Element, count) sim::Vec<Element, count>
+#define SIM_DECLARE_MFMA(name, size, Operand, Format) \
+  SIM_WHOLE_WAVE sim::Float4 __builtin_amdgcn_mfma_f32_##name(Operand, Operand, sim::Float4, int, int, int);
+
+extern "C" {
+SIM_PER_LANE_CONSTANT unsigned __builtin_amdgcn_workitem_id_x();
+SIM_PER_LANE_CONSTANT unsigned short __builtin_amdgcn_workgroup_size_x();
+SIM_PER_LANE_CONSTANT unsigned sim_workgroup_id(int axis);
+SIM_PER_LANE_CONSTANT unsigned sim_grid_size(int axis);
+
+SIM_WHOLE_WAVE void __builtin_amdgcn_s_barrier();
+SIM_WHOLE_WAVE void __builtin_amdgcn_wave_barrier();
+SIM_WHOLE_WAVE void __builtin_amdgcn_s_waitcnt(int counters);
+void __builtin_amdgcn_global_load_lds(const void* from, void* to, unsigned bytes, int offset, int policy);
+
+SIM_WHOLE_WAVE int __builtin_amdgcn_readfirstlane(int value);
+SIM_WHOLE_WAVE int __builtin_amdgcn_readlane(int value, int lane);
+SIM_WHOLE_WAVE int __builtin_amdgcn_ds_bpermute(int address, int value);
+SIM_WHOLE_WAVE unsigned long __builtin_amdgcn_ballot_w64(bool value);
+SIM_WHOLE_WAVE int sim_update_dpp(int old, int value, int pattern, int rows, int banks, bool zero);
+
+SIM_FOR_EACH_MFMA(SIM_DECLARE_MFMA)
+float __builtin_amdgcn_fdot2(sim::Vec<_Float16, 2> a, sim::Vec<_Float16, 2> b, float sum, bool clamp);
+
+[[noreturn]] void sim_trap();
+}
+
+template <class Value>
+__attribute__((always_inline)) Value __builtin_amdgcn_update_dpp(decltype(Value()) old, Value value,
+                                                                 int pattern, int rows, int banks,
+                                                                 bool zero) {
+  const int old_bits = __builtin_bit_cast(int, old), bits = __builtin_bit_cast(int, value);
+  return __builtin_bit_cast(Value, sim_update_dpp(old_bits, bits, pattern, rows, banks, zero));
+}
+
+#define __builtin_amdgcn_mov_dpp(value, ...) __builtin_amdgcn_update_dpp(-1, value, __VA_ARGS__)
+#define __builtin_amdgcn_workgroup_id_x() sim_workgroup_id(0)
+#define __builtin_amdgcn_workgroup_id_y() sim_workgroup_id(1)
+#define __builtin_amdgcn_workgroup_id_z() sim_workgroup_id(2)
+#define __builtin_amdgcn_grid_size_x() sim_grid_size(0)
+#define __builtin_amdgcn_grid_size_y() sim_grid_size(1)
+#define __builtin_amdgcn_grid_size_z() sim_grid_size(2)
+#define __builtin_trap() sim_trap()
+
+// Caches and timing are not modelled.
+#define __builtin_amdgcn_fence(...) asm volatile("" ::: "memory")
+#define __builtin_amdgcn_sched_barrier(mask) (void)0
+#define __builtin_amdgcn_s_setprio(priority) (void)0
+#define __builtin_amdgcn_s_sleep(time) (void)0
+
+namespace sim {
+// Calls a kernel with its arguments as they lie in the launch's buffer: in order, each at its own alignment.
+template <class... Parameters>
+__attribute__((no_sanitize("kernel-address"))) void call(void (*kernel)(Parameters...), const char* buffer) {
+  unsigned long end = 0;
+  [[maybe_unused]] const auto next = [&](unsigned long size, unsigned long alignment) {
+    end = (end + alignment - 1) / alignment * alignment + size;
+    return buffer + end - size;
+  };
+  struct Call {
+    Call(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); }
+  };
+  // Braces, because they evaluate from left to right.
+  Call{kernel, *reinterpret_cast<const Parameters*>(next(sizeof(Parameters), alignof(Parameters)))...};
+}
+}  // namespace sim

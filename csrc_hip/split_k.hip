@@ -1,0 +1,112 @@
+// out = a @ b.T + bias for at most 128 rows of a (tokens), on 16 x 16 matrix instructions.
+//
+// A workgroup takes all the tokens, kRowTiles * 16 rows of b, and one shard of K: the grid is row groups by
+// shards. Its eight waves split the shard into steps of one cache line. A wave loads whole lines, eight lanes
+// to a row, and turns them into MFMA's order through its own corner of LDS, so the main loop has no barrier.
+//
+// At the end the waves' sums are added in LDS, in order. With several shards, which is how a small N fills
+// the chip, they go to `partials`, and sum_shards.hip adds those in order. Nothing is atomic, so the bits
+// never vary.
+//
+// Config: Format, kTokenTiles, kRowTiles.
+#include "gemm.h"
+#include "mfma.h"
+
+using Tile = Tile16x16<Format>;
+
+constexpr int kWaves = 8;
+constexpr int kLineVectors = 8;
+constexpr int kStep = kLineVectors * kPerVector;
+constexpr int kTilesInFlight = kTokenTiles < 4 ? 4 : 2;  // of weights; the activations need registers too
+constexpr int kSteps = kRowTiles < kTilesInFlight ? kTilesInFlight / kRowTiles : 1;
+
+// 16 rows by one step.
+struct Fragment {
+  Vector half[2];
+};
+
+union Corner {
+  Vector lines[16][kLineVectors + 1];  // the padding spreads a column over the banks
+  float sums[2][4][kWaveSize];         // [tile][e][lane]
+
+  // From rows lane / 8 and 8 + lane / 8, to the two halves of the step in row lane % 16.
+  INLINE Fragment rearrange(const Fragment& loaded) {
+    const int lane = lane_index();
+    for (int h = 0; h < 2; ++h) lines[8 * h + lane / kLineVectors][lane % kLineVectors] = loaded.half[h];
+    sync_wave();
+    const Fragment operand = {{lines[lane % 16][lane / 16], lines[lane % 16][4 + lane / 16]}};
+    sync_wave();
+    return operand;
+  }
+};
+
+template <auto kLoad>
+INLINE Fragment load_fragment(Rows matrix, int first_row, int row_end, int k, int k_end) {
+  const int row = first_row + lane_index() / kLineVectors, at = k + lane_index() % kLineVectors * kPerVector;
+  return {{kLoad(matrix.at(row, at), at < k_end && row < row_end),
+           kLoad(matrix.at(row + 8, at), at < k_end && row + 8 < row_end)}};
+}
+
+// `partials` is [shards, m, n], or null for one shard.
+extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void split_k(GEMM_PARAMETERS, float* partials,
+                                                                        int shard) {
+  __shared__ Corner corners[kWaves];
+  const Gemm gemm = GEMM_FROM_PARAMETERS;
+  const int wave = wave_index(), lane = lane_index();
+  const int first_row = blockIdx.x * kRowTiles * 16;
+  const int k_begin = blockIdx.y * shard, k_end = min(k, k_begin + shard);
+  Corner& corner = corners[wave];
+
+  Tile tiles[kTokenTiles * kRowTiles] = {};
+  for (int start = k_begin + wave * kStep; start < k_end; start += kSteps * kWaves * kStep) {
+    Fragment weights[kSteps][kRowTiles], x[kSteps][kTokenTiles];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const int at = start + step * kWaves * kStep;
+#pragma unroll
+      for (int r = 0; r < kRowTiles; ++r) {
+        weights[step][r] = load_fragment<load_once>(gemm.b, first_row + 16 * r, n, at, k_end);
+      }
+#pragma unroll
+      for (int t = 0; t < kTokenTiles; ++t) x[step][t] = load_fragment<load>(gemm.a, 16 * t, m, at, k_end);
+    }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if (start + step * kWaves * kStep >= k_end) continue;
+#pragma unroll
+      for (Fragment& fragment : weights[step]) fragment = corner.rearrange(fragment);
+#pragma unroll
+      for (int t = 0; t < kTokenTiles; ++t) {
+        const Fragment tokens = corner.rearrange(x[step][t]);
+#pragma unroll
+        for (int i = 0; i < 2 * kRowTiles; ++i) {
+          const int h = i / kRowTiles, r = i % kRowTiles;
+          tiles[t * kRowTiles + r].add(tokens.half[h], weights[step][r].half[h]);
+        }
+      }
+    }
+  }
+
+  // Two tiles at a time, of which each wave finishes one element in every lane.
+  constexpr int kTiles = kTokenTiles * kRowTiles;
+#pragma unroll
+  for (int first = 0; first < kTiles; first += 2) {
+    if (first > 0) __syncthreads();
+#pragma unroll
+    for (int i = 0; i < min(2, kTiles) * 4; ++i)
+      corner.sums[i / 4][i % 4][lane] = tiles[first + i / 4].sums[i % 4];
+    __syncthreads();
+    const int tile = first + wave / 4;
+    const int token = tile / kRowTiles * 16 + Tile::a_row(lane, wave % 4);
+    const int row = first_row + tile % kRowTiles * 16 + Tile::b_row(lane);
+    if (token >= m || row >= n) continue;
+    float sum = 0;
+#pragma unroll
+    for (const Corner& each : corners) sum += each.sums[wave / 4][wave % 4][lane];
+    if (partials) {
+      partials[(i64(blockIdx.y) * m + token) * n + row] = sum;
+    } else {
+      gemm.finish(token, row, sum);
+    }
+  }
+}

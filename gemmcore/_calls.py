@@ -43,7 +43,17 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 class Plan:
     """A spec's `b`, bias and options, bound and ready for any `a`. See `plan`."""
 
-    __slots__ = ("_b", "_bias", "_kernel", "_key", "_out_dtype", "_pinned", "_sources")
+    __slots__ = (
+        "_acc_dtype",
+        "_b",
+        "_bias",
+        "_kernel",
+        "_key",
+        "_out_dtype",
+        "_pinned",
+        "_sources",
+        "_split_k",
+    )
 
     def __init__(self, spec: GemmSpec) -> None:
         route = route_for(spec)
@@ -53,10 +63,8 @@ class Plan:
         self._b = alias(spec.b)
         self._bias = None if spec.bias is None else spec.bias.detach()
         self._out_dtype = route.dtype if spec.out is not None else spec.out_dtype
-        self._pinned = spec.kernel
-        self._key = bound_token(
-            GemmSpec(spec.a, self._b, self._bias, out_dtype=self._out_dtype, kernel=spec.kernel)
-        )
+        self._acc_dtype, self._split_k, self._pinned = spec.acc_dtype, spec.split_k, spec.kernel
+        self._key = bound_token(spec.replace(b=self._b, bias=self._bias, out_dtype=self._out_dtype))
 
     @property
     def kernel(self) -> str:
@@ -64,7 +72,16 @@ class Plan:
         return self._kernel
 
     def __call__(self, a: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        spec = GemmSpec(a, self._b, self._bias, out=out, out_dtype=self._out_dtype, kernel=self._pinned)
+        spec = GemmSpec(
+            a,
+            self._b,
+            self._bias,
+            out=out,
+            out_dtype=self._out_dtype,
+            acc_dtype=self._acc_dtype,
+            split_k=self._split_k,
+            kernel=self._pinned,
+        )
         b, bias = self._sources
         if is_tracked(a, unwrap(b), bias, out):
             return execute_tracked(spec.replace(b=b, bias=bias))

@@ -61,7 +61,8 @@ def signature(tensor: torch.Tensor | None) -> Hashable:
 def bound_key(spec: GemmSpec) -> tuple[object, ...]:
     """The part of the key that a plan fixes."""
     b = spec.b
-    return type(b), signature(unwrap(b)), signature(spec.bias), spec.out_dtype, spec.kernel, type(spec.kernel)
+    options = spec.out_dtype, spec.acc_dtype, spec.split_k, spec.kernel, type(spec.kernel)
+    return type(b), signature(unwrap(b)), signature(spec.bias), options
 
 
 def bound_token(spec: GemmSpec) -> Hashable:

@@ -70,9 +70,13 @@ def measure(spec: GemmSpec) -> Geometry:
         operands[name] = {"format": formats[name], "layout": layout, "alignment": alignment}
 
     *batch, m, n = views["out"].shape
-    prepared = isinstance(spec.b, Prepared)
+    options: dict[str, Any] = {
+        "prepared": isinstance(spec.b, Prepared),
+        "fp16_sums": _fp16_sums(spec),
+        "split_k": spec.split_k,
+    }
     try:
-        problem = Problem(m=m, n=n, k=spec.a.shape[-1], batch=tuple(batch), prepared=prepared, **operands)
+        problem = Problem(m=m, n=n, k=spec.a.shape[-1], batch=tuple(batch), **options, **operands)
     except ValidationError as error:
         raise as_spec_error(error) from None
     if spec.out is not None:
@@ -92,6 +96,15 @@ def _result_format(spec: GemmSpec) -> Format:
             raise SpecError(f"out is {spec.out.dtype} but out_dtype is {dtype}")
         dtype = spec.out.dtype
     return result_formats(FORMATS[spec.a.dtype])[0] if dtype is None else FORMATS[dtype]
+
+
+def _fp16_sums(spec: GemmSpec) -> bool:
+    usual = torch.float32 if spec.a.is_floating_point() else torch.int32
+    if not any(spec.acc_dtype is dtype for dtype in (None, usual, torch.float16)):
+        raise SpecError(
+            f"acc_dtype is {spec.acc_dtype!r}; it must be {usual}, or torch.float16 for fp16 operands"
+        )
+    return spec.acc_dtype is torch.float16
 
 
 def _result_shape(tensors: dict[str, torch.Tensor]) -> Shape:

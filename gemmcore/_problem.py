@@ -21,6 +21,8 @@ MATRIX_LAYOUTS: tuple[Layout, ...] = tuple(layout for layout in LAYOUTS if layou
 Alignment = Literal[1, 2, 4, 8, 16]
 MAX_ALIGNMENT: Alignment = 16
 
+MAX_SPLIT_K = 1024
+
 Size = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
 
@@ -60,6 +62,10 @@ class Problem(Frozen):
     bias: Operand | None = None
     prepared: bool = False
     """`b` came through `prepare`: it is complete in memory and will not change."""
+    fp16_sums: bool = False
+    """The products may be summed in fp16."""
+    split_k: Annotated[int, Field(ge=1, le=MAX_SPLIT_K, strict=True)] | None = None
+    """K must be cut into this many parts, whose sums are added in order."""
 
     @property
     def formats(self) -> Formats:
@@ -76,6 +82,8 @@ class Problem(Frozen):
         _require("a", a, OPERAND_FORMATS, "")
         _require("b", b, (a,), f", as a is {a}")
         _require("the result", out, result_formats(a), f" for {a} operands")
+        if self.fp16_sums:
+            _require("a", a, ("fp16",), " to be summed in fp16")
         if self.bias is not None:
             _require("bias", self.bias.format, bias_formats(out), f" for a {out} result")
         for name, operand in self.operands.items():
@@ -88,7 +96,9 @@ class Problem(Frozen):
     def __str__(self) -> str:
         batch = f"batch {'×'.join(map(str, self.batch))}, " if self.batch else ""
         operands = ", ".join(f"{name} {operand}" for name, operand in self.operands.items())
-        return f"{batch}M={self.m} N={self.n} K={self.k} ({operands}{', prepared' * self.prepared})"
+        options = ", prepared" * self.prepared + ", fp16 sums" * self.fp16_sums
+        options += f", split_k {self.split_k}" if self.split_k else ""
+        return f"{batch}M={self.m} N={self.n} K={self.k} ({operands}{options})"
 
 
 def _require(name: str, found: Format, allowed: tuple[Format, ...], why: str) -> None:

@@ -17,10 +17,12 @@ class GemmSpec:
     bias:      anything that broadcasts to the result
     out:       where to write the result; it may share no element with an operand
     out_dtype: the result's type; by default `out`'s, or else `a`'s (int32 for int8)
+    acc_dtype: torch.float16 allows fp16 operands to be summed in fp16, which some GPUs do twice as fast
+    split_k:   into how many parts K is cut, each summed apart; by default the kernel chooses
     kernel:    the name of the one kernel that may run
     """
 
-    __slots__ = ("a", "b", "bias", "kernel", "out", "out_dtype")
+    __slots__ = ("a", "acc_dtype", "b", "bias", "kernel", "out", "out_dtype", "split_k")
 
     def __init__(
         self,
@@ -30,6 +32,8 @@ class GemmSpec:
         *,
         out: torch.Tensor | None = None,
         out_dtype: torch.dtype | None = None,
+        acc_dtype: torch.dtype | None = None,
+        split_k: int | None = None,
         kernel: str | None = None,
     ) -> None:
         self.a = a
@@ -37,6 +41,8 @@ class GemmSpec:
         self.bias = bias
         self.out = out
         self.out_dtype = out_dtype
+        self.acc_dtype = acc_dtype
+        self.split_k = split_k
         self.kernel = kernel
 
     @property

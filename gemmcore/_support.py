@@ -97,6 +97,10 @@ class Support(Frozen):
     """None takes no bias. True stands for an aligned vector."""
     bias_formats: tuple[Format, ...] = ()
     """The formats of bias taken besides the result's own."""
+    fp16_sums: bool = False
+    """Whether it takes problems that allow those. It may still sum in fp32."""
+    split_k: Dim | None = None
+    """The counts that can be forced on it; None for none."""
 
     @field_validator("bias", mode="before")
     @classmethod
@@ -131,6 +135,10 @@ class Support(Frozen):
                 yield f"{name} is {size}; needs {dim}"
         if self.batch_dims is not None and len(problem.batch) > self.batch_dims:
             yield f"the batch is {list(problem.batch)}; takes {words['batch']}"
+        if problem.fp16_sums and not self.fp16_sums:
+            yield "fp16 sums are asked for; takes only the contract's"
+        if problem.split_k and not (self.split_k and self.split_k.admits(problem.split_k)):
+            yield f"split_k is {problem.split_k}; takes {words['split_k']}"
         for name, operand in problem.operands.items():
             access: Access | None = getattr(self, name)
             yield from access.refusals(name, operand) if access else [f"takes no {name}"]
@@ -156,6 +164,8 @@ class Support(Frozen):
             "b": str(self.b),
             "out": str(self.out),
             "bias": f"{self.bias}; in {bias_words}" if self.bias else "no bias",
+            "split_k": str(self.split_k or "no forced count"),
+            "fp16 sums": "on request" if self.fp16_sums else "no",
         }
 
 

@@ -74,3 +74,20 @@ def test_other_entry_points():
         gemmcore.prepare(B[0])
     with pytest.raises(SpecError, match=r"target is 'sm90'.*sm_90"):
         gemmcore.explain(GemmSpec(A, B), "sm90")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"split_k": 0}, "split_k: .* greater than or equal to 1"),
+        ({"split_k": 1025}, "split_k: .* 1024"),
+        ({"split_k": "2"}, "split_k: .* integer"),
+        ({"split_k": [2]}, "split_k: .* integer"),
+        ({"acc_dtype": torch.bfloat16}, "acc_dtype is torch.bfloat16; it must be torch.float32"),
+        ({"acc_dtype": "fp16"}, "acc_dtype is 'fp16'"),
+        ({"acc_dtype": torch.float16}, "a is bf16 .* must be fp16 to be summed in fp16"),
+    ],
+)
+def test_a_malformed_option_is_named(options, message):
+    with pytest.raises(SpecError, match=message):
+        gemmcore.run(GemmSpec(integers(2, 8), integers(4, 8), **options))

@@ -153,3 +153,21 @@ def test_the_cache_is_bounded_and_keeps_no_tensor(monkeypatch):
     del weight
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("split_k", [1, 3, 16, 1024])
+def test_split_k_is_kept_by_a_plan_and_by_every_backend(device, split_k):
+    spec = GemmSpec(integers(20, 520, device=device), integers(40, 520, device=device), split_k=split_k)
+    assert spec.problem.split_k == split_k
+    check_result(gemmcore.plan(spec)(spec.a), spec, exact=True)
+
+
+def test_fp16_sums_only_on_request(device):
+    a = torch.full((1024, 4096), 1 / 3, dtype=torch.float16, device=device)[
+        : 1024 if device.type == "cuda" else 8
+    ]
+    strict = GemmSpec(a, a, kernel="cuda.tiled" if device.type == "cuda" else None).replace(b=a.repeat(4, 1))
+    loose = strict.replace(acc_dtype=torch.float16)
+    results = [gemmcore.plan(spec)(a) for spec in (strict, loose)]
+    check_result(results[0], strict), check_result(results[1], loose)
+    assert torch.equal(*results) == (device.type == "cpu")  # the torch backend has no use for the permission

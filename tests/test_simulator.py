@@ -284,6 +284,6 @@ def test_the_example_plugin_passes_the_suite_from_the_command_line(cli, monkeypa
     gemmcore.register(__import__("hip_plugin"))
     status, printed = cli("test", "--simulate", "gfx942", "--kernel", "example.hip", "--case", "operands")
     assert status == 0 and re.search(
-        r"example.hip on cpu \(simulated gfx942\): \d\d passed, 0 failed", printed
+        r"example.hip on cpu \(simulated gfx942\): \d\d+ passed, 0 failed", printed
     )
     assert cli("test", "--simulate", "gfx1100")[0] == 2

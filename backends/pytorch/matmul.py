@@ -34,7 +34,7 @@ def build(problem: Problem, target: Target) -> Launch:
         if cublas_widens and out.is_cuda and not torch.backends.cuda.matmul.allow_fp16_accumulation:
             product = _product
         bias = None if spec.bias is None else spec.bias.expand(out.shape)
-        _multiply(product, step, spec.a, spec.b, bias, out)
+        _multiply(product, step, problem.split_k or 1, spec.a, spec.b, bias, out)
 
     return launch
 
@@ -42,6 +42,7 @@ def build(problem: Problem, target: Target) -> Launch:
 def _multiply(
     product: Product,
     step: int,
+    splits: int,
     a: torch.Tensor,
     b: torch.Tensor,
     bias: torch.Tensor | None,
@@ -55,9 +56,11 @@ def _multiply(
         b_parts = (b, b) if dim == -2 else b.chunk(2, min(dim, -2))
         bias_parts = (None, None) if bias is None else bias.chunk(2, dim)
         for parts in zip(a_parts, b_parts, bias_parts, out.chunk(2, dim), strict=True):
-            _multiply(product, step, *parts)
+            _multiply(product, step, splits, *parts)
         return
-    total = product(a, b)
+    total = (
+        product(a, b) if splits == 1 else _in_slices(product, max(1, math.ceil(a.shape[-1] / splits)), a, b)
+    )
     if out.is_floating_point():
         total = total.float()
     if bias is None:
@@ -87,8 +90,12 @@ def _widened_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def _int8_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """`torch._int_mm` refuses many sizes and devices; exact slices in floating point refuse none."""
-    slices = zip(a.split(INT8_EXACT_K, -1), b.split(INT8_EXACT_K, -1), strict=True)
-    return functools.reduce(torch.Tensor.add_, (_widened_product(*pair).int() for pair in slices))
+    return _in_slices(lambda *pair: _widened_product(*pair).int(), INT8_EXACT_K, a, b)
+
+
+def _in_slices(product: Product, length: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """The products of slices of K, added in order."""
+    return functools.reduce(torch.Tensor.add_, map(product, a.split(length, -1), b.split(length, -1)))
 
 
 MATMUL = Kernel(
@@ -105,6 +112,8 @@ MATMUL = Kernel(
         out=Access.any(),
         bias=Access.any(),
         bias_formats=FLOATS,
+        fp16_sums=True,
+        split_k=Dim(),
     ),
     build,
     priority=-100,

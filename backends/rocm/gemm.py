@@ -31,7 +31,7 @@ def arguments(spec: GemmSpec, out: torch.Tensor) -> tuple[Argument, ...]:
     bias_matrix: tuple[Argument, ...] = (
         (None, 0, 0, 0) if bias is None else (bias, *(0, *bias.stride())[-2:], FORMAT_CODES[bias.dtype])
     )
-    result = out, *out.stride(), FORMAT_CODES[out.dtype]
+    result: tuple[Argument, ...] = out, *out.stride(), FORMAT_CODES[out.dtype]
     return a, a.stride(0), b, b.stride(0), *result, *bias_matrix, a.shape[0], *b.shape
 
 
@@ -55,6 +55,7 @@ def kernel(
         out=Access.any(),
         bias=Access.any(),
         bias_formats=("fp16", "bf16", "fp32"),
+        fp16_sums=True,
     )
     verified = tuple(
         Verified(arch, "simulated", "its machine code is compiled and inspected") for arch in ARCHS

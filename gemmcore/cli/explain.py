@@ -27,19 +27,35 @@ def explain(
     batch: Annotated[int | None, typer.Option(help="The size of a batch.")] = None,
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias of shape [N].")] = False,
     prepared: Annotated[bool, typer.Option("--prepared", help="b comes from prepare.")] = False,
+    split_k: Annotated[int | None, typer.Option(help="Force this many splits of K.")] = None,
+    fp16_sums: Annotated[bool, typer.Option("--fp16-sums", help="Allow sums in fp16.")] = False,
     target: Annotated[str | None, typer.Option(help=f"{', '.join(PRESETS)}. Default: this machine.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say which kernel would run a problem, and why no other would."""
     if problem is not None:
-        if bias or prepared or any(flag is not None for flag in (m, n, k, format, out_format, batch)):
+        if (
+            bias
+            or prepared
+            or fp16_sums
+            or any(flag is not None for flag in (m, n, k, format, out_format, batch, split_k))
+        ):
             raise SpecError("give the problem as JSON or as flags, not both")
         described = read_problem(problem)
     elif m is None or n is None or k is None:
         raise SpecError("give --m, --n and --k, or a file with a problem's JSON")
     else:
         described = problem_from_flags(
-            m, n, k, format or "bf16", out_format, bias=bias, batch=batch, prepared=prepared
+            m,
+            n,
+            k,
+            format or "bf16",
+            out_format,
+            bias=bias,
+            batch=batch,
+            prepared=prepared,
+            split_k=split_k,
+            fp16_sums=fp16_sums,
         )
     found = gemmcore.explain(described, target)
     fields = {"problem": found.problem.model_dump(), "target": found.target.model_dump()}

@@ -14,14 +14,17 @@ MAX_JSON_BYTES = 2**20
 
 
 def read_problem(file: BinaryIO) -> Problem:
-    name, text = getattr(file, "name", "<stdin>"), file.read(MAX_JSON_BYTES + 1)
-    if len(text) > MAX_JSON_BYTES:
-        raise SpecError(f"{name} is over {MAX_JSON_BYTES} bytes; it should hold one problem")
+    return _validated(read_json(file, MAX_JSON_BYTES), f"{getattr(file, 'name', '<stdin>')}: ")
+
+
+def read_json(file: BinaryIO, max_bytes: int) -> Any:
+    name, text = getattr(file, "name", "<stdin>"), file.read(max_bytes + 1)
+    if len(text) > max_bytes:
+        raise SpecError(f"{name} is over {max_bytes} bytes, more than such a file can need")
     try:
-        fields = json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise SpecError(f"{name} is not valid JSON: {error}") from None
-    return _validated(fields, f"{name}: ")
 
 
 def problem_from_flags(
@@ -33,7 +36,7 @@ def problem_from_flags(
     *,
     bias: bool = False,
     batch: int | None = None,
-    prepared: bool = False,
+    **options: object,
 ) -> Problem:
     operand = parse_format(operand_format)
     out = result_formats(operand)[0] if out_format is None else parse_format(out_format)
@@ -46,7 +49,7 @@ def problem_from_flags(
         "b": {"format": operand},
         "out": {"format": out},
         "bias": {"format": out, "layout": "vector"} if bias else None,
-        "prepared": prepared,
+        **options,
     }
     return _validated(fields, "")
 

@@ -1,5 +1,6 @@
 """Cases about values: each runs for every format that the kernel takes."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -70,4 +71,27 @@ def extreme_integers(subject: Subject) -> None:
         subject.check(spec)
 
 
-CASES = (random_values_twice, cancelling_halves, infinities_and_nans, subnormal_operands, extreme_integers)
+def forced_splits(subject: Subject) -> None:
+    """More splits than K has work for, with NaN where scratch memory comes from; and the same bits twice."""
+    if not (counts := subject.support.split_k):
+        raise Skipped("the kernel takes no split_k")
+    for k, count in itertools.product((128, 4112), (4, 13)):
+        spec = subject.spec(subject.problem(17, 72, k).replace(split_k=counts.nearest(count)), "normal")
+        results = []
+        for _ in range(2):
+            sizes = (size * spec.problem.m * spec.problem.n for size in range(1, 2 * count))
+            poisoned = [subject.empty("fp32", size).fill_(math.nan) for size in sizes]
+            del poisoned
+            results.append(bits(subject.check(spec, exact=False)).clone())
+        if not torch.equal(*results):
+            raise ConformanceError(f"two runs of {spec.problem} gave different bits")
+
+
+CASES = (
+    random_values_twice,
+    forced_splits,
+    cancelling_halves,
+    infinities_and_nans,
+    subnormal_operands,
+    extreme_integers,
+)

@@ -75,7 +75,10 @@ def _bound(spec: GemmSpec, expected: torch.Tensor) -> torch.Tensor:
     # In units of fp32's last place, at the size of the sum of magnitudes: 2 for the products and the bias,
     # √K for roundings that fall either way, and K / 16 for matrix instructions, which may truncate each step.
     steps = 2 + math.sqrt(problem.k) + problem.k / 16
-    summing = steps * 2.0**-23 * (_product(spec, magnitudes=True) + _bias(spec).abs())
+    magnitudes = _product(spec, magnitudes=True)
+    summing = steps * 2.0**-23 * (magnitudes + _bias(spec).abs())
+    if problem.fp16_sums:  # rounded to fp16 once for each 8 values of k, at the most
+        summing += math.ceil(problem.k / 8) * (2.0**-10 * magnitudes + 2.0**-24)
     info = torch.finfo(dtype)
     binade = (expected.abs() + summing).clamp(min=info.smallest_normal).log2().floor().exp2()
     return summing + binade * info.eps / 2

@@ -26,15 +26,18 @@ KNOWN_SIZES = (
     (0, 0, 0),
 )
 
-# Where `configs` looks: mostly one past a power of two, so that edge tiles are partly filled.
+# Where `configs` looks: mostly one past a power of two, so that edge tiles are partly filled; and the
+# same rounded up to 16, for configs that need whole vectors.
 GRID = {
-    "m": (1, 2, 3, 4, 7, 13, 17, 33, 65, 129, 257, 513, 1025, 4097),
+    "m": (1, 2, 3, 4, 7, 13, 17, 33, 65, 129, 193, 257, 321, 449, 513, 625, 1025, 4097),
     "n": (1, 17, 129, 257, 641, 1025, 2049, 4097, 8193, 28673),
     "k": (1, 65, 257, 1025, 2881, 4097, 9217, 16385, 32769, 49153, 65537),
 }
 
 # More N, in rows for each multiprocessor: heuristics count rounds of work over the chip.
 ROWS_PER_MULTIPROCESSOR = (2, 4, 32, 48, 64)
+
+SAMPLE = 40
 
 RANDOM_PROBLEMS = 48
 
@@ -67,8 +70,15 @@ def operand_problems(subject: Subject) -> Iterator[Problem]:
         ):
             yield with_operand(base, role, layout=layout, alignment=alignment)
     yield base.replace(prepared=True)
+    yield from (
+        subject.problem(formats=formats).replace(fp16_sums=True)
+        for formats in subject.support.formats
+        if formats[0] == "fp16"
+    )
+    for k, count in ((128, 1), (128, 4), (2888, 3), (2888, 8), (2888, 9), (2888, 50)):
+        yield subject.problem(37, 133, k).replace(split_k=count)
     yield base.replace(batch=(3,))
-    for batch in ((3,), (2, 3)):
+    for batch in ((3,), (2, 3), (2, 3, 2)):
         for role in ("a", "b", "out", "bias"):
             yield with_operand(base.replace(batch=batch), role, layout="row")
 
@@ -90,7 +100,12 @@ def random_problems(subject: Subject) -> Iterator[Problem]:
         }
         if support.bias and chance.random() < 0.7:
             changes["bias"] = chance.choice(_admitted("bias", support.bias, problem.out.format))
-        yield problem.replace(prepared=chance.random() < 0.3, **changes)
+        split_k = (
+            support.split_k.nearest(chance.randint(1, 12))
+            if support.split_k and chance.random() < 0.3
+            else None
+        )
+        yield problem.replace(prepared=chance.random() < 0.3, split_k=split_k, **changes)
 
 
 def config_problems(subject: Subject) -> Iterator[Problem]:
@@ -108,12 +123,24 @@ def configs(kernel: Kernel, target: Target | str) -> dict[Hashable, list[Problem
     grid = GRID | {
         "n": (*GRID["n"], *(rows * target.multiprocessors - 1 for rows in ROWS_PER_MULTIPROCESSOR))
     }
-    sizes = [sorted(set(map(getattr(support, name).nearest, values))) for name, values in grid.items()]
+    dims, chance = (support.m, support.n, support.k), random.Random(0)
+    everywhere = list(itertools.product(*grid.values()))
     found: dict[Hashable, list[Problem]] = {}
-    for kind in _kinds(support):
-        for m, n, k in itertools.product(*sizes):
-            problem = kind.model_copy(update={"m": m, "n": n, "k": k})
-            found.setdefault(kernel.config(problem, target), []).append(problem)
+    cheapest: dict[Hashable, tuple[int, tuple[int, ...]]] = {}
+    for index, kind in enumerate(_kinds(support)):
+        # The plainest kind gets the whole grid. The others get a sample, and the sizes that mattered.
+        points = (
+            chance.sample(everywhere, SAMPLE) + [point for _, point in cheapest.values()]
+            if index
+            else everywhere
+        )
+        for point, multiple in itertools.product(dict.fromkeys(points), (1, 16)):
+            sizes = (dim.nearest(size + -size % multiple) for dim, size in zip(dims, point, strict=True))
+            problem = kind.model_copy(update=dict(zip("mnk", sizes, strict=True)))
+            config = kernel.config(problem, target)
+            found.setdefault(config, []).append(problem)
+            entry = cost(problem), point
+            cheapest[config] = min(cheapest.get(config, entry), entry)
     return {config: sorted(problems, key=cost) for config, problems in found.items()}
 
 
@@ -123,6 +150,10 @@ def _kinds(support: Support) -> Iterator[Problem]:
         base = nearest_problem(support, 1, 1, 1, formats)
         yield base
         yield base.replace(prepared=True)
+        if support.fp16_sums and formats[0] == "fp16":
+            yield base.replace(fp16_sums=True)
+        if support.split_k:
+            yield base.replace(split_k=support.split_k.nearest(2))
         if support.bias:
             yield base.replace(bias=_admitted("bias", support.bias, formats[2])[0])
         if support.batch_dims != 0:

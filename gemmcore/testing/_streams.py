@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import gemmcore
-from gemmcore import GemmSpec
+from gemmcore import GemmSpec, Problem
 from gemmcore._devices import synchronize
 from gemmcore.testing._buffers import bits, poison
 from gemmcore.testing._oracle import ConformanceError, check_result
@@ -34,6 +34,12 @@ def _hold_the_stream() -> None:
     torch.cuda._sleep(20_000_000)
 
 
+def _splitting_k(subject: Subject) -> list[Problem]:
+    """A problem on which kernels split K of their own accord, and if they can be made to, many times."""
+    problem, counts = subject.problem(13, 128, 2880), subject.support.split_k
+    return [problem, problem.replace(split_k=counts.nearest(11))] if counts else [problem]
+
+
 def current_stream(subject: Subject) -> None:
     """On any other stream the kernel would run before its input is written."""
     spec = subject.spec(subject.problem())
@@ -49,7 +55,8 @@ def current_stream(subject: Subject) -> None:
 
 def threads(subject: Subject) -> None:
     """Eight new threads, each on its own stream, with a small N and a long K, where kernels split K."""
-    specs = [subject.spec(subject.problem(13, 128, 2880), seed=seed) for seed in range(THREADS)]
+    problems = _splitting_k(subject)
+    specs = [subject.spec(problems[seed % len(problems)], seed=seed) for seed in range(THREADS)]
     on_gpu = subject.device.type == "cuda"
     gemmcore.run(specs[0].replace(out=None))
     synchronize(subject.device)
@@ -67,7 +74,7 @@ def threads(subject: Subject) -> None:
 
 def graph_replay(subject: Subject) -> None:
     """Warm up on one stream, capture on another, run a larger problem, then replay with new inputs."""
-    problem = subject.problem(13, 128, 2880)
+    problem = _splitting_k(subject)[-1]
     spec = subject.spec(problem).replace(out=None)
     unseen = subject.spec(subject.problem(3, 136, 1368)).replace(out=None)  # first built during the capture
     with _new_stream(subject):

@@ -44,7 +44,7 @@ struct Decode {
   };
 
   struct Sums {
-    Accumulator16x8 of[kGroupTiles][kHalves];
+    Accumulator<float> of[kGroupTiles][kHalves];
   };
 
   static INLINE int quad() { return lane_index() / 4; }
@@ -82,8 +82,8 @@ struct Decode {
   // in. Past the tile's last row that row is read again, into sums that nobody stores. The pitch is 64 bytes
   // more than a multiple of 128, so the two quads that are served together use different banks.
   template <class Loader>
-  static INLINE void multiply(Accumulator16x8 (&sums)[kHalves], Loader& ring, int pitch, int rows, int length,
-                              const Activations& x) {
+  static INLINE void multiply(Accumulator<float> (&sums)[kHalves], Loader& ring, int pitch, int rows,
+                              int length, const Activations& x) {
     const int left = length - k_in_chunk(0);
     u32 offsets[kHalves], evidence = 0;
     uint4 weights[kSteps][kHalves] = {};
@@ -99,7 +99,7 @@ struct Decode {
       evidence |= weights[step][h].x;
     }
     ring.release(evidence);
-    Accumulator16x8 spare[kHalves] = {};
+    Accumulator<float> spare[kHalves] = {};
 #pragma unroll
     for (int i = 0; i < kSteps * kRuns * kHalves; ++i) {
       const int run = i / kHalves, h = i % kHalves;
@@ -112,11 +112,13 @@ struct Decode {
 
   // The warps' accumulators lie in shared memory as they lay in registers. Thread i adds up float i of each.
   struct Partials {
-    Accumulator16x8 of[kGroupTiles][kWarps][kHalves][kWarpSize];
+    Accumulator<float> of[kGroupTiles][kWarps][kHalves][kWarpSize];
 
-    static INLINE int token() { return Accumulator16x8::row(threadIdx.x / 4 % kWarpSize, threadIdx.x % 4); }
+    static INLINE int token() {
+      return Accumulator<float>::row(threadIdx.x / 4 % kWarpSize, threadIdx.x % 4);
+    }
     static INLINE int row() {
-      return threadIdx.x / 4 / kWarpSize * 8 + Accumulator16x8::column(threadIdx.x / 4, threadIdx.x % 4);
+      return threadIdx.x / 4 / kWarpSize * 8 + Accumulator<float>::column(threadIdx.x / 4, threadIdx.x % 4);
     }
 
     INLINE void gather(const Sums& sums, int tokens) {

@@ -30,7 +30,8 @@ class ClusterSum {
   INLINE bool add_up(float& sum) const {
     if (!splits_k()) return true;
     if (Schedule::split() > 0) {
-      send_to_block(0, shared_address(inbox(Schedule::split())), sum, shared_address(&landed()));
+      send(address_in_block(0, shared_address(inbox(Schedule::split()))), sum,
+           address_in_block(0, shared_address(&landed())));
       return false;
     }
     landed().wait(0);
@@ -40,7 +41,7 @@ class ClusterSum {
   }
 
  private:
-  static INLINE bool splits_k() { return __CUDA_ARCH__ >= 900 && Schedule::splits() > 1; }
+  static INLINE bool splits_k() { return kHasClusters && Schedule::splits() > 1; }
 
   static INLINE Barrier& landed() {
     __shared__ Barrier instance;

@@ -16,6 +16,45 @@ INLINE uint4 load_shared(u32 address) {
   return v;
 }
 
+INLINE void store_shared(u32 address, u32 v) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(v) : "memory");
+}
+INLINE void store_shared(u32 address, uint2 v) {
+  asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address), "r"(v.x), "r"(v.y) : "memory");
+}
+INLINE void store_shared(u32 address, uint4 v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z),
+               "r"(v.w)
+               : "memory");
+}
+
+// Four matrices of 8 rows by 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8, and gets from
+// each matrix word l % 4 of row l / 4.
+template <bool kTransposed>
+INLINE uint4 load_matrices(u32 address) {
+  uint4 v;
+#define LDMATRIX(transposed)                                                                    \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)                                     \
+               : "r"(address)                                                                   \
+               : "memory")
+  if constexpr (kTransposed) {
+    LDMATRIX(".trans");
+  } else {
+    LDMATRIX("");
+  }
+#undef LDMATRIX
+  return v;
+}
+
+// The reverse (sm_90).
+INLINE void store_matrices(u32 address, uint4 v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
 // Never through the read-only path: under dependent launch, operands are written while this kernel runs.
 INLINE uint4 load_global(const void* pointer) {
   uint4 v;
@@ -26,10 +65,31 @@ INLINE uint4 load_global(const void* pointer) {
   return v;
 }
 
+template <int kBytes>
+INLINE u32 load_element(const void* pointer) {
+  u32 v;
+  asm volatile("ld.global.u%2 %0, [%1];" : "=r"(v) : "l"(pointer), "n"(8 * kBytes) : "memory");
+  return v;
+}
+
 // 16 bytes per lane, from global to shared memory (sm_80). Copies complete in the groups they were committed
 // in.
 INLINE void cp_async(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+template <int kBytes>
+INLINE void cp_async_or_zeros(u32 to, const void* from, bool inside) {
+#define CP_ASYNC(cache)                                                                                      \
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async." cache ".shared.global [%0], [%1], %3, p; }" \
+               :                                                                                             \
+               : "r"(to), "l"(from), "r"(int(inside)), "n"(kBytes)                                           \
+               : "memory")
+  if constexpr (kBytes == kVectorBytes) {
+    CP_ASYNC("cg");
+  } else {
+    CP_ASYNC("ca");
+  }
+#undef CP_ASYNC
 }
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kGroupsLeft>

@@ -1,29 +1,72 @@
-// Tensor-core instructions of one warp.
+// Tensor-core instructions of one warp: 16 rows by 8 columns by 32 bytes of K.
+//
+// Lane l is in quad l / 4, at place l % 4. Each of its registers is four bytes of K, from byte 4 * place on:
+//   A  x: row quad   y: row quad + 8   z, w: the same, 16 bytes further
+//   B  x: column quad   y: the same, 16 bytes further
 #pragma once
-#include "formats.cuh"
+#include "accumulator.cuh"
 
-// Lane l is in quad l / 4, at place l % 4. It holds, with p = 2 * place:
-//   A (16 x 16)  x: [quad][p, p + 1]   y: [quad + 8][p, p + 1]   z, w: the same at columns + 8
-//   B (16 x 8)   x: [p, p + 1][quad]   y: the same at rows + 8
-//   D (16 x 8)   value[e]: [quad + 8 * (e / 2)][p + e % 2]
-struct alignas(16) Accumulator16x8 {
-  // No default initialiser: NVRTC 13.0 applies one only to the first row of an array of arrays.
-  float value[4];
-
-  static INLINE int row(int lane, int e) { return lane / 4 + 8 * (e / 2); }
-  static INLINE int column(int lane, int e) { return 2 * (lane % 4) + e % 2; }
-};
-
-#define DEFINE_MMA_M16N8K16(Format, type)                                        \
-  INLINE void mma_m16n8k16(Format, Accumulator16x8& d, uint4 a, uint2 b) {       \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                   \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
-        : "+f"(d.value[0]), "+f"(d.value[1]), "+f"(d.value[2]), "+f"(d.value[3]) \
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));           \
+#define FOUR_SUMS(c) c(d.value[0]), c(d.value[1]), c(d.value[2]), c(d.value[3])
+#define OPERANDS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y)
+#define DEFINE_MMA(Format, constraint, shape, types)                       \
+  INLINE void mma(Format, Accumulator<Format::Sum>& d, uint4 a, uint2 b) { \
+    asm("mma.sync.aligned." shape ".row.col." types                        \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : FOUR_SUMS(constraint)                                            \
+        : OPERANDS);                                                       \
   }
-DEFINE_MMA_M16N8K16(Fp16, "f16")
-DEFINE_MMA_M16N8K16(Bf16, "bf16")
-#undef DEFINE_MMA_M16N8K16
+#define DEFINE_HALF_MMA(Format, shape, types)                                                          \
+  INLINE void mma(Format, HalfAccumulator& d, uint4 a, uint2 b) {                                      \
+    asm("mma.sync.aligned." shape ".row.col." types " {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};" \
+        : "+r"(d.pair[0]), "+r"(d.pair[1])                                                             \
+        : OPERANDS);                                                                                   \
+  }
+DEFINE_MMA(Fp16, "+f", "m16n8k16", "f32.f16.f16.f32")
+DEFINE_MMA(Bf16, "+f", "m16n8k16", "f32.bf16.bf16.f32")
+DEFINE_MMA(Int8, "+r", "m16n8k32", "s32.s8.s8.s32")
+DEFINE_MMA(E4m3, "+f", "m16n8k32", "f32.e4m3.e4m3.f32")
+DEFINE_HALF_MMA(Fp16, "m16n8k16", "f16.f16.f16.f16")
+DEFINE_HALF_MMA(E4m3, "m16n8k32", "f16.e4m3.e4m3.f16")
+
+// sm_75 has only smaller instructions. These take 16 bytes of K: A's rows quad and quad + 8, and B.
+INLINE void half_step(Fp16, Accumulator<float>& d, u32 upper, u32 lower, u32 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : FOUR_SUMS("+f")
+      : "r"(upper), "r"(lower), "r"(b));
+}
+INLINE void half_step(Fp16, HalfAccumulator& d, u32 upper, u32 lower, u32 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3}, {%4}, {%0, %1};"
+      : "+r"(d.pair[0]), "+r"(d.pair[1])
+      : "r"(upper), "r"(lower), "r"(b));
+}
+INLINE void half_step(Int8, Accumulator<int>& d, u32 upper, u32 lower, u32 b) {
+  asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%4}, {%6}, {%0, %1};\n"
+      "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%2, %3}, {%5}, {%6}, {%2, %3};"
+      : FOUR_SUMS("+r")
+      : "r"(upper), "r"(lower), "r"(b));
+}
+#undef DEFINE_HALF_MMA
+#undef DEFINE_MMA
+#undef OPERANDS
+#undef FOUR_SUMS
+
+// How a tiled kernel multiplies. Fragment is an Accumulator of the format's sums, or a HalfAccumulator.
+template <class Format, class Fragment, bool kOnlyTuringInstructions>
+struct MmaMath {
+  using Operand = Format;
+  using Sum = typename Format::Sum;
+  using Sums = Fragment;
+  static constexpr bool kTuring = kOnlyTuringInstructions;
+
+  static INLINE void multiply(Sums& d, uint4 a, uint2 b) {
+    if constexpr (kTuring) {
+      half_step(Format{}, d, a.x, a.y, b.x);
+      half_step(Format{}, d, a.z, a.w, b.y);
+    } else {
+      mma(Format{}, d, a, b);
+    }
+  }
+};
 
 // Rows of A over 32 values of k, from one vector per lane and row: eight consecutive values. That is not the
 // instruction's order of k, but B's vectors are in the same, so no lane needs another's data.
@@ -40,12 +83,12 @@ struct VectorFragment<16> {
   }
 
   template <class Format>
-  INLINE void multiply(Accumulator16x8& d, Accumulator16x8& /*spare*/, uint4 b) const {
-    mma_m16n8k16(Format{}, d, first, {b.x, b.y});
-    mma_m16n8k16(Format{}, d, second, {b.z, b.w});
+  INLINE void multiply(Accumulator<float>& d, Accumulator<float>& /*spare*/, uint4 b) const {
+    mma(Format{}, d, first, {b.x, b.y});
+    mma(Format{}, d, second, {b.z, b.w});
   }
 
-  static INLINE void collect(Accumulator16x8&, const Accumulator16x8&) {}
+  static INLINE void collect(Accumulator<float>&, const Accumulator<float>&) {}
 };
 
 // In half the registers: rows 8 to 15 hold the second 16 values of k. Their sums are right in the spare
@@ -57,12 +100,12 @@ struct VectorFragment<8> {
   static INLINE VectorFragment from(const uint4 (&v)[1]) { return {{v[0].x, v[0].z, v[0].y, v[0].w}}; }
 
   template <class Format>
-  INLINE void multiply(Accumulator16x8& d, Accumulator16x8& spare, uint4 b) const {
-    mma_m16n8k16(Format{}, d, both, {b.x, b.y});
-    mma_m16n8k16(Format{}, spare, both, {b.z, b.w});
+  INLINE void multiply(Accumulator<float>& d, Accumulator<float>& spare, uint4 b) const {
+    mma(Format{}, d, both, {b.x, b.y});
+    mma(Format{}, spare, both, {b.z, b.w});
   }
 
-  static INLINE void collect(Accumulator16x8& d, const Accumulator16x8& spare) {
+  static INLINE void collect(Accumulator<float>& d, const Accumulator<float>& spare) {
     d.value[0] += spare.value[2], d.value[1] += spare.value[3];
   }
 };

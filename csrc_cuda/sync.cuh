@@ -5,7 +5,8 @@
 INLINE int lane_index() { return threadIdx.x % kWarpSize; }
 
 // Through a shuffle, which tells the compiler that branches on it keep a warp together.
-INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
+INLINE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+INLINE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // True in one lane of the warp (sm_90). Behind it, the compiler can keep addresses in uniform registers.
 INLINE bool elect_one() {
@@ -34,6 +35,10 @@ struct Barrier {
 
   INLINE void init(u32 arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // Arrives once `evidence` has been computed. An arrival can overtake loads from shared memory that queue

@@ -31,8 +31,9 @@ class Unchecked(str):
 
 
 def is_trusted(kernel: Kernel, target: Target) -> bool:
+    runs = [claim for claim in kernel.verified if claim.arch == target.arch and claim.how == "hardware"]
     return kernel.name == REFERENCE or any(
-        claim.arch == target.arch and claim.how == "hardware" for claim in kernel.verified
+        not claim.toolchain or _toolchain(kernel) in (None, claim.toolchain) for claim in runs
     )
 
 
@@ -40,7 +41,10 @@ def standing(kernel: Kernel, target: Target) -> str:
     """How far the kernel has been verified on this architecture, in words."""
     claimed = {claim.how for claim in kernel.verified if claim.arch == target.arch}
     words = next((words for how, words in VERIFIED_WORDS.items() if how in claimed), "not verified here")
-    return words if is_trusted(kernel, target) else f"{words}, so each config checks itself at first use"
+    if is_trusted(kernel, target):
+        return words
+    compiler = " with another compiler" if "hardware" in claimed else ""
+    return f"{words}{compiler}, so each config checks itself at first use"
 
 
 def variant(kernel: Kernel, problem: Problem, target: Target) -> str:
@@ -79,6 +83,14 @@ def _disk_key(kernel: Kernel, key: Hashable) -> str | None:
     return revision and f"first use {key!r} {revision}"
 
 
+def _toolchain(kernel: Kernel) -> object:
+    """None if it is not known here."""
+    try:
+        return kernel.check_available and kernel.check_available()
+    except Exception:
+        return None
+
+
 def _revision(kernel: Kernel) -> str | None:
     """Changes when the kernel's code may have. None if files do not tell, as for a closure or a notebook."""
     bound = functools.partial(kernel.build)  # a partial of a partial is flattened
@@ -92,8 +104,7 @@ def _revision(kernel: Kernel) -> str | None:
             files += [Path(folder, name) for name in names if not folder.endswith("__pycache__")]
     try:
         stamps = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
-        toolchain = kernel.check_available and kernel.check_available()
-    except Exception:
+    except OSError:
         return None
-    versions = toolchain, gemmcore.__version__, torch.__version__
+    versions = _toolchain(kernel), gemmcore.__version__, torch.__version__
     return repr((build.__qualname__, bound.args, bound.keywords, versions, stamps))

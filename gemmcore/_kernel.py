@@ -26,6 +26,8 @@ class Verified:
     arch: str
     how: Literal["hardware", "simulated", "compiled"]
     note: str = ""
+    toolchain: str | None = None
+    """What `check_available` returned there, if the claim holds only for that compiler."""
 
     def __post_init__(self) -> None:
         if self.how not in VERIFIED_WORDS:

@@ -1,17 +1,17 @@
 """The CUDA kernels as NVRTC builds them. Needs no GPU."""
 
 import functools
+import math
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemmcore
-from gemmcore import CompileError, Problem, Target
+from gemmcore import CompileError, Operand, Problem, Target
 from gemmcore._target import PRESETS
-from gemmcore.backends.cuda import decode, floor
+from gemmcore.backends.cuda import decode, floor, hopper, tiled, tiled_launch
 from gemmcore.backends.cuda.compiler import Program, compile_cubin
 from gemmcore.testing import configs
 
@@ -23,31 +23,40 @@ RUNS = [
 ]
 
 
+@functools.cache
+def configs_in_the_suite(name, arch):
+    return list(configs(gemmcore.kernels()[name], arch))
+
+
 @pytest.mark.parametrize(("name", "arch"), RUNS)
-def test_every_config_compiles_without_spills(name, arch):
-    kernel = gemmcore.kernels()[name]
-    assert arch in {claim.arch for claim in kernel.verified}
-    programs = [config.program() for config in configs(kernel, arch)]
-    with ThreadPoolExecutor(4) as pool:
-        logs = [log for _, log in pool.map(lambda program: compile_cubin(program, arch), programs)]
-    assert logs
-    for program, log in zip(programs, logs, strict=True):
-        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, program
-        assert not re.search(r"[1-9]\d* bytes (stack|spill)|warning", log), log
+def test_configs_compile_without_spills(name, arch):
+    """All of them for the oldest architecture, and for sm_90, where they run. Elsewhere one of each tile."""
+    claims = {claim.arch for claim in gemmcore.kernels()[name].verified}
+    assert arch in claims or name == "cuda.tiled_sm75"
+    if arch not in claims:
+        pytest.skip("cuda.tiled takes everything that this kernel does there")
+    chosen = configs_in_the_suite(name, arch)
+    assert chosen and set(chosen) <= set(configs_in_the_suite(name, "sm_90"))
+    if arch not in ("sm_75", "sm_80", "sm_90"):
+        chosen = {getattr(config, "tile", config[2:]): config for config in chosen}.values()
+    for config in chosen:
+        _, log = compile_cubin(config.program(), arch)
+        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, config
+        assert not re.search(r"[1-9]\d* bytes (stack|spill)|warning|Performance Loss", log), log
+        if name.startswith("cuda.hopper") and (threads := config.program().threads) % 128 == 0:
+            # Warpgroups that trade registers would wait for ever if the block started with fewer.
+            assert f"Used {65536 // threads // 8 * 8} registers" in log, config
 
 
-def test_the_floor_kernel_compiles():
-    assert compile_cubin(floor.PROGRAM, "sm_90")[0].startswith(b"\x7fELF")
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_the_small_kernels_compile(arch):
+    for program in (floor.PROGRAM, *map(tiled_launch.sum_program, ("fp16", "int8"))):
+        assert compile_cubin(program, arch)[0].startswith(b"\x7fELF")
 
 
 def test_a_compile_error_carries_the_log():
     with pytest.raises(CompileError, match='"Missing" is undefined'):
         compile_cubin(Program("read.cu", "Missing", 32, floor.PROGRAM.arguments), "sm_90")
-
-
-@functools.cache
-def configs_in_the_suite(name, arch):
-    return set(configs(gemmcore.kernels()[name], arch))
 
 
 @given(
@@ -71,3 +80,66 @@ def test_a_decode_partition_fits_its_target(run, m, n, k_vectors, prepared):
     assert (share.splits - 1) * share.k < problem.k <= share.splits * share.k
     assert share.splits == 1 or (share.rows <= cuts.tile_rows and share.splits <= decode.MAX_CLUSTER)
     assert config in configs_in_the_suite(*run)
+
+
+@st.composite
+def problems(draw):
+    a, out = draw(st.sampled_from([("bf16", "bf16"), ("bf16", "fp32"), ("fp16", "fp16"), ("int8", "int32")]))
+
+    def operand(name):
+        layout = draw(st.sampled_from(["packed", "packed", "packed", "row", "column", "strided"]))
+        return Operand(format=name, layout=layout, alignment=draw(st.sampled_from([16, 16, 16, 4])))
+
+    size = st.builds(
+        lambda power, multiple: multiple * round(2**power), st.floats(0, 10), st.sampled_from([16, 16, 1])
+    )
+    return Problem(
+        **{name: draw(size) for name in "mnk"},
+        batch=draw(st.sampled_from([(), (), (5,), (200,), (2, 3, 4)])),
+        **{"a": operand(a), "b": operand(a), "out": operand(out)},
+        fp16_sums=a == "fp16" and draw(st.booleans()),
+        split_k=draw(st.sampled_from([None, None, None, 1, 3, 8, 100])),
+    )
+
+
+@given(problems(), st.sampled_from(["sm_75", "sm_80", "sm_86", "sm_90"]))
+@settings(max_examples=1000)
+def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem, arch):
+    target = Target.preset(arch)
+    ours = {name: kernel for name, kernel in gemmcore.kernels().items() if name.startswith("cuda.")}
+    ours = {name: kernel for name, kernel in ours.items() if not kernel.support.refusals(problem, target)}
+    assert ours or (arch, problem.a.format) == ("sm_75", "bf16")
+    for name, kernel in ours.items():
+        assert kernel.config(problem, target) in configs_in_the_suite(name, "sm_90")
+        if name.startswith("cuda.hopper"):
+            time, config, splits = hopper.plan(problem, target)
+            work = hopper.schedule(config, splits, problem, target)
+            assert time < math.inf and splits == (problem.split_k or splits) and work.stages >= 3
+            assert (
+                work.stages * work.stage_lines * config.line_bytes + config.other_bytes(splits)
+                <= target.shared_memory
+            )
+        if name.startswith("cuda.tiled"):
+            _, config, splits = tiled.plan(name.endswith("75"), problem, target)
+            scratch = 4 * splits * math.prod(problem.batch) * problem.m * problem.n
+            assert (
+                splits == problem.split_k
+                if problem.split_k
+                else splits == 1 or scratch <= target.multiprocessors * 2**18
+            )
+            assert config.tile.shared_bytes <= target.shared_memory
+
+
+@pytest.mark.parametrize(
+    ("problem", "arch", "kernel"),
+    [
+        (Problem(m=16, n=4096, k=4096), "sm_90", "cuda.decode"),
+        (Problem(m=17, n=4096, k=4096), "sm_90", "cuda.hopper"),
+        (Problem(m=4, n=4096, k=4096, split_k=16), "sm_90", "cuda.tiled"),
+        (Problem(m=64, n=4096, k=4096, a=Operand(layout="column")), "sm_90", "cuda.tiled"),
+        (Problem(m=4096, n=4096, k=4096, a=Operand(layout="column")), "sm_90", "torch.matmul"),
+        (Problem(m=4096, n=4096, k=4096), "sm_100", "torch.matmul"),
+    ],
+)
+def test_the_cost_model_takes_the_library_where_that_is_faster(problem, arch, kernel):
+    assert gemmcore.explain(problem, arch).kernel == kernel

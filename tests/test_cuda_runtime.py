@@ -78,3 +78,20 @@ print("cupy" in sys.modules)
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:1000])
     assert compiled() == "True"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "split_k", "copies"),
+    [("cuda.hopper", 8, 0), ("cuda.tiled", 11, 11), ("cuda.tiled_sm75", 2, 2)],
+)
+def test_scratch_memory_is_as_stated(kernel, split_k, copies):
+    spec = make_spec(plain_problem(64, 128, 4096, ("fp16",) * 3).replace(split_k=split_k), "cuda").replace(
+        kernel=kernel
+    )
+    if gemmcore.explain(spec).kernel is None:
+        pytest.skip("this GPU is not the kernel's")
+    gemmcore.plan(spec)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    gemmcore.run(spec)
+    assert torch.cuda.max_memory_allocated() - before == copies * 64 * 128 * 4

@@ -27,7 +27,8 @@ def gemmcore_kernels():
 
 
 def unverified(launch=multiply, config=None, verified=(), **support):
-    return cpu_kernel(launch=launch, options={"config": config, "verified": verified}, **support)
+    options = {"config": config, "verified": verified, "check_available": lambda: "cc 2"}
+    return cpu_kernel(launch=launch, options=options, **support)
 
 
 def drops_the_k_tail(spec, out):
@@ -86,6 +87,8 @@ def test_each_config_is_checked_once_on_small_inputs(add_kernels):
     ("claim", "launches", "words"),
     [
         (Verified("cpu", "hardware"), 1, "run on hardware"),
+        (Verified("cpu", "hardware", toolchain="cc 2"), 1, "run on hardware"),
+        (Verified("cpu", "hardware", toolchain="cc 1"), 2, "run on hardware with another compiler, so"),
         (Verified("cpu", "simulated"), 2, "simulated, not yet run on hardware, so each config checks itself"),
         (Verified("sm_90", "hardware"), 2, "not verified here, so"),
     ],

@@ -4,13 +4,18 @@ from typing import Any
 
 import torch
 
-from gemmcore import Kernel, Target, hookimpl
-from gemmcore.backends.cuda import decode
+from gemmcore import Kernel, Problem, Target, hookimpl
+from gemmcore.backends.cuda import choice, decode, hopper, tiled
 
 
 @hookimpl
 def gemmcore_kernels() -> list[Kernel]:
-    return [decode.HOPPER, decode.AMPERE]
+    return [decode.HOPPER, decode.AMPERE, hopper.FLOAT, hopper.INT8, tiled.AMPERE, tiled.TURING]
+
+
+@hookimpl(trylast=True)
+def gemmcore_select(problem: Problem, target: Target, candidates: list[Kernel]) -> Kernel | None:
+    return choice.fastest(problem, target, candidates)
 
 
 @hookimpl(trylast=True)

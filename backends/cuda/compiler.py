@@ -11,11 +11,14 @@ from typing import Any
 
 import torch
 
-from gemmcore import BackendUnavailableError, CompileError
+from gemmcore import BackendUnavailableError, CompileError, Verified
 from gemmcore.jit.sources import read_source
 
 ENTRY_POINT = "gemmcore_kernel"
-OPTIONS = ("-std=c++17", "--ptxas-options=-v")
+# Another compiler makes other machine code, which must face the first-use check.
+RUN_ON_HOPPER = Verified("sm_90", "hardware", "H100", toolchain="CUDA 13.0")
+# Without -default-device, NVRTC 12 takes a generic lambda for host code.
+OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 
 
 @dataclass(frozen=True)
@@ -26,26 +29,32 @@ class Program:
     type: str
     threads: int
     arguments: struct.Struct
+    resident_blocks: int = 1
+    """How many blocks must fit the registers of a multiprocessor."""
+    arch_suffix: str = ""
+    """The letter a, for instructions that later architectures lack."""
 
     def source(self) -> str:
         return read_source("gemmcore.csrc_cuda", self.file) + (
             f"using Kernel = {self.type};\n"
             f'static_assert(sizeof(Kernel::Arguments) == {self.arguments.size}, "argument size");\n'
-            f'extern "C" __global__ void __launch_bounds__({self.threads}, 1)\n'
+            f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.resident_blocks})\n'
             f"{ENTRY_POINT}(const __grid_constant__ Kernel::Arguments args) {{ Kernel::run(args); }}\n"
         )
 
     def cache_key(self, arch: str) -> str:
-        return "\n".join([arch, *OPTIONS, self.source()])
+        return "\n".join([arch + self.arch_suffix, *OPTIONS, self.source()])
 
 
-def check_available() -> None:
+def check_available() -> str | None:
+    """Returns the version of the toolkit. A CUDA build of torch brings the NVRTC that CuPy then finds."""
     try:
         found = importlib.util.find_spec("cupy") is not None
     except ImportError:
         found = False
     if not found:
         raise BackendUnavailableError(f"CuPy is not installed. {_install_advice()}")
+    return torch.version.cuda and f"CUDA {torch.version.cuda}"
 
 
 def nvrtc() -> Any:
@@ -68,7 +77,7 @@ def compile_cubin(program: Program, arch: str) -> tuple[bytes, str]:
     library = nvrtc()
     handle = library.createProgram(program.source(), program.file, [], [])
     try:
-        library.compileProgram(handle, [f"-arch={arch}", *OPTIONS])
+        library.compileProgram(handle, [f"-arch={arch}{program.arch_suffix}", *OPTIONS])
         # CuPy takes the cubin for a C string, and drops its last byte, a zero.
         return library.getCUBIN(handle) + b"\0", library.getProgramLog(handle)
     except library.NVRTCError as error:

@@ -3,27 +3,26 @@
 import functools
 import math
 import struct
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
-from gemmcore.backends.cuda.compiler import Program, check_available
-from gemmcore.backends.cuda.driver import launcher
+from gemmcore._formats import DTYPES
+from gemmcore.backends.cuda import epilogue
+from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, Program, check_available
+from gemmcore.backends.cuda.driver import MAX_CLUSTER, launcher
 
 Ring = Literal["BulkRing", "WarpRing"]
 
 # Decode::Arguments: the operands, the epilogue's result and bias, and the partition.
-ARGUMENTS = struct.Struct("PPqq3i Pqqi Pqqi 0P 7i 0P")
-FLOAT_FORMATS = ("fp16", "bf16", "fp32")  # in the order of FloatFormat
+ARGUMENTS = struct.Struct(f"PPqq3i {epilogue.LAYOUT} 7i 0P")
 
 WARPS = 8
 PRODUCER_WARPS = 2
 TILE_ROWS = 16
 WEIGHT_BYTES = 2
 MAX_STAGES = 16
-MAX_CLUSTER = 8
 
 # Weights in flight per block, by tokens. Less leaves memory idle while the warps multiply; with more,
 # the activations queue behind them.
@@ -36,8 +35,7 @@ SHORT_BLOCK_BYTES = 512 * 1024
 MIN_K_SHARE = 768
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     """What is fixed at compile time."""
 
     ring: Ring
@@ -143,22 +141,18 @@ def build(ring: Ring, problem: Problem, target: Target) -> Launch:
         overlap=ring == "BulkRing",
     )
     m, n, k = problem.m, problem.n, problem.k
-    out_format = FLOAT_FORMATS.index(problem.out.format)
-    bias_format = FLOAT_FORMATS.index((problem.bias or problem.out).format)
-
+    out_format = epilogue.FORMAT_CODES[DTYPES[problem.out.format]]
     packed = all(operand.layout == "packed" for operand in (problem.a, problem.b, problem.out))
     packed_strides = k, k, n, 1
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
-        a, b, bias = spec.a, spec.b, spec.bias
+        a, b = spec.a, spec.b
         a_row, b_row, out_row, out_column = (
             packed_strides if packed else (a.stride()[0], b.stride()[0], *out.stride())
         )
-        # A vector has no row stride: every row reads the same values.
-        bias_matrix = (0, 0, 0) if bias is None else (bias.data_ptr(), *(0, *bias.stride())[-2:])
         operands = a.data_ptr(), b.data_ptr(), a_row, b_row * WEIGHT_BYTES, m, n, k
         result = out.data_ptr(), out_row, out_column, out_format
-        start(ARGUMENTS.pack(*operands, *result, *bias_matrix, bias_format, *cuts))
+        start(ARGUMENTS.pack(*operands, *result, *epilogue.matrix(spec.bias), *cuts))
 
     return launch
 
@@ -181,6 +175,7 @@ def _kernel(name: str, ring: Ring, arch: str, priority: int, summary: str, *veri
         out=Access.any(),
         bias=Access.any(),
         bias_formats=("fp16", "bf16", "fp32"),
+        fp16_sums=True,
     )
     return Kernel(
         name,
@@ -200,7 +195,7 @@ HOPPER = _kernel(
     "sm_90",
     60,
     "A few tokens on Hopper: the copy engine streams the weights, from before the previous kernel ends.",
-    Verified("sm_90", "hardware", "H100"),
+    RUN_ON_HOPPER,
 )
 AMPERE = _kernel(
     "cuda.decode_sm80",
@@ -208,6 +203,9 @@ AMPERE = _kernel(
     "sm_80+",
     50,
     "A few tokens on Ampere and later: the same kernel, with weights loaded by cp.async.",
-    Verified("sm_90", "hardware", "H100, with the configs that every other architecture gets"),
-    *(Verified(arch, "compiled") for arch in ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")),
+    RUN_ON_HOPPER,
+    *(
+        Verified(arch, "compiled", "its configs are those run on sm_90")
+        for arch in ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")
+    ),
 )

@@ -14,11 +14,15 @@ from gemmcore import BackendUnavailableError, CompileError, GemmError, LaunchErr
 from gemmcore.backends.cuda.compiler import ENTRY_POINT, Program, compile_cubin
 from gemmcore.jit import cache
 
+MAX_CLUSTER = 8  # blocks
+
 # From cuda.h.
 _SHARED_SIZE_BYTES = 1
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _CLUSTER_DIMENSION = 4
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_UINT8, _UINT16, _SWIZZLE_128B, _L2_PROMOTION_128B = 0, 1, 3, 2
+_TENSOR_MAP_BYTES = 128
 _LAUNCH_CONFIG = struct.Struct("3I 3I I P P I 0P")  # grid, block, shared bytes, stream, attributes, count
 _ATTRIBUTE = struct.Struct("i 4x 3i 52x")
 
@@ -56,6 +60,23 @@ def launcher(
                     raise LaunchError(f"launching {program.type} failed: {_describe(status)}")
 
     return launch
+
+
+def tensor_map(
+    address: int, element_bytes: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> bytes:
+    """For the copy engine, with its 128-byte swizzle. Innermost first, but without that one's stride."""
+    memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+    start = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
+    rank, element_type = len(sizes), {1: _UINT8, 2: _UINT16}[element_bytes]
+    extents = (
+        struct.pack(f"{len(each)}{kind}", *each)
+        for each, kind in ((sizes, "Q"), (strides, "Q"), (box, "I"), ((1,) * rank, "I"))
+    )
+    with _entered(_primary_context(torch.cuda.current_device())):
+        arguments = byref(memory, start), element_type, rank, c_void_p(address), *extents
+        _call(LaunchError, "cuTensorMapEncodeTiled", *arguments, 0, _SWIZZLE_128B, _L2_PROMOTION_128B, 0)
+    return memory.raw[start : start + _TENSOR_MAP_BYTES]
 
 
 @functools.cache

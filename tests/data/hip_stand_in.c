@@ -40,4 +40,6 @@ hipError_t hipModuleLaunchKernel(void* f, unsigned gridDimX, unsigned gridDimY, 
   return record.launch_status;
 }
 
-const char* hipGetErrorString(hipError_t error) { return error == 209 ? "no kernel image" : "invalid argument"; }
+const char* hipGetErrorString(hipError_t error) {
+  return error == 209 ? "no kernel image" : "invalid argument";
+}

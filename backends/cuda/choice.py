@@ -1,0 +1,51 @@
+"""Chooses among the CUDA kernels and the torch backend, by their estimated times."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from gemmcore import Kernel, Problem, Target
+from gemmcore.backends.cuda import costs, decode, hopper, tiled
+
+# The library takes over only where it is this much faster.
+MARGIN = 1.03
+
+
+def decode_us(problem: Problem, target: Target) -> float:
+    return 1 + costs.Work.of(problem).memory_us(target)
+
+
+def library_us(problem: Problem, target: Target) -> float:
+    """As the torch backend uses it: it asks for an fp32 result, and rounds that in a second pass."""
+    work, rates = costs.Work.of(problem), costs.rates(target)
+    if problem.a.format == "int8" or target.arch == "sm_75" or problem.split_k:
+        return math.inf  # it widens the operands to fp32, or makes a call for each split
+    # With lines that are not aligned, its own result's among them, it is left with older kernels.
+    alignments = (costs.line_alignment(operand, problem.k) for operand in (problem.a, problem.b))
+    alignment = min(*alignments, math.gcd(16, 2 * problem.n))
+    rate = rates.library if alignment == 16 else rates.mma / (1.8 if alignment >= 4 else 3.5)
+    results = work.batch * work.m * work.n
+    memory = work._replace(result_bytes=4).memory_us(target)
+    product = costs.overlapped(results * problem.k / (rate * target.multiprocessors), memory)
+    plain_copy = problem.bias is None and problem.out.layout == "packed"
+    return 6 + product + (1 if plain_copy else 3.5) * results * (4 + work.result_bytes) / rates.memory
+
+
+ESTIMATES: dict[str, Callable[[Problem, Target], float]] = {
+    decode.HOPPER.name: decode_us,
+    decode.AMPERE.name: decode_us,
+    hopper.FLOAT.name: hopper.estimate_us,
+    hopper.INT8.name: hopper.estimate_us,
+    tiled.AMPERE.name: functools.partial(tiled.estimate_us, False),
+    tiled.TURING.name: functools.partial(tiled.estimate_us, True),
+    "torch.matmul": lambda problem, target: MARGIN * library_us(problem, target),
+}
+
+
+def fastest(problem: Problem, target: Target, candidates: list[Kernel]) -> Kernel | None:
+    """None leaves it to the priorities: where they agree, or put a plugin's kernel first."""
+    if target.vendor != "nvidia" or candidates[0].name not in ESTIMATES:
+        return None
+    known = (kernel for kernel in candidates if kernel.name in ESTIMATES)
+    best = min(known, key=lambda kernel: ESTIMATES[kernel.name](problem, target))
+    return None if best is candidates[0] else best

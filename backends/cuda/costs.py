@@ -1,0 +1,72 @@
+"""What the estimates of time share: the hardware's rates, and how limits combine. All times are in µs.
+
+The constants for sm_90, here and in each kernel's module, are fitted to measurements on an H100. Those for
+the other architectures are guesses from their rated peaks. They only choose among kernels that are all right.
+"""
+
+import math
+from typing import NamedTuple
+
+from gemmcore import Operand, Problem, Target
+from gemmcore._formats import DTYPES
+
+
+class Rates(NamedTuple):
+    """In a µs: bytes of memory, and for each multiprocessor 16-bit multiply-adds with fp32 sums."""
+
+    memory: float
+    mma: float
+    """By mma.sync, in our best tile."""
+    library: float
+
+
+RATES = {
+    "sm_75": Rates(0.28e6, 0.45e6, 0.55e6),
+    "sm_80": Rates(1.7e6, 1.15e6, 1.25e6),
+    "sm_86": Rates(0.62e6, 0.72e6, 0.75e6),
+    "sm_89": Rates(0.78e6, 0.9e6, 0.95e6),
+    "sm_90": Rates(3.05e6, 1.75e6, 3.0e6),
+    "sm_120": Rates(1.6e6, 0.6e6, 0.63e6),
+}
+LATER = Rates(7e6, 1.8e6, 5e6)  # sm_100, whose best instructions only the library has
+
+
+class Work(NamedTuple):
+    """All of a problem that an estimate needs."""
+
+    batch: int
+    m: int
+    n: int
+    k_bytes: int
+    result_bytes: int
+    """Of one element."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Work":
+        k_bytes = problem.k * itemsize(problem.a)
+        return cls(math.prod(problem.batch), problem.m, problem.n, k_bytes, itemsize(problem.out))
+
+    def memory_us(self, target: Target) -> float:
+        """Each operand read once, and the result written."""
+        moved = (self.m + self.n) * self.k_bytes + self.m * self.n * self.result_bytes
+        return self.batch * moved / rates(target).memory
+
+
+def rates(target: Target) -> Rates:
+    return RATES.get(target.arch, LATER)
+
+
+def itemsize(operand: Operand) -> int:
+    return DTYPES[operand.format].itemsize
+
+
+def line_alignment(operand: Operand, row_length: int) -> int:
+    """Of each contiguous row or column; 0 if it has none."""
+    if operand.layout == "packed":
+        return math.gcd(operand.alignment, row_length * itemsize(operand))
+    return 0 if operand.layout == "strided" else operand.alignment
+
+
+def overlapped(*times: float) -> float:
+    """The longest, and more where others come near it: what goes on at once still gets in the way."""
+    return float(sum(time**3.2 for time in times) ** (1 / 3.2))

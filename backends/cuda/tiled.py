@@ -1,0 +1,178 @@
+"""The mma.sync kernels: any sizes and layouts. csrc_cuda/tiled.cu says how they work."""
+
+import functools
+import math
+
+import torch
+
+from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
+from gemmcore._formats import FLOATS, Formats
+from gemmcore.backends.cuda import costs, tiled_launch
+from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, check_available
+from gemmcore.backends.cuda.tiled_launch import Config, Tile, is_transposed
+
+WIDE = Tile(128, 256, 128, (2, 4, 1), 3, 1)
+SQUARE = Tile(128, 128, 128, (2, 2, 1), 3, 2)
+MEDIUM = Tile(64, 128, 128, (2, 2, 1), 4, 2)
+SMALL = Tile(64, 64, 128, (2, 1, 2), 6, 2)
+THIN = Tile(16, 64, 256, (1, 1, 4), 4, 2)
+TURING_SQUARE = Tile(128, 128, 64, (2, 4, 1), 2, 1)
+TURING_SMALL = Tile(64, 64, 128, (2, 1, 2), 2, 2)
+
+# Each tile's share of the best rate: the smaller, the more it loads for each instruction.
+EFFICIENCY = {
+    WIDE: 1,
+    SQUARE: 0.98,
+    MEDIUM: 0.8,
+    SMALL: 0.6,
+    THIN: 0.3,
+    TURING_SQUARE: 0.8,
+    TURING_SMALL: 0.5,
+}
+SPLITS = (1, 2, 4, 8, 16)
+
+
+def flipped(problem: Problem) -> Problem:
+    """A column-major result is the row-major one of the operands' other order."""
+    if problem.out.layout != "column":
+        return problem
+    return problem.model_copy(update={"m": problem.n, "n": problem.m, "a": problem.b, "b": problem.a})
+
+
+def plan(turing: bool, problem: Problem, target: Target) -> tuple[float, Config, int]:
+    """The least estimated time, with its config and number of splits."""
+    problem = flipped(problem)
+    sides = (problem.a, problem.m), (problem.b, problem.n)
+    widths = [tiled_launch.load_width(operand, problem.k) for operand, _ in sides]
+    lengths = [
+        (rows if is_transposed(operand) else problem.k) * costs.itemsize(operand) for operand, rows in sides
+    ]
+    ragged = min(widths) < 16 or any(length % 16 for length in lengths)
+    transposed = is_transposed(problem.a), is_transposed(problem.b)
+
+    # The rarer the layout, the fewer its tiles: each costs a compilation.
+    tiles: tuple[Tile, ...]
+    if turing:
+        tiles = (TURING_SMALL,) if ragged else (TURING_SQUARE, TURING_SMALL)
+    else:
+        tiles = (
+            (MEDIUM,) if ragged else (SQUARE, SMALL) if transposed[0] else (WIDE, SQUARE, MEDIUM, SMALL, THIN)
+        )
+    slowness = 1 if not ragged else 2.6 if min(widths) else 7.5
+    time, tile, splits = _best(tiles, slowness, costs.Work.of(problem), problem.split_k, turing, target)
+    fp16_sums = problem.fp16_sums and tile in (WIDE, SQUARE, TURING_SQUARE) and not any(transposed)
+    return time, Config(problem.a.format, tile, *transposed, ragged, fp16_sums, turing), splits
+
+
+@functools.lru_cache(8192)
+def _best(
+    tiles: tuple[Tile, ...],
+    slowness: float,
+    work: costs.Work,
+    forced: int | None,
+    turing: bool,
+    target: Target,
+) -> tuple[float, Tile, int]:
+    rates, memory = costs.rates(target), work.memory_us(target)
+    options = []
+    for tile in (tile for tile in tiles if tile.shared_bytes <= target.shared_memory):
+        count = work.batch * math.ceil(work.m / tile.rows) * math.ceil(work.n / tile.columns)
+        stage = slowness * tile.rows * tile.columns * tile.depth_bytes / 2 / (rates.mma * EFFICIENCY[tile])
+        stage *= 1 + (
+            slowness > 1 and count < target.multiprocessors
+        )  # with nothing to hide the loads behind
+        # Unless forced, splitting stops at two blocks to a multiprocessor, which bounds the scratch memory.
+        for splits in (
+            [forced] if forced else (s for s in SPLITS if s == 1 or s * count <= 2 * target.multiprocessors)
+        ):
+            block = (
+                math.ceil(work.k_bytes / tile.depth_bytes / splits) * stage + tile.rows * tile.columns / 8192
+            )
+            time = 2.5 + costs.overlapped(math.ceil(count * splits / target.multiprocessors) * block, memory)
+            if not tiled_launch.uses_cluster(turing, splits, target):
+                time += 2.5 + 8 * splits * work.batch * work.m * work.n / rates.memory
+            elif splits > 1:
+                time += 0.6 + 0.3 * splits
+            options.append((time, tile, splits))
+    return min(options)
+
+
+def estimate_us(turing: bool, problem: Problem, target: Target) -> float:
+    return plan(turing, problem, target)[0]
+
+
+def build(turing: bool, problem: Problem, target: Target) -> Launch:
+    if len(problem.batch) > 2:
+        return _member_by_member(build(turing, problem.replace(batch=problem.batch[1:]), target))
+    _, config, splits = plan(turing, problem, target)
+    launch = tiled_launch.build(config, splits, flipped(problem), target)
+    if problem.out.layout != "column":
+        return launch
+    return lambda spec, out: launch(
+        GemmSpec(spec.b, spec.a, None if spec.bias is None else spec.bias.expand(out.shape).mT), out.mT
+    )
+
+
+def _member_by_member(launch: Launch) -> Launch:
+    def launch_each(spec: GemmSpec, out: torch.Tensor) -> None:
+        bias = spec.bias
+        for index, part in enumerate(out):
+            launch(
+                GemmSpec(
+                    spec.a[index], spec.b[index], bias if bias is None or bias.dim() == 1 else bias[index]
+                ),
+                part,
+            )
+
+    return launch_each
+
+
+def _kernel(name: str, turing: bool, priority: int, summary: str, *verified: Verified) -> Kernel:
+    floats: tuple[Formats, ...] = tuple(
+        (each, each, out) for each in FLOATS[: 2 - turing] for out in (each, "fp32")
+    )
+    anything, size = Access.any(), Dim(max=2**29)  # indices within a dimension are 32-bit; offsets are 64-bit
+    support = Support(
+        archs=("sm_75+" if turing else "sm_80+",),
+        formats=(*floats, ("int8", "int8", "int32")),
+        m=size,
+        n=size,
+        k=size,
+        a=anything,
+        b=anything,
+        out=anything,
+        bias=anything,
+        batch_dims=None,
+        bias_formats=FLOATS,
+        fp16_sums=True,
+        split_k=Dim(),
+    )
+    return Kernel(
+        name,
+        support,
+        functools.partial(build, turing),
+        priority,
+        summary=summary,
+        config=lambda problem, target: plan(turing, problem, target)[1],
+        check_available=check_available,
+        verified=(RUN_ON_HOPPER, *verified),
+    )
+
+
+AMPERE = _kernel(
+    "cuda.tiled",
+    False,
+    30,
+    "Any sizes and layouts on Ampere and later: cp.async, ldmatrix and mma.sync.",
+    *(
+        Verified(arch, "compiled", "its configs are among those run on sm_90")
+        for arch in ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")
+    ),
+)
+TURING = _kernel(
+    "cuda.tiled_sm75",
+    True,
+    20,
+    "The same kernel with only Turing's instructions, which have no bf16.",
+    Verified("sm_75", "compiled", "its configs are those run on sm_90"),
+)

@@ -1,0 +1,153 @@
+"""Launches csrc_cuda/tiled.cu with a given config and number of splits. tiled.py chooses those."""
+
+import math
+import struct
+from typing import NamedTuple
+
+import torch
+
+from gemmcore import GemmSpec, Launch, Operand, Problem, Target
+from gemmcore._support import arch_matches
+from gemmcore.backends.cuda import costs, epilogue
+from gemmcore.backends.cuda.compiler import Program
+from gemmcore.backends.cuda.driver import MAX_CLUSTER, launcher
+
+BATCH = "8q I 0P"
+ARGUMENTS = struct.Struct(f"Pqqi 0P Pqqi 0P {epilogue.LAYOUT} {BATCH} q 3I 4i 0P")
+SUM_ARGUMENTS = struct.Struct(f"Pq {epilogue.LAYOUT} {BATCH} 3i 0P")
+SUM_THREADS = 256
+
+BAND_ROWS = 2048  # of a band of tiles: about the side of the square that the chip works on at one time
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth_bytes: int
+    warps: tuple[int, int, int]
+    """Along M, N and K."""
+    stages: int
+    resident: int
+    """Blocks to a multiprocessor, as far as registers go."""
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (self.rows + self.columns) * self.depth_bytes
+
+
+class Config(NamedTuple):
+    """What is fixed at compile time."""
+
+    format: str
+    tile: Tile
+    transposed_a: bool = False
+    transposed_b: bool = False
+    ragged: bool = False
+    fp16_sums: bool = False
+    turing: bool = False
+
+    def type(self, epilogue_type: str = "BiasEpilogue") -> str:
+        name, tile = self.format.capitalize(), self.tile
+        sums = "HalfAccumulator" if self.fp16_sums else f"Accumulator<{name}::Sum>"
+        sizes = (
+            tile.rows,
+            tile.columns,
+            tile.depth_bytes,
+            tile.stages,
+            +self.transposed_a,
+            +self.transposed_b,
+            +self.ragged,
+        )
+        policies = (
+            f"MmaMath<{name}, {sums}, {+self.turing}>, WarpLayout<{str(tile.warps)[1:-1]}>, {epilogue_type}"
+        )
+        return f"Tiled<{policies}, {str(sizes)[1:-1]}>"
+
+    def program(self) -> Program:
+        return Program(
+            "tiled.cu", self.type(), 32 * math.prod(self.tile.warps), ARGUMENTS, self.tile.resident
+        )
+
+
+def sum_program(operand_format: str) -> Program:
+    return Program(
+        "sum_splits.cu", f"SumSplits<{operand_format.capitalize()}::Sum>", SUM_THREADS, SUM_ARGUMENTS
+    )
+
+
+def is_transposed(operand: Operand) -> bool:
+    """Whether it is kept with K across the lines. Other layouts are gathered into lines along K."""
+    return operand.layout == "column" and operand.format != "int8"
+
+
+def load_width(operand: Operand, k: int) -> int:
+    """`Lines::width`."""
+    has_lines = operand.layout != "column" or is_transposed(operand)
+    alignment = costs.line_alignment(operand, k) if has_lines else 0
+    return next(width for width in (16, 4, 0) if width <= alignment)
+
+
+def uses_cluster(turing: bool, splits: int, target: Target) -> bool:
+    return splits <= (MAX_CLUSTER if target.arch == "sm_90" and not turing else 1)
+
+
+def build(config: Config, splits: int, problem: Problem, target: Target) -> Launch:
+    """For at most two batch dimensions."""
+    tile, (m, n, k), count = config.tile, (problem.m, problem.n, problem.k), math.prod(problem.batch)
+    order = math.ceil(m / tile.rows), math.ceil(n / tile.columns)
+    depth = tile.depth_bytes // costs.itemsize(problem.a)
+    sizes = (
+        *order,
+        min(order[0], max(1, BAND_ROWS // tile.rows)),
+        m,
+        n,
+        k,
+        math.ceil(k / splits / depth) * depth,
+    )
+    in_cluster, overlap = uses_cluster(config.turing, splits, target), arch_matches("sm_90+", target.arch)
+    grid, cluster = (count * math.prod(order), splits), (1, splits if in_cluster else 1)
+    multiply = launcher(config.program(), target, grid, tile.shared_bytes, cluster=cluster, overlap=overlap)
+    widths = load_width(problem.a, k), load_width(problem.b, k)
+
+    def batch(*tensors: torch.Tensor | None) -> list[int]:
+        return [
+            *(stride for each in tensors for stride in epilogue.batch_strides(each, 2)),
+            (1, *problem.batch)[-1],
+        ]
+
+    def start(spec: GemmSpec, out: torch.Tensor, bias: torch.Tensor | None, share_stride: int) -> None:
+        operands = (
+            *_lines(spec.a, config.transposed_a, widths[0]),
+            *_lines(spec.b, config.transposed_b, widths[1]),
+        )
+        results = *epilogue.matrix(out), *epilogue.matrix(bias)
+        multiply(ARGUMENTS.pack(*operands, *results, *batch(spec.a, spec.b, out, bias), share_stride, *sizes))
+
+    if in_cluster:
+        return lambda spec, out: start(spec, out, spec.bias, 0)
+
+    results = count * m * n
+    add_up = launcher(
+        sum_program(config.format), target, (math.ceil(results / SUM_THREADS), 1), overlap=overlap
+    )
+    sum_dtype = torch.int32 if config.format == "int8" else torch.float32
+
+    def launch(spec: GemmSpec, out: torch.Tensor) -> None:
+        partials = out.new_empty((splits, *out.shape), dtype=sum_dtype)
+        start(spec, partials[0], None, 4 * results)
+        finish = *epilogue.matrix(out), *epilogue.matrix(spec.bias), *batch(None, None, out, spec.bias)
+        add_up(SUM_ARGUMENTS.pack(partials.data_ptr(), results, *finish, m, n, splits))
+
+    return launch
+
+
+def _lines(tensor: torch.Tensor, transposed: bool, width: int) -> tuple[int, ...]:
+    across, along = (-1, -2) if transposed else (-2, -1)
+    # A dimension of size 1 can have any stride, but even an empty copy needs an aligned address.
+    stride = tensor.stride(across) if tensor.shape[across] > 1 else 0
+    return (
+        tensor.data_ptr(),
+        stride * tensor.itemsize,
+        (1 if width else tensor.stride(along)) * tensor.itemsize,
+        width,
+    )

@@ -1,0 +1,70 @@
+// One operand of the Hopper kernel: how one thread brings it into the ring, and how wgmma finds it there.
+#pragma once
+#include "hopper_schedule.cuh"
+#include "tensor_copy.cuh"
+#include "wgmma.cuh"
+
+// One line of K is 128 bytes for each of kExtent rows. With kTransposed it is stored the other way round, in
+// blocks of 64 values of k by 64 rows. The blocks of a pair each load half of what they share, for both.
+template <int kExtent, int kElementBytes, bool kTransposed, bool kAlongRows>
+struct HopperOperand {
+  static_assert(!kTransposed || kExtent % 64 == 0, "transposed operands come in whole blocks");
+  static constexpr int kBlockBytes = 64 * kLineBytes, kBytes = kExtent * kLineBytes;
+  static constexpr int kDescriptorStep = (kTransposed ? 16 * kLineBytes : 32) / 16;  // for 32 bytes of K
+
+  TensorMap map;
+  u64 policy;
+  int line_bytes;      // less than kBytes if it has fewer rows: stale ones then make sums that nobody stores
+  int prefetch_lines;  // fetched into L2 while the previous kernel ends
+  int prepared;        // so it need not wait for that kernel at all
+  int batched;         // or else the whole batch shares it
+
+  static INLINE u64 descriptor(u32 address) {
+    return matrix_descriptor(address, kTransposed ? kBlockBytes : 16);
+  }
+
+  // `offset` is this operand's within a line of the ring.
+  template <class Schedule>
+  INLINE void load_everything(Schedule schedule, u32 offset) const {
+    const HopperPlan& plan = schedule.plan;
+    const int lines = schedule.lines(), first_line = schedule.first_line();
+    const int half = kAlongRows ? 0 : schedule.place_in_pair() * (kTransposed ? 32 : kExtent / 2);
+    const auto for_each_box = [&](TileOrder::Place at, int line, auto visit) {
+      const int first = kAlongRows ? at.row : at.column;
+      const int k = (first_line + line) * (kLineBytes / kElementBytes);
+#pragma unroll
+      for (int block = 0; block < (kTransposed ? kExtent / 64 : 1); ++block) {
+        const int x = kTransposed ? first + 64 * block : k, y = half + (kTransposed ? k : first);
+        visit(offset + block * kBlockBytes + half * kLineBytes, TensorMap::Corner{x, y, at.batch * batched});
+      }
+    };
+
+    TileOrder::Place at = schedule.corner(schedule.first_tile());
+#pragma unroll 1
+    for (int line = 0; line < min(lines, prefetch_lines); ++line) {
+      for_each_box(at, line, [&](u32, TensorMap::Corner corner) { map.prefetch_to_l2(corner, policy); });
+    }
+    if (schedule.in_cluster()) cluster_wait();
+    if (!prepared) wait_for_previous_kernel();
+
+    for (u32 tile = schedule.first_tile(); tile < plan.tiles;
+         at = schedule.corner(tile += schedule.tile_step())) {
+#pragma unroll 1
+      for (int line = 0; line < lines; schedule.advance()) {
+        const int end = min(line + plan.stage_lines, lines);
+        Barrier& full = schedule.barriers.full[schedule.slot];
+        schedule.wait_until_empty();
+        full.arrive_expecting((end - line) * line_bytes);
+#pragma unroll 1
+        for (u32 to = schedule.stage(); line < end; ++line, to += Schedule::kBytesPerLine) {
+          for_each_box(at, line, [&](u32 place, TensorMap::Corner corner) {
+            map.load(to + place, corner, full, !kAlongRows && plan.paired, policy);
+          });
+        }
+      }
+    }
+    // The other block of a pair still arrives on our barriers, so this one must not leave yet.
+#pragma unroll 1
+    for (int i = 0; plan.paired && i < plan.stages; ++i, schedule.advance()) schedule.wait_until_empty();
+  }
+};

@@ -14,7 +14,7 @@ test:
 	OMP_NUM_THREADS=1 $(RUN) pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint:
-	@$(SETUP) lint models
+	@$(SETUP) lint models plot
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy

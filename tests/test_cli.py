@@ -108,7 +108,7 @@ def test_the_test_command(cli, add_kernels):
     add_kernels(wrong_kernel())
     status, text = cli("test", "--device", "cpu", "--case", "values")
     assert status == 1
-    assert "torch.matmul on cpu (cpu): 5 passed, 0 failed" in text
+    assert "torch.matmul on cpu (cpu): 6 passed, 0 failed" in text
     assert "cuda.decode: not tested" in text
     assert "FAILED values: cancelling halves" in text
     assert cli("test", "--device", "cpu", "--kernel", "torch.*", "--case", "values")[0] == 0
@@ -160,3 +160,28 @@ def test_demo_reads_one_layer_of_a_file(cli, tmp_path):
     status, text = cli("demo", "--model", tmp_path, "--layer", 1, "--tokens", 3)
     assert (status, "3×9×16" in text, text.count("×16")) == (0, True, 1)
     assert "no matrix in layer 2" in cli("demo", "--model", tmp_path, "--layer", 2)[1]
+
+
+def test_bench_makes_a_page_and_a_plot_from_saved_reports(cli, tmp_path):
+    saved, page, picture = (tmp_path / name for name in ("saved.json", "figures.md", "figures.svg"))
+    assert (
+        cli("bench", "--shape", "2x64x64", "--device", "cpu", "--kernel", "torch.*", "--json", saved)[0] == 0
+    )
+    report = json.loads(saved.read_text("utf-8"))
+    report |= {"device": "<b>$x|", "suites": {"sweep": report["suites"]["own shapes"]}}
+    saved.write_text(json.dumps(report), "utf-16")
+    assert cli("bench", "--load", saved, "--markdown", page, "--plot", picture)[0] == 0
+    text = page.read_text("utf-8")
+    assert r"on &lt;b&gt;\$x\|" in text and "| 2×64×64 | bf16 | torch.matmul |" in text and "losses" in text
+    assert "(<figures.svg>)" in text and "&lt;b&gt;$x|" in picture.read_text("utf-8")
+
+    page.write_text("my own notes")
+    for arguments, message in (
+        (("--load", saved, "--markdown", page), "was not written by"),
+        (("--load", page), "not valid JSON"),
+        (("--load", saved, "--plot", page), "must end in"),
+        (("--load", saved, "--suite", "decode"), "measures nothing"),
+    ):
+        status, printed = cli("bench", *arguments)
+        assert status == 2 and message in printed
+    assert page.read_text() == "my own notes"

@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import PositiveFloat, field_validator
 
 import gemmcore
 from gemmcore import GemmSpec, Problem
@@ -22,8 +23,8 @@ MEMORY_BOUND_M = 256
 
 
 class Timing(Frozen):
-    ours_us: float
-    peer_us: float
+    ours_us: PositiveFloat
+    peer_us: PositiveFloat
 
     @property
     def speedup(self) -> float:
@@ -40,6 +41,13 @@ class Row(Frozen):
     """In the "between" modes a small torch operation precedes each call, on both sides, and is timed too."""
     floor_us: float | None
     """One launch that only reads the weights."""
+
+    @field_validator("timings")
+    @classmethod
+    def _has_plain(cls, timings: dict[Mode, Timing]) -> dict[Mode, Timing]:
+        if "plain" not in timings:
+            raise ValueError("the plain timing is missing")
+        return timings
 
 
 def peer_for(spec: GemmSpec) -> tuple[str, Callable[[torch.Tensor], torch.Tensor]]:

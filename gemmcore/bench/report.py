@@ -1,7 +1,9 @@
 """A benchmark's results, as `gemmcore bench --json` stores them."""
 
 import statistics
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from gemmcore import Target
 from gemmcore._problem import Frozen
@@ -15,8 +17,13 @@ class Report(Frozen):
     device: str
     target: Target
     software: dict[str, str]
-    suites: dict[str, list[Row]]
+    pinned: str | None = None
+    """The name or pattern that kernels had to match."""
+    suites: dict[str, Annotated[list[Row], Field(min_length=1)]]
     overhead: Overhead | None = None
+
+    def label(self, suite: str) -> str:
+        return f"{suite} ({self.pinned})" if self.pinned else suite
 
 
 def summary(rows: list[Row], mode: Mode) -> tuple[float, float] | None:

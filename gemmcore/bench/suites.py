@@ -19,6 +19,38 @@ _LARGE = (
     (2048, 4096, 14336),
 )
 
+# On both sides of every size at which tiles change.
+_SWEEP_TOKENS = (
+    1,
+    2,
+    4,
+    8,
+    9,
+    16,
+    17,
+    32,
+    33,
+    48,
+    64,
+    65,
+    96,
+    128,
+    129,
+    192,
+    256,
+    257,
+    320,
+    384,
+    385,
+    512,
+    513,
+    640,
+    768,
+    769,
+    896,
+    1024,
+)
+
 
 def _layers(weights: tuple[tuple[int, int], ...], tokens: tuple[int, ...]) -> list[Problem]:
     return [plain_problem(m, n, k) for n, k in weights for m in tokens]
@@ -30,6 +62,8 @@ SUITES: dict[str, list[Problem]] = {
     "narrow": _layers(((128, 2880), (256, 7168), (640, 2880)), (1, 16, 64, 128)),
     "batch": _layers(LLAMA_3_8B, (32, 64, 128, 256)),
     "large": [plain_problem(*sizes) for sizes in _LARGE],
+    "large-int8": [plain_problem(*sizes, ("int8", "int8", "int32")) for sizes in _LARGE],
+    "sweep": _layers(LLAMA_3_8B[:1], _SWEEP_TOKENS),
     "attention": [
         Problem(m=m, n=n, k=k, batch=(batch,), b=Operand(layout="column"))
         for batch in (32, 256)

@@ -1,6 +1,5 @@
 """`gemmcore bench`."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -12,25 +11,26 @@ import gemmcore
 from gemmcore import Problem, SpecError, UnsupportedError
 from gemmcore._devices import made_current, resolve_device
 from gemmcore._formats import DTYPES
-from gemmcore._registry import kernel_named, target_of
-from gemmcore.bench.compare import Mode, Row, compare
-from gemmcore.bench.overhead import Overhead, measure_overhead
-from gemmcore.bench.report import Report, summary
+from gemmcore._registry import target_of
+from gemmcore.bench.compare import Row, compare
+from gemmcore.bench.overhead import measure_overhead
+from gemmcore.bench.report import Report
 from gemmcore.bench.suites import SUITES
-from gemmcore.cli.common import FORMAT_HELP, DeviceOption, device_name, print_table, software, with_progress
+from gemmcore.cli import bench_output as output
+from gemmcore.cli.common import (
+    FORMAT_HELP,
+    DeviceOption,
+    device_name,
+    matching_kernels,
+    software,
+    with_progress,
+)
 from gemmcore.cli.problems import problem_from_flags, read_problem
 from gemmcore.testing import make_spec
 
 SUITE_NAMES = (*SUITES, "overhead")
 MAX_ELEMENTS = 2**31
 """In any one operand: checking a result takes several float64 copies of it."""
-
-MODES: dict[Mode, str] = {
-    "plain": "speed-up",
-    "prepared": "prepared",
-    "plain_between": "op between",
-    "prepared_between": "both",
-}
 
 
 def bench(
@@ -44,14 +44,32 @@ def bench(
     problem: Annotated[
         list[typer.FileBinaryRead] | None, typer.Option(help="A file with a problem's JSON. Repeatable.")
     ] = None,
-    kernel: Annotated[str | None, typer.Option(help="Pin this kernel.")] = None,
+    kernel: Annotated[str | None, typer.Option(help="Only kernels of this name, such as 'cuda.*'.")] = None,
     device: DeviceOption = None,
     json: Annotated[
         Path | None,
         typer.Option(dir_okay=False, allow_dash=True, help="Write the results here; - prints only them."),
     ] = None,
+    markdown: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Write the tables to this page.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Draw them, as .svg, .png or .pdf.")
+    ] = None,
+    load: Annotated[
+        list[Path] | None,
+        typer.Option(help="Measure nothing, and take a file from --json instead. Repeatable."),
+    ] = None,
 ) -> None:
     """Time gemmcore beside torch. Every result is checked before it is timed."""
+    output.check_outputs(json, markdown, plot)
+    if load:
+        if suite or shape or problem or kernel or device or json or format != "bf16":
+            raise SpecError("--load measures nothing, so it goes only with --markdown and --plot")
+        reports = [output.read_report(path) for path in load]
+        output.show(reports)
+        output.write(reports, markdown, plot)
+        return
     where = resolve_device(device)
     own = [_parse_shape(text, format) for text in shape or []] + [
         read_problem(file) for file in problem or []
@@ -64,15 +82,15 @@ def bench(
     suites = {name: SUITES[name] for name in names if name in SUITES} | ({"own shapes": own} if own else {})
     for problems in suites.values():
         for each in problems:
-            _check_problem(each, where, kernel)
-    if json and not os.access(json if json.exists() else json.parent, os.W_OK) and str(json) != "-":
-        raise SpecError(f"cannot write {json}: its folder is missing or it is read-only")
+            _check_problem(each)
+            _pin(each, where, kernel)
 
     with made_current(where):
         report = Report(
             device=device_name(where),
             target=target_of(where),
             software=software(),
+            pinned=kernel,
             suites={
                 name: [_measure(each, where, kernel) for each in with_progress(problems, name)]
                 for name, problems in suites.items()
@@ -81,13 +99,11 @@ def bench(
         )
     if str(json) == "-":
         print(report.model_dump_json(indent=2))
-        return
-    for name, rows in report.suites.items():
-        _print_rows(f"{name} on {report.device}", rows)
-    if report.overhead:
-        _print_overhead(report.overhead)
-    if json:
-        json.write_text(report.model_dump_json(indent=2) + "\n", "utf-8")
+    else:
+        output.show([report])
+        if json:
+            json.write_text(report.model_dump_json(indent=2) + "\n", "utf-8")
+    output.write([report], markdown, plot)
 
 
 def _parse_shape(text: str, operand_format: str) -> Problem:
@@ -97,53 +113,34 @@ def _parse_shape(text: str, operand_format: str) -> Problem:
     return problem_from_flags(int(sizes[1]), int(sizes[2]), int(sizes[3]), operand_format)
 
 
-def _check_problem(problem: Problem, device: torch.device, kernel: str | None) -> None:
+def _check_problem(problem: Problem) -> None:
     m, n, k, count = problem.m, problem.n, problem.k, torch.Size(problem.batch).numel()
     if not m * n * k * count:
         raise SpecError(f"{problem} is empty: there is nothing to time")
     if count * max(m * k, n * k, m * n) > MAX_ELEMENTS:
         raise SpecError(f"{problem} is too large to benchmark: an operand has over {MAX_ELEMENTS} elements")
-    if kernel and (reasons := kernel_named(kernel).support.refusals(problem, target_of(device))):
-        raise UnsupportedError(f"{kernel} refuses {problem}: {'; '.join(reasons)}", gemmcore.explain(problem))
+
+
+def _pin(problem: Problem, device: torch.device, pattern: str | None) -> str | None:
+    """The kernel that would run if it matches, or else the first that matches and takes the problem."""
+    if pattern is None:
+        return None
+    found = gemmcore.explain(problem, target_of(device))
+    reasons = {
+        each.name: each.support.refusals(problem, found.target) for each in matching_kernels([pattern])
+    }
+    admitted = [name for name in reasons if not reasons[name]]
+    if not admitted:
+        refusals = (f"{name} refuses {problem}: {'; '.join(reasons[name])}" for name in reasons)
+        raise UnsupportedError("\n".join(refusals), found)
+    return found.kernel if found.kernel in admitted else admitted[0]
 
 
 def _measure(problem: Problem, device: torch.device, kernel: str | None) -> Row:
-    spec = make_spec(problem.replace(prepared=False), device, guard_bytes=0).replace(kernel=kernel)
+    spec = make_spec(problem.replace(prepared=False), device, guard_bytes=0)
+    spec = spec.replace(kernel=_pin(problem, device, kernel))
+    if problem.b.layout == "column" and problem.b.alignment == 16 and problem.n * spec.b.itemsize % 16 == 0:
+        spec = spec.replace(b=spec.b.mT.contiguous().mT)  # as attention has it, with no gaps
     if problem.out.layout == "packed":  # a new result, as the peer has
         spec = spec.replace(out=None, out_dtype=DTYPES[problem.out.format])
     return compare(spec)
-
-
-def _print_rows(title: str, rows: list[Row]) -> None:
-    modes = [mode for mode in MODES if any(mode in row.timings for row in rows)]
-    table = [
-        [
-            "×".join(map(str, (*row.problem.batch, row.problem.m, row.problem.n, row.problem.k))),
-            row.problem.a.format,
-            row.kernel,
-            f"{row.floor_us:.1f}" if row.floor_us else "",
-            f"{row.timings['plain'].peer_us:.1f}",
-            f"{row.timings['plain'].ours_us:.1f}",
-            *(f"{row.timings[mode].speedup:.2f}×" if mode in row.timings else "" for mode in modes),
-        ]
-        for row in rows
-    ]
-    summaries = [summary(rows, mode) for mode in modes]
-    for index, label in enumerate(("geometric mean", "least")):
-        table.append([label, *[""] * 5, *(f"{found[index]:.3f}×" if found else "" for found in summaries)])
-    peers = ", ".join(dict.fromkeys(row.peer for row in rows))
-    headers = ["M×N×K", "format", "kernel", "floor µs", "torch µs", "ours µs", *map(MODES.__getitem__, modes)]
-    print_table(headers, table, title=f"{title}, against {peers}", text_columns=3)
-    if fallbacks := sum(row.kernel.startswith("torch.") for row in rows):
-        print(f"{fallbacks} of {len(rows)} rows ran on torch.*: they time torch's kernels, not gemmcore's.\n")
-
-
-def _print_overhead(found: Overhead) -> None:
-    rows = [
-        ("F.linear", f"{found.linear_us:.1f} µs", ""),
-        ("run(GemmSpec(x, w))", f"{found.run_us:.1f} µs", f"{found.run_us / found.linear_us:.2f}"),
-        ("a plan", f"{found.plan_us:.1f} µs", f"{found.plan_us / found.linear_us:.2f}"),
-        ("first call, empty cache", f"{found.first_call_s:.3f} s", ""),
-        ("first call, disk cache", f"{found.first_cached_call_s:.3f} s", ""),
-    ]
-    print_table(("call", "time", "of F.linear's"), rows, title=f"host time, {found.kernel}", text_columns=1)

@@ -1,0 +1,68 @@
+"""A report's figures as tables of text."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gemmcore.bench.compare import Mode, Row
+from gemmcore.bench.overhead import Overhead
+from gemmcore.bench.report import Report, summary
+
+MODES: dict[Mode, str] = {
+    "plain": "speed-up",
+    "prepared": "prepared",
+    "plain_between": "op between",
+    "prepared_between": "both",
+}
+
+
+class Table(NamedTuple):
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    text_columns: int
+    """The rest hold numbers."""
+    note: str = ""
+
+
+def tables(report: Report) -> Iterator[Table]:
+    for name, rows in report.suites.items():
+        yield _suite(f"{report.label(name)} on {report.device}", rows)
+    if report.overhead:
+        yield _overhead(report.overhead)
+
+
+def _suite(title: str, rows: list[Row]) -> Table:
+    modes = [mode for mode in MODES if any(mode in row.timings for row in rows)]
+    cells = [
+        [
+            "×".join(map(str, (*row.problem.batch, row.problem.m, row.problem.n, row.problem.k))),
+            row.problem.a.format,
+            row.kernel,
+            f"{row.floor_us:.1f}" if row.floor_us else "",
+            f"{row.timings['plain'].peer_us:.1f}",
+            f"{row.timings['plain'].ours_us:.1f}",
+            *(f"{row.timings[mode].speedup:.2f}×" if mode in row.timings else "" for mode in modes),
+        ]
+        for row in rows
+    ]
+    summaries = [summary(rows, mode) for mode in modes]
+    for index, label in enumerate(("geometric mean", "least")):
+        cells.append([label, *[""] * 5, *(f"{found[index]:.3f}×" if found else "" for found in summaries)])
+    peers = ", ".join(dict.fromkeys(row.peer for row in rows))
+    headers = ["M×N×K", "format", "kernel", "floor µs", "torch µs", "ours µs", *map(MODES.__getitem__, modes)]
+    fallbacks = sum(row.kernel.startswith("torch.") for row in rows)
+    note = (
+        f"{fallbacks} of {len(rows)} rows ran on torch.*: they time torch's kernels, and are losses of ours."
+    )
+    return Table(f"{title}, against {peers}", headers, cells, 3, note if fallbacks else "")
+
+
+def _overhead(found: Overhead) -> Table:
+    rows = [
+        ["F.linear", f"{found.linear_us:.1f} µs", ""],
+        ["run(GemmSpec(x, w))", f"{found.run_us:.1f} µs", f"{found.run_us / found.linear_us:.2f}"],
+        ["a plan", f"{found.plan_us:.1f} µs", f"{found.plan_us / found.linear_us:.2f}"],
+        ["first call, empty cache", f"{found.first_call_s:.3f} s", ""],
+        ["first call, disk cache", f"{found.first_cached_call_s:.3f} s", ""],
+    ]
+    return Table(f"host time, {found.kernel}", ["call", "time", "of F.linear's"], rows, 1)

@@ -23,6 +23,7 @@ REFERENCE = "torch.matmul"
 PASSED = ""
 
 _outcomes: Cache[Hashable, str | None] = Cache()
+_toolchains: Cache[str, object] = Cache()
 _revisions: Cache[str, str | None] = Cache()
 
 
@@ -85,10 +86,12 @@ def _disk_key(kernel: Kernel, key: Hashable) -> str | None:
 
 def _toolchain(kernel: Kernel) -> object:
     """None if it is not known here."""
-    try:
-        return kernel.check_available and kernel.check_available()
-    except Exception:
-        return None
+    if kernel.name not in _toolchains:
+        try:
+            _toolchains.put(kernel.name, kernel.check_available and kernel.check_available())
+        except Exception:
+            _toolchains.put(kernel.name, None)
+    return _toolchains.get(kernel.name)
 
 
 def _revision(kernel: Kernel) -> str | None:

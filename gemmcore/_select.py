@@ -64,6 +64,11 @@ def disabled_kernels() -> set[str]:
     return found
 
 
+def why_not_here(kernel: Kernel) -> str | None:
+    """What keeps a kernel from every problem on this machine."""
+    return DISABLED if kernel.name in disabled_kernels() else why_unavailable(kernel)
+
+
 def why_unavailable(kernel: Kernel) -> str | None:
     with LOCK:
         if kernel.name not in _unavailable:

@@ -13,7 +13,7 @@ from gemmcore._errors import summarise
 from gemmcore._kernel import describe_verified
 from gemmcore._problem import plain_problem
 from gemmcore._registry import plugin_status, target_of
-from gemmcore._select import DISABLED, disabled_kernels, why_unavailable
+from gemmcore._select import why_not_here
 from gemmcore.cli.common import device_name, print_table, software
 from gemmcore.jit import cache
 from gemmcore.testing import check_result, make_spec
@@ -70,5 +70,5 @@ def _try(device: torch.device) -> tuple[bool, str]:
 def _standing(kernel: Kernel, devices: list[torch.device]) -> str:
     suitable = [str(device) for device in devices if kernel.support.runs_on(target_of(device))]
     obstacles = [] if suitable else [f"needs {kernel.support.describe()['architectures']}"]
-    obstacles += filter(None, [DISABLED if kernel.name in disabled_kernels() else why_unavailable(kernel)])
+    obstacles += filter(None, [why_not_here(kernel)])
     return "; ".join(obstacles) or f"runs on {', '.join(suitable)}"

@@ -11,7 +11,7 @@ from gemmcore import BackendUnavailableError, Kernel, SpecError
 from gemmcore._devices import made_current, resolve_device
 from gemmcore._errors import summarise
 from gemmcore._registry import kernel_named
-from gemmcore._select import DISABLED, disabled_kernels, why_unavailable
+from gemmcore._select import why_not_here
 from gemmcore.testing import _numerics, _problems, _streams, _views
 from gemmcore.testing._oracle import ConformanceError
 from gemmcore.testing._subject import Skipped, Subject
@@ -58,7 +58,7 @@ def conformance_cases(
     if not kernel.support.runs_on(subject.target):
         needed = kernel.support.describe()["architectures"]
         raise SpecError(f"{subject.device} is {subject.target.arch}, but {kernel.name} needs {needed}")
-    if reason := DISABLED if kernel.name in disabled_kernels() else why_unavailable(kernel):
+    if reason := why_not_here(kernel):
         raise BackendUnavailableError(f"{kernel.name} cannot run: {reason}")
     return [Case(name, check, subject.device) for name, check in dict(_checks(subject)).items()]
 

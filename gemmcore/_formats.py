@@ -26,6 +26,11 @@ def result_formats(operand: Format) -> tuple[Format, ...]:
     return (default, *(name for name in FLOATS if name != default))
 
 
+def own_or_fp32(*operands: Format) -> tuple[Formats, ...]:
+    """The rows in which these operands give a result in their own format, or in fp32."""
+    return tuple((name, name, result) for name in operands for result in (name, "fp32"))
+
+
 def bias_formats(result: Format) -> tuple[Format, ...]:
     return ("int32",) if result == "int32" else FLOATS
 

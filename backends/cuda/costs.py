@@ -10,6 +10,8 @@ from typing import NamedTuple
 from gemmcore import Operand, Problem, Target
 from gemmcore._formats import DTYPES
 
+BAND_ROWS = 2048  # of a band of tiles: about the side of the square that the chip works on at one time
+
 
 class Rates(NamedTuple):
     """In a µs: bytes of memory, and for each multiprocessor 16-bit multiply-adds with fp32 sums."""

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
-from gemmcore._formats import DTYPES
+from gemmcore._formats import DTYPES, FLOATS, own_or_fp32
 from gemmcore.backends.cuda import epilogue
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, Program, check_available
 from gemmcore.backends.cuda.driver import MAX_CLUSTER, launcher
@@ -161,12 +161,7 @@ def _kernel(name: str, ring: Ring, arch: str, priority: int, summary: str, *veri
     rows = Access(layouts=("packed", "row"))
     support = Support(
         archs=(arch,),
-        formats=(
-            ("fp16", "fp16", "fp16"),
-            ("fp16", "fp16", "fp32"),
-            ("bf16", "bf16", "bf16"),
-            ("bf16", "bf16", "fp32"),
-        ),
+        formats=own_or_fp32("fp16", "bf16"),
         m=Dim(max=16),
         n=Dim(max=2**30),  # indices within a dimension are 32-bit; offsets are 64-bit
         k=Dim(max=2**29, multiple_of=8),
@@ -174,7 +169,7 @@ def _kernel(name: str, ring: Ring, arch: str, priority: int, summary: str, *veri
         b=rows,
         out=Access.any(),
         bias=Access.any(),
-        bias_formats=("fp16", "bf16", "fp32"),
+        bias_formats=FLOATS,
         fp16_sums=True,
     )
     return Kernel(

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from gemmcore import Access, Dim, Kernel, Launch, Problem, Support, Target
-from gemmcore._formats import FLOATS, Formats
+from gemmcore._formats import FLOATS, Formats, own_or_fp32
 from gemmcore.backends.cuda import costs, hopper_launch
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, check_available
 from gemmcore.backends.cuda.driver import MAX_CLUSTER
@@ -23,7 +23,6 @@ SPLITS = (1, 2, 3, 4, 6)
 MIN_STAGES = 3
 COPY_BUFFERS = 2  # more would cost the widest tile a stage
 
-BAND_ROWS = 2048  # of a band of tiles: about the side of the square that the chip works on at one time
 # Up to this M, all tiles that need a part of b are worked on at one time, so L2 need not keep it.
 MAX_STREAMING_M = 512
 # Of b, fetched into L2 while the previous kernel ends: what memory delivers in the gap between two kernels.
@@ -110,7 +109,7 @@ def schedule(config: Config, splits: int, problem: Problem, target: Target) -> S
         splits=splits,
         stage_lines=stage_lines,
         stages=min(MAX_STAGES, room // stage_lines),
-        band=BAND_ROWS // (config.rows << paired),
+        band=costs.BAND_ROWS // (config.rows << paired),
         prefetch_lines=prefetches * PREFETCH_BYTES // b_line_bytes,
         b_policy=hopper_launch.EVICT_FIRST if streams_b else hopper_launch.EVICT_NORMAL,
     )
@@ -156,7 +155,7 @@ def _kernel(name: str, formats: tuple[Formats, ...], summary: str) -> Kernel:
 
 FLOAT = _kernel(
     "cuda.hopper",
-    tuple((each, each, out) for each in FLOATS[:2] for out in (each, "fp32")),
+    own_or_fp32("fp16", "bf16"),
     "Any M on Hopper: persistent, with wgmma fed by the copy engine.",
 )
 INT8 = _kernel(

@@ -6,7 +6,7 @@ import math
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
-from gemmcore._formats import FLOATS, Formats
+from gemmcore._formats import FLOATS, own_or_fp32
 from gemmcore.backends.cuda import costs, tiled_launch
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, check_available
 from gemmcore.backends.cuda.tiled_launch import Config, Tile, is_transposed
@@ -78,9 +78,8 @@ def _best(
     for tile in (tile for tile in tiles if tile.shared_bytes <= target.shared_memory):
         count = work.batch * math.ceil(work.m / tile.rows) * math.ceil(work.n / tile.columns)
         stage = slowness * tile.rows * tile.columns * tile.depth_bytes / 2 / (rates.mma * EFFICIENCY[tile])
-        stage *= 1 + (
-            slowness > 1 and count < target.multiprocessors
-        )  # with nothing to hide the loads behind
+        if slowness > 1 and count < target.multiprocessors:
+            stage *= 2  # with nothing to hide the loads behind
         # Unless forced, splitting stops at two blocks to a multiprocessor, which bounds the scratch memory.
         for splits in (
             [forced] if forced else (s for s in SPLITS if s == 1 or s * count <= 2 * target.multiprocessors)
@@ -128,9 +127,7 @@ def _member_by_member(launch: Launch) -> Launch:
 
 
 def _kernel(name: str, turing: bool, priority: int, summary: str, *verified: Verified) -> Kernel:
-    floats: tuple[Formats, ...] = tuple(
-        (each, each, out) for each in FLOATS[: 2 - turing] for out in (each, "fp32")
-    )
+    floats = own_or_fp32("fp16") if turing else own_or_fp32("fp16", "bf16")
     anything, size = Access.any(), Dim(max=2**29)  # indices within a dimension are 32-bit; offsets are 64-bit
     support = Support(
         archs=("sm_75+" if turing else "sm_80+",),

@@ -17,8 +17,6 @@ ARGUMENTS = struct.Struct(f"Pqqi 0P Pqqi 0P {epilogue.LAYOUT} {BATCH} q 3I 4i 0P
 SUM_ARGUMENTS = struct.Struct(f"Pq {epilogue.LAYOUT} {BATCH} 3i 0P")
 SUM_THREADS = 256
 
-BAND_ROWS = 2048  # of a band of tiles: about the side of the square that the chip works on at one time
-
 
 class Tile(NamedTuple):
     rows: int
@@ -46,7 +44,7 @@ class Config(NamedTuple):
     fp16_sums: bool = False
     turing: bool = False
 
-    def type(self, epilogue_type: str = "BiasEpilogue") -> str:
+    def type(self) -> str:
         name, tile = self.format.capitalize(), self.tile
         sums = "HalfAccumulator" if self.fp16_sums else f"Accumulator<{name}::Sum>"
         sizes = (
@@ -59,7 +57,7 @@ class Config(NamedTuple):
             +self.ragged,
         )
         policies = (
-            f"MmaMath<{name}, {sums}, {+self.turing}>, WarpLayout<{str(tile.warps)[1:-1]}>, {epilogue_type}"
+            f"MmaMath<{name}, {sums}, {+self.turing}>, WarpLayout<{str(tile.warps)[1:-1]}>, BiasEpilogue"
         )
         return f"Tiled<{policies}, {str(sizes)[1:-1]}>"
 
@@ -98,7 +96,7 @@ def build(config: Config, splits: int, problem: Problem, target: Target) -> Laun
     depth = tile.depth_bytes // costs.itemsize(problem.a)
     sizes = (
         *order,
-        min(order[0], max(1, BAND_ROWS // tile.rows)),
+        min(order[0], max(1, costs.BAND_ROWS // tile.rows)),
         m,
         n,
         k,

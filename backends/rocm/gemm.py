@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
+from gemmcore._formats import FLOATS, own_or_fp32
 from gemmcore.backends.rocm.launch import check_available
 from gemmcore.backends.rocm.program import SOURCES, WAVE_SIZE, Argument, Program
 from gemmcore.jit.sources import read_source
@@ -46,7 +47,7 @@ def kernel(
     rows = Access(layouts=("packed", "row"))
     support = Support(
         archs=ARCHS,
-        formats=tuple((each, each, out) for each in ("fp16", "bf16") for out in (each, "fp32")),
+        formats=own_or_fp32("fp16", "bf16"),
         m=Dim(max=max_m),
         n=Dim(max=2**27),  # a grid has fewer than 2^32 threads
         k=Dim(max=2**29, multiple_of=8),  # indices within a dimension are 32-bit; offsets are 64-bit
@@ -54,7 +55,7 @@ def kernel(
         b=rows,
         out=Access.any(),
         bias=Access.any(),
-        bias_formats=("fp16", "bf16", "fp32"),
+        bias_formats=FLOATS,
         fp16_sums=True,
     )
     verified = tuple(

@@ -44,10 +44,13 @@ INLINE void store_by_warp(const Accumulator<Sum> (&sums)[kFragments], u32 buffer
 // `columns` is even.
 template <class Format, int kBuffers, int kFragments>
 INLINE void store_by_copy_engine(const Accumulator<float> (&sums)[kFragments], u32 buffers, int& turn,
-                                 const TensorMap& out, const u16* bias, TensorMap::Corner at, int columns) {
+                                 const TensorMap& out, const u16* bias, TensorMap::Corner corner,
+                                 int columns) {
   const int lane = lane_index();
 #pragma unroll
-  for (int first = 0; first < kFragments; first += 8) {
+  for (int piece = 0; piece < kFragments; piece += 8) {
+    const int first = min(piece, kFragments - 8);  // a last piece overlaps the one before it
+    const TensorMap::Corner at = {corner.x + 8 * first, corner.y, corner.z};
     u32 pairs[8] = {};
     if (bias) {
 #pragma unroll
@@ -72,6 +75,5 @@ INLINE void store_by_copy_engine(const Accumulator<float> (&sums)[kFragments], u
     fence_for_copy_engine();
     __syncwarp();
     if (lane == 0) out.store(buffer, at);
-    at.x += 64;
   }
 }

@@ -11,14 +11,14 @@ from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, check_available
 from gemmcore.backends.cuda.driver import MAX_CLUSTER
 from gemmcore.backends.cuda.hopper_launch import LINE_BYTES, MAX_STAGES, Config, Schedule
 
-# (rows, columns, swapped). The odd widths share a model's N evenly among the multiprocessors.
+# (rows, columns). The odd widths share a model's N evenly among the multiprocessors.
+SWAPPED_TILES = ((64, 16), (64, 32))
 TILES = (
-    *((64, columns, True) for columns in (16, 32)),
-    *((128, columns, True) for columns in (80, 144, 160)),
-    *((192, columns, True) for columns in (80, 112, 144, 160)),
-    *((64, columns, False) for columns in (16, 32, 48, 64, 128)),
-    *((128, columns, False) for columns in (32, 48, 64, 96, 128, 160, 192, 256)),
+    *((64, columns) for columns in (16, 32, 48, 64, 128)),
+    *((128, columns) for columns in (32, 48, 64, 96, 128, 160, 192, 256)),
 )
+# Each costs a compilation, so only the usual kind of problem gets these: one that the copy engine stores.
+FINE_TILES = (*((128, columns) for columns in (80, 112, 144, 176, 208, 224, 240)), (192, 128), (192, 144))
 SPLITS = (1, 2, 3, 4, 6)
 MIN_STAGES = 3
 COPY_BUFFERS = 2  # more would cost the widest tile a stage
@@ -56,10 +56,9 @@ def _best(
         loaded = min(config.rows, rows) + min(config.columns, columns)
         read = config.rows // 64 * (64 + config.columns)
         # A line takes the tensor cores, or shared memory, or at the least a round of the loop.
-        line = max(0.32 * config.rows / 128 * width, 0.00037 * (loaded + read), 0.12)
+        tensor = 0.32 * config.rows / 128 * width * (1.08 if splits > 1 else 1.02 if config.rows > 128 else 1)
+        line = max(tensor, 0.00037 * (loaded + read), 0.12)
         tile = lines * line + width * (0.7 if config.copy_buffers else store_us)
-        if config.swapped and config.rows > 64:
-            tile += 3.5  # its blocks are not paired, and store only 32 bytes to a row at a time
         waves = math.ceil(blocks / processors)
         busy, idle_share = waves * tile, 1 - blocks / (waves * processors)
         time = 1.7 + costs.overlapped(
@@ -79,19 +78,13 @@ def _best(
 
 
 def _options(like: Config, m: int, forced: int | None) -> Iterator[tuple[Config, int]]:
-    for rows, columns, swapped in TILES:
-        if swapped and rows > 64:  # these fill the gaps between the others' multiples of 128 tokens
-            wanted = 256 < m <= 1024 and like.format != "int8" and not like.transposed_b
-        else:
-            wanted = m <= 32 if swapped else columns in (64, 128, 256) or not like.transposed_b
-        if not wanted:
-            continue
-        config = like._replace(rows=rows, columns=columns, swapped=swapped)
-        for splits in [forced] if forced else SPLITS:
-            if swapped and rows > 64 and splits > 1:
-                continue
-            copies = splits == 1 and columns % 64 == 0 and not swapped
-            yield config if copies else config._replace(copy_buffers=0), splits
+    for splits in [forced] if forced else SPLITS:
+        copies = like.copy_buffers * (splits == 1)
+        for rows, columns in SWAPPED_TILES * (m <= 32):
+            yield like._replace(rows=rows, columns=columns, swapped=True, copy_buffers=0), splits
+        for rows, columns in TILES + FINE_TILES * bool(copies):
+            if not like.transposed_b or (rows <= 128 and columns in (64, 128, 256)):
+                yield like._replace(rows=rows, columns=columns, copy_buffers=copies * (columns >= 64)), splits
 
 
 def schedule(config: Config, splits: int, problem: Problem, target: Target) -> Schedule:

@@ -138,7 +138,9 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
         (Problem(m=4, n=4096, k=4096, split_k=16), "sm_90", "cuda.tiled"),
         (Problem(m=64, n=4096, k=4096, a=Operand(layout="column")), "sm_90", "cuda.tiled"),
         (Problem(m=4096, n=4096, k=4096, a=Operand(layout="column")), "sm_90", "torch.matmul"),
-        (Problem(m=4096, n=4096, k=4096), "sm_100", "torch.matmul"),
+        (Problem(m=4096, n=4096, k=4096), "sm_90", "cuda.hopper"),
+        (Problem(m=385, n=6144, k=4096), "sm_90", "torch.cublaslt"),
+        (Problem(m=4096, n=4096, k=4096), "sm_100", "torch.cublaslt"),
     ],
 )
 def test_the_cost_model_takes_the_library_where_that_is_faster(problem, arch, kernel):

@@ -5,12 +5,20 @@ from typing import Any
 import torch
 
 from gemmcore import Kernel, Problem, Target, hookimpl
-from gemmcore.backends.cuda import choice, decode, hopper, tiled
+from gemmcore.backends.cuda import choice, cublaslt, decode, hopper, tiled
 
 
 @hookimpl
 def gemmcore_kernels() -> list[Kernel]:
-    return [decode.HOPPER, decode.AMPERE, hopper.FLOAT, hopper.INT8, tiled.AMPERE, tiled.TURING]
+    return [
+        decode.HOPPER,
+        decode.AMPERE,
+        hopper.FLOAT,
+        hopper.INT8,
+        tiled.AMPERE,
+        tiled.TURING,
+        cublaslt.CUBLASLT,
+    ]
 
 
 @hookimpl(trylast=True)

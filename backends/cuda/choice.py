@@ -1,11 +1,11 @@
-"""Chooses among the CUDA kernels and the torch backend, by their estimated times."""
+"""Chooses among the CUDA kernels and the library, by their estimated times."""
 
 import functools
 import math
 from collections.abc import Callable
 
 from gemmcore import Kernel, Problem, Target
-from gemmcore.backends.cuda import costs, decode, hopper, tiled
+from gemmcore.backends.cuda import costs, cublaslt, decode, hopper, tiled
 
 # The library takes over only where it is this much faster.
 MARGIN = 1.03
@@ -15,8 +15,16 @@ def decode_us(problem: Problem, target: Target) -> float:
     return 1 + costs.Work.of(problem).memory_us(target)
 
 
-def library_us(problem: Problem, target: Target) -> float:
-    """As the torch backend uses it: it asks for an fp32 result, and rounds that in a second pass."""
+def cublaslt_us(problem: Problem, target: Target) -> float:
+    """It has tiles of so many sizes that their edges do not show."""
+    memory, processors = costs.Work.of(problem).memory_us(target), target.multiprocessors
+    product = problem.m * problem.n * problem.k / (costs.rates(target).library * processors)
+    splits_k = problem.m * problem.n < 2048 * processors  # and so needs a second launch
+    return max(1 + costs.overlapped(product, 1.1 * memory), (6 if splits_k else 3.3) + 1.03 * memory)
+
+
+def torch_us(problem: Problem, target: Target) -> float:
+    """The library as torch.matmul uses it: it asks for an fp32 result, and rounds that in a second pass."""
     work, rates = costs.Work.of(problem), costs.rates(target)
     if problem.a.format == "int8" or target.arch == "sm_75" or problem.split_k:
         return math.inf  # it widens the operands to fp32, or makes a call for each split
@@ -38,7 +46,8 @@ ESTIMATES: dict[str, Callable[[Problem, Target], float]] = {
     hopper.INT8.name: hopper.estimate_us,
     tiled.AMPERE.name: functools.partial(tiled.estimate_us, False),
     tiled.TURING.name: functools.partial(tiled.estimate_us, True),
-    "torch.matmul": lambda problem, target: MARGIN * library_us(problem, target),
+    cublaslt.CUBLASLT.name: lambda problem, target: MARGIN * cublaslt_us(problem, target),
+    "torch.matmul": lambda problem, target: MARGIN * torch_us(problem, target),
 }
 
 

@@ -27,7 +27,7 @@ RATES = {
     "sm_80": Rates(1.7e6, 1.15e6, 1.25e6),
     "sm_86": Rates(0.62e6, 0.72e6, 0.75e6),
     "sm_89": Rates(0.78e6, 0.9e6, 0.95e6),
-    "sm_90": Rates(3.05e6, 1.75e6, 3.0e6),
+    "sm_90": Rates(3.05e6, 1.75e6, 2.85e6),
     "sm_120": Rates(1.6e6, 0.6e6, 0.63e6),
 }
 LATER = Rates(7e6, 1.8e6, 5e6)  # sm_100, whose best instructions only the library has

@@ -51,7 +51,7 @@ def launcher(
 
     def launch(arguments: bytes) -> None:
         if not _thread.__dict__:
-            _adopt_thread(context)
+            adopt_thread(device)
         # Everything that the driver reads is made afresh: ctypes lets other threads run during a call.
         config, pointers = pack_config(current_stream(device), address, count), byref(c_char_p(arguments))
         if launch_kernel(config, function, pointers, None):
@@ -86,12 +86,12 @@ def _attributes(cluster: tuple[int, int], overlap: bool) -> tuple[ctypes.Array[c
     return ctypes.create_string_buffer(b"".join(packed)), len(packed)
 
 
-def _adopt_thread(context: c_void_p) -> None:
+def adopt_thread(device: int) -> None:
     """A new thread has no context. Give it torch's, as its first call to the CUDA runtime would."""
     current = c_void_p()
     _call(LaunchError, "cuCtxGetCurrent", byref(current))
     if not current:
-        _call(LaunchError, "cuCtxSetCurrent", context)
+        _call(LaunchError, "cuCtxSetCurrent", _primary_context(device))
     _thread.has_context = True
 
 

@@ -3,7 +3,9 @@
 The public interface is `__all__`: here, in `gemmcore.testing` and in `gemmcore.backends.rocm`.
 """
 
+from gemmcore._aiter import from_aiter, to_aiter
 from gemmcore._calls import Plan, linear, matmul, plan, run
+from gemmcore._checkpoints import load_weight, save_weights
 from gemmcore._errors import (
     BackendUnavailableError,
     CompileError,
@@ -19,6 +21,8 @@ from gemmcore._hookspecs import hookimpl
 from gemmcore._kernel import Kernel, Launch, Verified
 from gemmcore._prepared import Prepared, prepare
 from gemmcore._problem import Operand, Problem
+from gemmcore._quantize import dequantize, quantize
+from gemmcore._quantized import Quantized
 from gemmcore._registry import kernels, register, unregister
 from gemmcore._spec import GemmSpec
 from gemmcore._support import Access, Dim, Support
@@ -42,19 +46,26 @@ __all__ = [
     "Plan",
     "Prepared",
     "Problem",
+    "Quantized",
     "SpecError",
     "Support",
     "Target",
     "UnsupportedError",
     "Verified",
+    "dequantize",
     "explain",
+    "from_aiter",
     "hookimpl",
     "kernels",
     "linear",
+    "load_weight",
     "matmul",
     "plan",
     "prepare",
+    "quantize",
     "register",
     "run",
+    "save_weights",
+    "to_aiter",
     "unregister",
 ]

@@ -12,6 +12,8 @@ from gemmcore._dispatch import execute, route_for
 from gemmcore._errors import SpecError
 from gemmcore._geometry import named_tensors
 from gemmcore._prepared import unwrap
+from gemmcore._quantize import dequantize, quantize
+from gemmcore._quantized import Matrix, Quantized, stored
 from gemmcore._spec import GemmSpec
 
 
@@ -41,6 +43,8 @@ def _record(spec: GemmSpec) -> torch.Tensor:
             raise SpecError(
                 f"{name} requires grad, which out= cannot record; drop out= or use torch.no_grad()"
             )
+    if spec.quantize_a and spec.a.requires_grad and torch.is_grad_enabled():
+        raise SpecError("a requires grad, but quantize_a has no gradient; use torch.no_grad(), or detach a")
     if spec.out is not None:
         return execute(spec)
     result: torch.Tensor = _Gemm.apply(spec, spec.a, unwrap(spec.b), spec.bias)
@@ -54,17 +58,19 @@ _untraced = _disable_dynamo(_record)
 
 class _Gemm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, spec: GemmSpec, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None
-    ) -> torch.Tensor:
-        ctx.save_for_backward(a, b)
+    def forward(ctx: Any, spec: GemmSpec, a: Matrix, b: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
+        if spec.quantize_a and ctx.needs_input_grad[2]:
+            a = quantize(spec.a, spec.quantize_a, rounding=spec.rounding)
+        ctx.save_for_backward(stored(a), stored(b))
+        ctx.quantized = [each if isinstance(each, Quantized) else None for each in (a, b)]
         ctx.bias_shape = None if bias is None else bias.shape
         return execute(spec)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         """Autograd itself sums each gradient over broadcast dimensions and casts it to its operand's type."""
-        a, b = ctx.saved_tensors
+        pairs = zip(ctx.saved_tensors, ctx.quantized, strict=True)
+        a, b = (tensor if matrix is None else dequantize(matrix) for tensor, matrix in pairs)
         _, needs_a, needs_b, needs_bias = ctx.needs_input_grad
         dtype = torch.promote_types(grad.dtype, a.dtype)
         rows, grad_rows = (a.unsqueeze(0), grad.unsqueeze(-2)) if a.dim() == 1 else (a, grad)

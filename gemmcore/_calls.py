@@ -6,6 +6,7 @@ from gemmcore._autograd import execute_tracked, is_tracked
 from gemmcore._dispatch import bound_token, check_spec, execute, route_for
 from gemmcore._errors import SpecError
 from gemmcore._prepared import Prepared, alias, unwrap
+from gemmcore._quantized import Matrix
 from gemmcore._spec import GemmSpec
 from gemmcore._validate import check_tensor
 
@@ -19,9 +20,7 @@ def run(spec: GemmSpec) -> torch.Tensor:
     return execute(spec)
 
 
-def linear(
-    x: torch.Tensor, weight: torch.Tensor | Prepared, bias: torch.Tensor | None = None
-) -> torch.Tensor:
+def linear(x: Matrix, weight: Matrix | Prepared, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`x @ weight.T + bias`, as `F.linear`."""
     return run(GemmSpec(x, weight, bias))
 
@@ -51,6 +50,8 @@ class Plan:
         "_key",
         "_out_dtype",
         "_pinned",
+        "_quantize_a",
+        "_rounding",
         "_sources",
         "_split_k",
     )
@@ -64,6 +65,7 @@ class Plan:
         self._bias = None if spec.bias is None else spec.bias.detach()
         self._out_dtype = route.dtype if spec.out is not None else spec.out_dtype
         self._acc_dtype, self._split_k, self._pinned = spec.acc_dtype, spec.split_k, spec.kernel
+        self._quantize_a, self._rounding = spec.quantize_a, spec.rounding
         self._key = bound_token(spec.replace(b=self._b, bias=self._bias, out_dtype=self._out_dtype))
 
     @property
@@ -71,7 +73,7 @@ class Plan:
         """The name of the kernel chosen for the spec that was planned. Another M may get another."""
         return self._kernel
 
-    def __call__(self, a: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(self, a: Matrix, out: torch.Tensor | None = None) -> torch.Tensor:
         spec = GemmSpec(
             a,
             self._b,
@@ -79,6 +81,8 @@ class Plan:
             out=out,
             out_dtype=self._out_dtype,
             acc_dtype=self._acc_dtype,
+            quantize_a=self._quantize_a,
+            rounding=self._rounding,
             split_k=self._split_k,
             kernel=self._pinned,
         )

@@ -1,6 +1,7 @@
 """The hot path: one key, one lookup, one allocation, one launch. All else happens on a miss."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
@@ -15,6 +16,7 @@ from gemmcore._kernel import Launch
 from gemmcore._overlap import check_disjoint, extent
 from gemmcore._prepared import unwrap
 from gemmcore._problem import MAX_ALIGNMENT
+from gemmcore._quantized import Matrix, Quantized, rebuilt
 from gemmcore._registry import kernel_named
 from gemmcore._spec import GemmSpec
 
@@ -42,10 +44,13 @@ _routes: Cache[Hashable, Route] = Cache()
 _tokens: Cache[Hashable, Hashable] = Cache()
 
 
-def signature(tensor: torch.Tensor | None) -> Hashable:
-    """Everything about a tensor that a route depends on."""
+def signature(tensor: Any) -> tuple[object, ...] | None:
+    """Everything about an operand that a route depends on."""
     if tensor is None:
         return None
+    if isinstance(tensor, Quantized):
+        scale = tensor._scale
+        return signature(tensor._data), scale.shape, scale.stride(), tensor._scaling
     alignment = tensor.data_ptr() % MAX_ALIGNMENT
     return (
         type(tensor),
@@ -61,7 +66,15 @@ def signature(tensor: torch.Tensor | None) -> Hashable:
 def bound_key(spec: GemmSpec) -> tuple[object, ...]:
     """The part of the key that a plan fixes."""
     b = spec.b
-    options = spec.out_dtype, spec.acc_dtype, spec.split_k, spec.kernel, type(spec.kernel)
+    options = (
+        spec.out_dtype,
+        spec.acc_dtype,
+        spec.quantize_a,
+        spec.rounding,
+        spec.split_k,
+        spec.kernel,
+        type(spec.kernel),
+    )
     return type(b), signature(unwrap(b)), signature(spec.bias), options
 
 
@@ -118,22 +131,38 @@ def execute(spec: GemmSpec, bound: Hashable = None) -> torch.Tensor:
 
 def _check_overlap(spec: GemmSpec, out: torch.Tensor, extents: dict[str, int]) -> None:
     start = out.data_ptr()
-    for name, operand in (("a", spec.a), ("b", unwrap(spec.b)), ("bias", spec.bias)):
+    operands: Any = ("a", spec.a), ("b", unwrap(spec.b)), ("bias", spec.bias)
+    if "a.scale" in extents or "b.scale" in extents:
+        operands = (each for each in named_tensors(spec).items() if each[0] != "out")
+    for name, operand in operands:
         if operand is not None and -extents[name] < operand.data_ptr() - start < extents["out"]:
             check_disjoint(out, name, operand)
 
 
 def _on_views(launch: Launch, views: dict[str, View]) -> Launch:
-    a_view, b_view, bias_view, out_view = map(views.get, ("a", "b", "bias", "out"))
+    a_views, b_views = ((views.get(name), views.get(f"{name}.scale")) for name in "ab")
+    views_a, views_b, bias_view, out_view = any(a_views), any(b_views), views.get("bias"), views.get("out")
 
     def launch_on_views(spec: GemmSpec, out: torch.Tensor) -> None:
         a, b, bias = spec.a, unwrap(spec.b), spec.bias
-        if a_view:
-            a = a.as_strided(*a_view)
-        if b_view:
-            b = b.as_strided(*b_view)
+        if views_a:
+            a = _viewed(a, *a_views)
+        if views_b:
+            b = _viewed(b, *b_views)
         if bias_view and bias is not None:
             bias = bias.as_strided(*bias_view)
         launch(GemmSpec(a, b, bias), out.as_strided(*out_view) if out_view else out)
 
     return launch_on_views
+
+
+def _viewed(matrix: Any, view: View | None, scale_view: View | None) -> Matrix:
+    if isinstance(matrix, Quantized):
+        data, scale = matrix.data, matrix.scale
+        return rebuilt(
+            matrix,
+            data.as_strided(*view) if view else data,
+            scale.as_strided(*scale_view) if scale_view else scale,
+        )
+    tensor: torch.Tensor = matrix.as_strided(*view or ())
+    return tensor

@@ -11,16 +11,19 @@ import torch
 from pydantic import ValidationError
 
 from gemmcore._errors import SpecError
-from gemmcore._formats import FORMATS, Format, result_formats
+from gemmcore._formats import FORMATS, QUANTIZED, ROUNDINGS, Format, default_result
 from gemmcore._overlap import check_disjoint, check_writable
 from gemmcore._prepared import Prepared, unwrap
 from gemmcore._problem import MAX_ALIGNMENT, Layout, Problem
-from gemmcore._validate import as_spec_error, check_tensor
+from gemmcore._quantized import Quantized
+from gemmcore._validate import as_spec_error, check_choice, check_tensor
 
 if TYPE_CHECKING:
     from gemmcore._spec import GemmSpec
 
 Shape = tuple[int, ...]
+
+_OF_A, _OF_B = ("a", "a.scale"), ("b", "b.scale")
 
 
 class View(NamedTuple):
@@ -43,37 +46,59 @@ class Geometry:
     """How to view each operand that does not already have the shape that kernels are promised."""
 
 
-def named_tensors(spec: GemmSpec) -> dict[str, torch.Tensor]:
+def _named_operands(spec: GemmSpec) -> dict[str, Any]:
     optional = {"bias": spec.bias, "out": spec.out}
     return {"a": spec.a, "b": unwrap(spec.b)} | {name: t for name, t in optional.items() if t is not None}
 
 
-def measure(spec: GemmSpec) -> Geometry:
-    tensors = named_tensors(spec)
-    for name, tensor in tensors.items():
-        check_tensor(name, tensor)
-        if tensor.device != spec.a.device:
-            raise SpecError(f"{name} is on {tensor.device} but a is on {spec.a.device}")
-    formats = {name: FORMATS[tensor.dtype] for name, tensor in tensors.items()}
-    formats["out"] = _result_format(spec)
-    result_shape = _result_shape(tensors)
+def named_tensors(spec: GemmSpec) -> dict[str, torch.Tensor]:
+    """A quantised operand gives its data under its own name, and "a.scale" or "b.scale"."""
+    tensors: dict[str, torch.Tensor] = {}
+    for name, operand in _named_operands(spec).items():
+        is_quantized = isinstance(operand, Quantized)
+        tensors |= {name: operand.data, f"{name}.scale": operand.scale} if is_quantized else {name: operand}
+    return tensors
 
+
+def measure(spec: GemmSpec) -> Geometry:
+    named = _named_operands(spec)
+    operands: dict[str, Any] = {}
+    for name, operand in named.items():
+        if isinstance(operand, Quantized) and name in ("a", "b"):
+            Quantized(operand.data, operand.scale, operand.format)  # they may have been reshaped in place
+            operands[name] = {"format": operand.format, "scale": operand.scaling}
+        else:
+            check_tensor(name, operand)
+            operands[name] = {"format": FORMATS[operand.dtype]}
+        if operand.device != spec.a.device:
+            raise SpecError(f"{name} is on {operand.device} but a is on {spec.a.device}")
+    operands["out"] = {"format": _result_format(spec, operands["a"]["format"])}
+    result_shape = _result_shape({name: list(operand.shape) for name, operand in named.items()})
+
+    tensors = named_tensors(spec)
     given = {name: View(tuple(tensor.shape), tensor.stride()) for name, tensor in tensors.items()}
     given.setdefault("out", View(result_shape, _contiguous_strides(result_shape)))
-    views = _fold(_broadcast(given, result_shape))
-    operands: dict[str, Any] = {}
-    for name, view in views.items():
-        layout = _layout(view)
+    single = [f"{name}.scale" for name in "ab" if operands[name].get("scale") == "tensor"]
+    matrices = _broadcast({name: view for name, view in given.items() if name not in single}, result_shape)
+    views = _fold(matrices, operands["a"].get("scale") == "block") | dict.fromkeys(single, View((), ()))
+    for name, fields in operands.items():
+        layout = _layout(view := views[name])
         if name == "bias" and _is_vector(view):
             layout, views[name] = "vector", View(view.shape[-1:], (1,))
-        alignment = _alignment(views[name], layout, tensors.get(name))
-        operands[name] = {"format": formats[name], "layout": layout, "alignment": alignment}
+        fields |= {"layout": layout, "alignment": _alignment(views[name], layout, tensors.get(name))}
 
+    check_choice("quantize_a", spec.quantize_a, (None, *QUANTIZED))
+    if spec.quantize_a == "mxfp4":
+        check_choice("rounding", spec.rounding, (None, *ROUNDINGS))
+    else:
+        check_choice("rounding", spec.rounding, (None,), " unless quantize_a is 'mxfp4'")
     *batch, m, n = views["out"].shape
     options: dict[str, Any] = {
         "prepared": isinstance(spec.b, Prepared),
         "fp16_sums": _fp16_sums(spec),
         "split_k": spec.split_k,
+        "quantize_a": spec.quantize_a,
+        "rounding": spec.rounding or "even",
     }
     try:
         problem = Problem(m=m, n=n, k=spec.a.shape[-1], batch=tuple(batch), **options, **operands)
@@ -87,7 +112,7 @@ def measure(spec: GemmSpec) -> Geometry:
     return Geometry(problem, result_shape, changed)
 
 
-def _result_format(spec: GemmSpec) -> Format:
+def _result_format(spec: GemmSpec, a: Format) -> Format:
     dtype = spec.out_dtype
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in FORMATS):
         raise SpecError(f"out_dtype is {dtype!r}; it must be torch.float16, bfloat16, float32 or int32")
@@ -95,11 +120,12 @@ def _result_format(spec: GemmSpec) -> Format:
         if dtype not in (None, spec.out.dtype):
             raise SpecError(f"out is {spec.out.dtype} but out_dtype is {dtype}")
         dtype = spec.out.dtype
-    return result_formats(FORMATS[spec.a.dtype])[0] if dtype is None else FORMATS[dtype]
+    return default_result(a, quantized=isinstance(spec.a, Quantized)) if dtype is None else FORMATS[dtype]
 
 
 def _fp16_sums(spec: GemmSpec) -> bool:
-    usual = torch.float32 if spec.a.is_floating_point() else torch.int32
+    counts = isinstance(spec.a, torch.Tensor) and not spec.a.is_floating_point()
+    usual = torch.int32 if counts else torch.float32
     if not any(spec.acc_dtype is dtype for dtype in (None, usual, torch.float16)):
         raise SpecError(
             f"acc_dtype is {spec.acc_dtype!r}; it must be {usual}, or torch.float16 for fp16 operands"
@@ -107,8 +133,7 @@ def _fp16_sums(spec: GemmSpec) -> bool:
     return spec.acc_dtype is torch.float16
 
 
-def _result_shape(tensors: dict[str, torch.Tensor]) -> Shape:
-    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+def _result_shape(shapes: dict[str, list[int]]) -> Shape:
     a, b = shapes["a"], shapes["b"]
     if not a:
         raise SpecError("a has shape []; it must be [..., M, K] or [K]")
@@ -142,9 +167,12 @@ def _broadcast(given: dict[str, View], result_shape: Shape) -> dict[str, View]:
     """Every operand as [*batch, rows, columns], with one batch shape."""
     vector = len(given["a"].shape) == 1
     batch = result_shape[: -1 if vector else -2]
-    views = {"b": _expand(given["b"], batch + given["b"].shape[-2:])}
-    for name in (name for name in given if name != "b"):
-        shape, strides = _expand(given[name], batch + given["a"].shape[-2:] if name == "a" else result_shape)
+    views = {}
+    for name, view in given.items():
+        if name in _OF_B:
+            views[name] = _expand(view, batch + view.shape[-2:])
+            continue
+        shape, strides = _expand(view, batch + view.shape[-2:] if name in _OF_A else result_shape)
         if vector:
             shape, strides = (*batch, 1, shape[-1]), (*strides[:-1], 0, strides[-1])
         views[name] = View(shape, strides)
@@ -156,24 +184,28 @@ def _expand(view: View, shape: Shape) -> View:
     return View(shape, (0,) * (len(shape) - len(own)) + own)
 
 
-def _fold(views: dict[str, View]) -> dict[str, View]:
+def _fold(views: dict[str, View], rows_share_scales: bool) -> dict[str, View]:
     """Merge neighbouring batch dimensions, and those into M, wherever every operand's strides allow."""
-    sizes = views["out"].shape[:-1]
+    sizes, of_b = views["out"].shape[:-1], [name for name in _OF_B if name in views]
+    with_own_rows = of_b + ["a.scale"] * rows_share_scales
     axes: list[_Axis] = []
     for index, size in enumerate(sizes):
         axis = _Axis(size, {name: view.strides[index] for name, view in views.items()})
         if index == len(sizes) - 1:
-            axis.strides["b"] = 0  # every row of a meets the same b
+            axis.strides.update(dict.fromkeys(of_b, 0))  # every row of a meets the same b
+            if rows_share_scales:
+                axis.strides["a.scale"] = -1  # which no batch stride continues
         if size == 1:
             continue
         if axes and all(axes[-1].strides[name] == stride * size for name, stride in axis.strides.items()):
             axis = _Axis(axes.pop().size * size, axis.strides)
         axes.append(axis)
-    rows = axes.pop() if axes and axes[-1].strides["b"] == 0 else _Axis(1, dict.fromkeys(views, 0))
+    shares_b = axes and not any(axes[-1].strides[name] for name in of_b)
+    rows = axes.pop() if shares_b else _Axis(1, dict.fromkeys(views, 0))
 
     folded = {}
     for name, (shape, strides) in views.items():
-        own = [*axes, _Axis(shape[-2], {name: strides[-2]}) if name == "b" else rows]
+        own = [*axes, _Axis(shape[-2], {name: strides[-2]}) if name in with_own_rows else rows]
         folded[name] = View(
             (*(axis.size for axis in own), shape[-1]), (*(axis.strides[name] for axis in own), strides[-1])
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import pluggy
 import torch
 
-from gemmcore._kernel import Kernel
+from gemmcore._kernel import Kernel, Quantizer
 from gemmcore._problem import Problem
 from gemmcore._target import Target
 
@@ -26,3 +26,8 @@ def gemmcore_target(device: torch.device) -> Target | None:
 @hookspec(firstresult=True)
 def gemmcore_select(problem: Problem, target: Target, candidates: list[Kernel]) -> Kernel | str | None:
     """Pick one of the kernels that admit the problem (highest priority first), or return None."""
+
+
+@hookspec(firstresult=True)
+def gemmcore_quantizer(target: Target) -> Quantizer | None:
+    """A faster way for `quantize` on this hardware, or None."""

@@ -10,13 +10,18 @@ from typing import Literal
 import torch
 
 from gemmcore._errors import SpecError
+from gemmcore._formats import Rounding
 from gemmcore._problem import Problem
+from gemmcore._quantized import Quantized
 from gemmcore._spec import GemmSpec
 from gemmcore._support import Support
 from gemmcore._target import Target
 
 Launch = Callable[[GemmSpec, torch.Tensor], object]
 """Writes every element of `out`, on the current stream. See docs/backends.md for what it is handed."""
+
+Quantizer = Callable[[torch.Tensor, Quantized, Rounding], object]
+"""Fills a new, contiguous `Quantized` from floats that are not empty, with the bytes that a CPU gives."""
 
 
 @dataclass(frozen=True)

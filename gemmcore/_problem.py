@@ -4,7 +4,20 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from gemmcore._formats import DTYPES, OPERAND_FORMATS, Format, Formats, bias_formats, result_formats
+from gemmcore._formats import (
+    DTYPES,
+    FLOATS,
+    MX_BLOCK,
+    OPERAND_FORMATS,
+    SCALINGS,
+    Format,
+    Formats,
+    QuantizedFormat,
+    Rounding,
+    Scaling,
+    bias_formats,
+    can_be_dense,
+)
 
 Layout = Literal["packed", "row", "column", "strided", "vector"]
 """How a matrix lies in memory; the first that applies.
@@ -39,9 +52,28 @@ class Operand(Frozen):
     layout: Layout = "packed"
     alignment: Alignment = MAX_ALIGNMENT
     """Bytes that divide the address and, unless the layout is packed, the leading and batch strides."""
+    scale: Scaling | None = None
+    """What shares an fp32 scale. None for a plain tensor, and for MXFP4, whose scales are in its format."""
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scale is not None or self.format == "mxfp4"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        allowed = [*SCALINGS.get(self.format, ()), *([] if self.format.startswith("fp8") else [None])]
+        if self.scale not in allowed:
+            raise ValueError(
+                f"scale is {self.scale}; for {self.format} it must be {' or '.join(map(str, allowed))}"
+            )
+        return self
 
     def __str__(self) -> str:
-        words = [self.format, "" if self.layout == "packed" else self.layout]
+        words = [
+            self.format,
+            f"per {self.scale}" if self.scale else "",
+            "" if self.layout == "packed" else self.layout,
+        ]
         words.append("" if self.alignment == MAX_ALIGNMENT else f"{self.alignment}-byte aligned")
         return " ".join(filter(None, words))
 
@@ -66,10 +98,23 @@ class Problem(Frozen):
     """The products may be summed in fp16."""
     split_k: Annotated[int, Field(ge=1, le=MAX_SPLIT_K, strict=True)] | None = None
     """K must be cut into this many parts, whose sums are added in order."""
+    quantize_a: QuantizedFormat | None = None
+    """`a` holds floats, which are quantised to this first: by `rounding`, or with a scale per row."""
+    rounding: Rounding = "even"
+
+    @property
+    def multiplied_a(self) -> Operand:
+        """`a` once `quantize_a` has been applied."""
+        return scaled(self.quantize_a) if self.quantize_a else self.a
 
     @property
     def formats(self) -> Formats:
-        return self.a.format, self.b.format, self.out.format
+        """Of what is multiplied, and of the result."""
+        return self.quantize_a or self.a.format, self.b.format, self.out.format
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.a.is_quantized or self.b.is_quantized or self.quantize_a is not None
 
     @property
     def operands(self) -> dict[str, Operand]:
@@ -79,11 +124,24 @@ class Problem(Frozen):
     @model_validator(mode="after")
     def _check(self) -> Self:
         a, b, out = self.formats
-        _require("a", a, OPERAND_FORMATS, "")
-        _require("b", b, (a,), f", as a is {a}")
-        _require("the result", out, result_formats(a), f" for {a} operands")
+        _require("a", self.a.format, OPERAND_FORMATS, "")
+        if self.quantize_a:
+            _require("a", self.a.format, FLOATS, " for quantize_a")
+        if self.rounding != "even" and self.quantize_a != "mxfp4":
+            raise ValueError(f"rounding is {self.rounding!r}, but only quantize_a='mxfp4' has a choice")
+        if self.is_quantized:
+            for name, operand in (("a", self.a), ("b", self.b)):
+                if not operand.is_quantized:
+                    _require(name, operand.format, FLOATS, ", or a Quantized, as the other operand is one")
+            if "mxfp4" in (a, b) and self.k % MX_BLOCK:
+                raise ValueError(f"K is {self.k}; mxfp4 needs a multiple of {MX_BLOCK}")
+        else:
+            _require("b", b, (a,), f", as a is {a}")
+        counts = a == "int8" and not self.is_quantized
+        _require("the result", out, ("int32", *FLOATS) if counts else FLOATS, f" for {a} operands")
         if self.fp16_sums:
             _require("a", a, ("fp16",), " to be summed in fp16")
+            _require("b", b, ("fp16",), " to be summed in fp16")
         if self.bias is not None:
             _require("bias", self.bias.format, bias_formats(out), f" for a {out} result")
         for name, operand in self.operands.items():
@@ -98,6 +156,8 @@ class Problem(Frozen):
         operands = ", ".join(f"{name} {operand}" for name, operand in self.operands.items())
         options = ", prepared" * self.prepared + ", fp16 sums" * self.fp16_sums
         options += f", split_k {self.split_k}" if self.split_k else ""
+        options += f", a quantised to {self.quantize_a}" if self.quantize_a else ""
+        options += f" by {self.rounding}" if self.rounding != "even" else ""
         return f"{batch}M={self.m} N={self.n} K={self.k} ({operands}{options})"
 
 
@@ -106,7 +166,15 @@ def _require(name: str, found: Format, allowed: tuple[Format, ...], why: str) ->
         raise ValueError(f"{name} is {found} ({DTYPES[found]}); it must be {' or '.join(allowed)}{why}")
 
 
-def plain_problem(m: int, n: int, k: int, formats: Formats = ("bf16", "bf16", "bf16")) -> Problem:
-    """A problem on contiguous, aligned matrices."""
-    a, b, out = (Operand(format=name) for name in formats)
-    return Problem(m=m, n=n, k=k, a=a, b=b, out=out)
+def scaled(name: Format, scale: Scaling = "row") -> Operand:
+    """A contiguous, aligned operand, with such scales if its format can have them."""
+    return Operand(format=name, scale=scale if name in SCALINGS else None)
+
+
+def plain_problem(
+    m: int, n: int, k: int, formats: Formats = ("bf16", "bf16", "bf16"), scale: Scaling | None = None
+) -> Problem:
+    """A problem on contiguous, aligned matrices. They have scales if they must, or if `scale` is given."""
+    dense = can_be_dense(formats) and not scale
+    a, b = (Operand(format=name) if dense else scaled(name, scale or "row") for name in formats[:2])
+    return Problem(m=m, n=n, k=k, a=a, b=b, out=Operand(format=formats[2]))

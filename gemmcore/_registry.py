@@ -11,7 +11,7 @@ import torch
 from gemmcore import _hookspecs
 from gemmcore._caches import LOCK, Cache, clear_caches
 from gemmcore._errors import SpecError, forget_warnings, summarise, warn_once
-from gemmcore._kernel import Kernel
+from gemmcore._kernel import Kernel, Quantizer
 from gemmcore._problem import Problem
 from gemmcore._target import Target
 
@@ -24,6 +24,7 @@ _load_failures: dict[str, str] = {}
 _hook_failures: Cache[str, str] = Cache()
 _kernels: Cache[None, dict[str, Kernel]] = Cache()
 _targets: Cache[torch.device, Target] = Cache()
+_quantizers: Cache[torch.device, Quantizer | None] = Cache()
 
 
 def register(plugin: object) -> None:
@@ -79,6 +80,14 @@ def target_of(device: torch.device) -> Target:
             answers = _call("gemmcore_target", lambda answer: _expect(Target, answer), device=device)
             _targets.put(device, next(answers, Target(vendor=device.type, arch=device.type)))
         return _targets[device]
+
+
+def quantizer_for(device: torch.device) -> Quantizer | None:
+    with LOCK:
+        if device not in _quantizers:
+            answers = _call("gemmcore_quantizer", lambda answer: answer, target=target_of(device))
+            _quantizers.put(device, next(answers, None))
+        return _quantizers[device]
 
 
 def selected_by_plugin(problem: Problem, target: Target, candidates: list[Kernel]) -> Kernel | None:

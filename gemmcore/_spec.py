@@ -4,44 +4,62 @@ from typing import Any
 
 import torch
 
+from gemmcore._formats import QuantizedFormat, Rounding
 from gemmcore._geometry import measure
 from gemmcore._prepared import Prepared
 from gemmcore._problem import Problem
+from gemmcore._quantized import Matrix
 
 
 class GemmSpec:
     """`a @ b.T + bias`, as `F.linear`. Making one checks nothing, to keep calls cheap; using it does.
 
-    a:         [..., M, K] or [K]
-    b:         [N, K], or [..., N, K] for a batch; or the result of `prepare`
-    bias:      anything that broadcasts to the result
-    out:       where to write the result; it may share no element with an operand
-    out_dtype: the result's type; by default `out`'s, or else `a`'s (int32 for int8)
-    acc_dtype: torch.float16 allows fp16 operands to be summed in fp16, which some GPUs do twice as fast
-    split_k:   into how many parts K is cut, each summed apart; by default the kernel chooses
-    kernel:    the name of the one kernel that may run
+    a:          [..., M, K] or [K]; a tensor or a `Quantized`
+    b:          [N, K], or [..., N, K] for a batch; a tensor, a `Quantized` or the result of `prepare`
+    bias:       anything that broadcasts to the result
+    out:        where to write the result; it may share no element with an operand
+    out_dtype:  the result's type; by default `out`'s, or else `a`'s (int32 for int8, bf16 for a `Quantized`)
+    acc_dtype:  torch.float16 allows fp16 operands to be summed in fp16, which some GPUs do twice as fast
+    quantize_a: a format; the result is then that of `quantize(a, format, rounding=rounding)` in a's place
+    split_k:    into how many parts K is cut, each summed apart; by default the kernel chooses
+    kernel:     the name of the one kernel that may run
     """
 
-    __slots__ = ("a", "acc_dtype", "b", "bias", "kernel", "out", "out_dtype", "split_k")
+    __slots__ = (
+        "a",
+        "acc_dtype",
+        "b",
+        "bias",
+        "kernel",
+        "out",
+        "out_dtype",
+        "quantize_a",
+        "rounding",
+        "split_k",
+    )
 
     def __init__(
         self,
-        a: torch.Tensor,
-        b: torch.Tensor | Prepared,
+        a: Matrix,
+        b: Matrix | Prepared,
         bias: torch.Tensor | None = None,
         *,
         out: torch.Tensor | None = None,
         out_dtype: torch.dtype | None = None,
         acc_dtype: torch.dtype | None = None,
+        quantize_a: QuantizedFormat | None = None,
+        rounding: Rounding | None = None,
         split_k: int | None = None,
         kernel: str | None = None,
     ) -> None:
-        self.a = a
-        self.b: Any = b  # a kernel always finds a tensor here
+        self.a: Any = a  # a kernel knows from its problem what it finds here
+        self.b: Any = b
         self.bias = bias
         self.out = out
         self.out_dtype = out_dtype
         self.acc_dtype = acc_dtype
+        self.quantize_a = quantize_a
+        self.rounding = rounding
         self.split_k = split_k
         self.kernel = kernel
 

@@ -3,13 +3,14 @@
 One description drives dispatch, refusal messages, the supported-shapes pages and the conformance cases.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from gemmcore._formats import VALID_FORMATS, Format, Formats, bias_formats
+from gemmcore._formats import SCALINGS, VALID_FORMATS, Format, Formats, Scaling, bias_formats, can_be_dense
 from gemmcore._problem import LAYOUTS, MAX_ALIGNMENT, Alignment, Frozen, Layout, Operand, Problem
 from gemmcore._target import Target, as_target
 
@@ -84,7 +85,7 @@ class Support(Frozen):
     archs: tuple[str, ...] = Field(min_length=1)
     """Exact names ("sm_90", "cpu"), "sm_80+" for that and every later one, or "*" for any device."""
     formats: tuple[Formats, ...] = Field(min_length=1)
-    """Rows of (a, b, result)."""
+    """Rows of (a, b, result). With `quantize_a`, a's format is the one that it is quantised to."""
     m: Dim = Dim()
     n: Dim = Dim()
     k: Dim = Dim()
@@ -101,6 +102,11 @@ class Support(Frozen):
     """Whether it takes problems that allow those. It may still sum in fp32."""
     split_k: Dim | None = None
     """The counts that can be forced on it; None for none."""
+    a_scales: tuple[Scaling, ...] = ()
+    b_scales: tuple[Scaling, ...] = ()
+    """The fp32 scales that it applies to an operand in FP8 or int8. They may have any strides."""
+    quantizes: tuple[Format, ...] = ()
+    """The formats of `a` that it takes with `quantize_a`, by every rounding rule."""
 
     @field_validator("bias", mode="before")
     @classmethod
@@ -117,6 +123,16 @@ class Support(Frozen):
                 raise ValueError(f"no spec has the formats {describe_formats(row)}")
         return rows
 
+    @model_validator(mode="after")
+    def _check_scales(self) -> Self:
+        for row in self.formats:
+            for name, own, scales in (("a", row[0], self.a_scales), ("b", row[1], self.b_scales)):
+                if own in SCALINGS and not can_be_dense(row) and not set(scales) & set(SCALINGS[own]):
+                    raise ValueError(
+                        f"{describe_formats(row)} needs {name}_scales, of {_either(SCALINGS[own])}"
+                    )
+        return self
+
     def runs_on(self, target: Target | str) -> bool:
         return any(arch_matches(pattern, as_target(target).arch) for pattern in self.archs)
 
@@ -125,7 +141,7 @@ class Support(Frozen):
         return tuple(self._refusals(problem, as_target(target)))
 
     def _refusals(self, problem: Problem, target: Target) -> Iterator[str]:
-        words = self.describe()
+        words = _words(self)
         if not self.runs_on(target):
             yield f"the architecture is {target.arch}; needs {words['architectures']}"
         if problem.formats not in self.formats:
@@ -135,6 +151,14 @@ class Support(Frozen):
                 yield f"{name} is {size}; needs {dim}"
         if self.batch_dims is not None and len(problem.batch) > self.batch_dims:
             yield f"the batch is {list(problem.batch)}; takes {words['batch']}"
+        for name, scale, scales in (
+            ("a", problem.multiplied_a.scale, self.a_scales),
+            ("b", problem.b.scale, self.b_scales),
+        ):
+            if scale and scale not in scales:
+                yield f"{name} has a scale per {scale}; takes {_scales(scales)}"
+        if problem.quantize_a and problem.a.format not in self.quantizes:
+            yield f"quantize_a is asked for, from {problem.a.format}; takes {words['quantize_a']}"
         if problem.fp16_sums and not self.fp16_sums:
             yield "fp16 sums are asked for; takes only the contract's"
         if problem.split_k and not (self.split_k and self.split_k.admits(problem.split_k)):
@@ -155,7 +179,7 @@ class Support(Frozen):
         bias_words = _either(["the result's format", *self.bias_formats])
         return {
             "architectures": _either(archs),
-            "formats": _either(map(describe_formats, self.formats)),
+            "formats": "; ".join(_factored(self.formats)),
             "M": str(self.m),
             "N": str(self.n),
             "K": str(self.k),
@@ -164,6 +188,9 @@ class Support(Frozen):
             "b": str(self.b),
             "out": str(self.out),
             "bias": f"{self.bias}; in {bias_words}" if self.bias else "no bias",
+            "fp32 scales of a": _scales(self.a_scales),
+            "fp32 scales of b": _scales(self.b_scales),
+            "quantize_a": f"a in {_either(self.quantizes)}" if self.quantizes else "no quantize_a",
             "split_k": str(self.split_k or "no forced count"),
             "fp16 sums": "on request" if self.fp16_sums else "no",
         }
@@ -171,6 +198,24 @@ class Support(Frozen):
 
 def describe_formats(row: Formats) -> str:
     return "{} × {} → {}".format(*row)
+
+
+_words = functools.lru_cache(256)(Support.describe)
+
+
+def _factored(rows: Iterable[Formats]) -> Iterator[str]:
+    """Rows that differ in one place are said together."""
+    sets: list[list[tuple[Format, ...]]] = [[(name,) for name in row] for row in rows]
+    for place in (2, 1, 0):
+        merged: dict[Any, list[Format]] = {}
+        for row in sets:
+            merged.setdefault((*row[:place], *row[place + 1 :]), []).extend(row[place])
+        sets = [[*rest[:place], tuple(names), *rest[place:]] for rest, names in merged.items()]
+    return ("{} × {} → {}".format(*map(_either, row)) for row in sets)
+
+
+def _scales(scales: tuple[Scaling, ...]) -> str:
+    return f"one per {_either(scales)}" if scales else "none"
 
 
 def _either(choices: Iterable[str]) -> str:

@@ -58,7 +58,7 @@ def try_out(
 
 def small_problem(kernel: Kernel, like: Problem, target: Target) -> Problem:
     """As near to SIZES, and with a bias, as the kernel allows without choosing another config."""
-    from gemmcore.testing._subject import plain
+    from gemmcore.testing._subject import nearest_k, plain
 
     wanted, problem = _guard.variant(kernel, like, target), like
 
@@ -76,5 +76,9 @@ def small_problem(kernel: Kernel, like: Problem, target: Target) -> Problem:
     for name, ideal in SIZES.items():
         dim, size = getattr(kernel.support, name), max(1, getattr(problem, name))
         steps = (round(ideal * (size / ideal) ** (share / 16)) for share in range(16))
-        any(change(**{name: dim.nearest(step)}) for step in steps)
+        sizes = (
+            nearest_k(kernel.support, step, like.formats) if name == "k" else dim.nearest(step)
+            for step in steps
+        )
+        any(change(**{name: each}) for each in sizes)
     return problem

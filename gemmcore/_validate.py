@@ -1,4 +1,7 @@
-"""Checks that a single operand is a tensor whose memory means what it seems to."""
+"""Checks of single arguments: that a tensor's memory means what it seems to, and that a name is known."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -7,7 +10,21 @@ from gemmcore._errors import SpecError
 from gemmcore._formats import FORMATS
 
 
-def check_tensor(name: str, tensor: object) -> None:
+def check_choice(name: str, value: object, choices: Sequence[object], why: str = "") -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise SpecError(f"{name} is {value!r:.80}; it must be {' or '.join(map(repr, choices))}{why}")
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    check_memory(name, tensor)
+    if tensor.dtype not in FORMATS:
+        raise SpecError(
+            f"{name} is {tensor.dtype}; a plain tensor must be float16, bfloat16, float32 or int8"
+            + (", and quantised data goes in a Quantized, with its scale" if tensor.itemsize == 1 else "")
+        )
+
+
+def check_memory(name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise SpecError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
     if tensor.is_nested or tensor.layout != torch.strided:
@@ -22,8 +39,6 @@ def check_tensor(name: str, tensor: object) -> None:
         raise SpecError(f"{name} is inside a torch.func transform, which gemmcore does not support")
     if tensor.is_neg():
         raise SpecError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
-    if tensor.dtype not in FORMATS:
-        raise SpecError(f"{name} is {tensor.dtype}; gemmcore multiplies float16, bfloat16, float32 and int8")
 
 
 def as_spec_error(error: ValidationError, prefix: str = "") -> SpecError:

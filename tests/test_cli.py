@@ -78,7 +78,7 @@ def test_a_bad_problem_file(cli, tmp_path, text, cause):
         (["bench", "--device", "cuda:99"], "device is 'cuda:99'"),
         (["test", "--kernel", "acme.*"], "no kernel is named"),
         (["demo", "--model", "missing.safetensors"], "no file or folder"),
-        (["demo", "--model", ROOT / "pyproject.toml"], "cannot read the model"),
+        (["demo", "--model", ROOT / "pyproject.toml"], "not a whole safetensors file"),
     ],
 )
 def test_bad_arguments(cli, arguments, cause):

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from gemmcore import Operand, Problem, Target
-from gemmcore._formats import DTYPES
+from gemmcore._formats import DTYPES, values_per_element
 
 BAND_ROWS = 2048  # of a band of tiles: about the side of the square that the chip works on at one time
 
@@ -65,7 +65,9 @@ def itemsize(operand: Operand) -> int:
 def line_alignment(operand: Operand, row_length: int) -> int:
     """Of each contiguous row or column; 0 if it has none."""
     if operand.layout == "packed":
-        return math.gcd(operand.alignment, row_length * itemsize(operand))
+        return math.gcd(
+            operand.alignment, row_length * itemsize(operand) // values_per_element(operand.format)
+        )
     return 0 if operand.layout == "strided" else operand.alignment
 
 

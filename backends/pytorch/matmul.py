@@ -1,101 +1,83 @@
-"""The numerical contract, from torch's own products.
+"""The numerical contract, from torch's own operations.
 
 `F.linear` does not keep it: torch lets cuBLAS add split-K partial sums in 16 bits, may round before the
-bias, and follows autocast and the TF32 setting. So every product here is asked for in fp32 or wider, with
-`out=` (which autocast leaves alone), and no global setting is ever changed.
+bias, and follows autocast and the TF32 setting. So the sums come from products.py, and are finished here.
 """
 
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
-from gemmcore._formats import FLOATS, VALID_FORMATS
+from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Quantized, Support, Target, Verified
+from gemmcore._codec import PIECE, encoded
+from gemmcore._formats import ALL_SCALINGS, FLOATS, VALID_FORMATS
 from gemmcore._support import arch_matches
-
-Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+from gemmcore.backends.pytorch import products, quantized
 
 # The most elements in one step's temporaries: a CPU wants them in its cache, a GPU wants few launches.
 CPU_STEP = 2**21
 GPU_STEP = 2**26
 
-# 1024 products of at most 128 × 128 sum to at most 2^24, which fp32 holds exactly.
-INT8_EXACT_K = 1024
-
 
 def build(problem: Problem, target: Target) -> Launch:
-    step = CPU_STEP if target.vendor == "cpu" else GPU_STEP
-    cublas_widens = problem.a.format in ("fp16", "bf16") and problem.k and arch_matches("sm_80+", target.arch)
+    step, splits = CPU_STEP if target.vendor == "cpu" else GPU_STEP, problem.split_k or 1
+    narrow = quantized.narrow_dtype(problem)
+    cublas_widens = narrow and problem.k and arch_matches("sm_80+", target.arch)
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
-        product: Product = _int8_product if problem.a.format == "int8" else _widened_product
-        if cublas_widens and out.is_cuda and not torch.backends.cuda.matmul.allow_fp16_accumulation:
-            product = _product
+        is_narrow = cublas_widens and out.is_cuda and not torch.backends.cuda.matmul.allow_fp16_accumulation
+        product: Any = products.fp32_product if is_narrow else products.widened_product
+        if problem.formats[:2] == ("int8", "int8"):
+            product = products.int8_product
+        if splits > 1:
+            product = functools.partial(products.in_slices, product, max(1, math.ceil(problem.k / splits)))
+        if problem.is_quantized:
+            product = functools.partial(quantized.product, product, narrow if is_narrow else torch.float32)
+        a = spec.a
+        if problem.quantize_a:
+            a = encoded(a, problem.quantize_a, problem.multiplied_a.scale, problem.rounding)
         bias = None if spec.bias is None else spec.bias.expand(out.shape)
-        _multiply(product, step, problem.split_k or 1, spec.a, spec.b, bias, out)
+        _multiply(product, step, not is_narrow or problem.is_quantized, a, spec.b, bias, out)
 
     return launch
 
 
 def _multiply(
-    product: Product,
+    product: Callable[[Any, Any], torch.Tensor],
     step: int,
-    splits: int,
-    a: torch.Tensor,
-    b: torch.Tensor,
+    copies: bool,
+    a: Any,
+    b: Any,
     bias: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    widens = product is not _product
-    temporaries = out.numel() + (a.numel() + b.numel() if widens else 0)
-    if temporaries > step and out.numel() > 1:
-        dim = max(range(-out.dim(), 0), key=lambda dim: (out.shape[dim] > 1, dim < -2, out.shape[dim]))
-        a_parts = (a, a) if dim == -1 else a.chunk(2, dim)
-        b_parts = (b, b) if dim == -2 else b.chunk(2, min(dim, -2))
-        bias_parts = (None, None) if bias is None else bias.chunk(2, dim)
-        for parts in zip(a_parts, b_parts, bias_parts, out.chunk(2, dim), strict=True):
-            _multiply(product, step, splits, *parts)
+    """Halves the problem until its temporaries are small enough."""
+    dims = list(range(-out.dim(), 0))
+    if isinstance(b, Quantized) and b.shape.numel() > PIECE and b.shape[:-1].numel() > 1:
+        dims.remove(-2)
+    elif out.numel() == 1 or out.numel() + copies * (a.shape.numel() + b.shape.numel()) <= step:
+        total = product(a, b)
+        if out.is_floating_point():
+            total = total.float()
+        if bias is None:
+            out.copy_(total)
+        else:
+            torch.add(total, bias, out=out)  # adds in the sum's type, then rounds once
         return
-    total = (
-        product(a, b) if splits == 1 else _in_slices(product, max(1, math.ceil(a.shape[-1] / splits)), a, b)
-    )
-    if out.is_floating_point():
-        total = total.float()
-    if bias is None:
-        out.copy_(total)
-    else:
-        torch.add(total, bias, out=out)  # adds in the sum's type, then rounds once
+    dim = max(dims, key=lambda dim: (out.shape[dim] > 1, dim < -2, out.shape[dim]))
+    a_parts = (a, a) if dim == -1 else _halves(a, dim)
+    b_parts = (b, b) if dim == -2 else _halves(b, min(dim, -2))
+    bias_parts = (None, None) if bias is None else _halves(bias, dim)
+    for parts in zip(a_parts, b_parts, bias_parts, _halves(out, dim), strict=True):
+        _multiply(product, step, copies, *parts)
 
 
-def _product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    (*batch, m, k), n = a.shape, b.shape[-2]
-    total = a.new_empty((*batch, m, n), dtype=dtype)
-    wider = () if dtype == a.dtype else (dtype,)
-    if batch:
-        count = math.prod(batch)
-        torch.bmm(a.reshape(count, m, k), b.reshape(count, n, k).mT, *wider, out=total.view(count, m, n))
-    else:
-        torch.mm(a, b.mT, *wider, out=total)
-    return total
-
-
-def _widened_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    library = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
-    fp32_is_rounded = a.device.type != "mps" and library.matmul.fp32_precision not in ("none", "ieee")
-    dtype = torch.float64 if fp32_is_rounded else torch.float32
-    return _product(a.to(dtype), b.to(dtype), dtype)
-
-
-def _int8_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`torch._int_mm` refuses many sizes and devices; exact slices in floating point refuse none."""
-    return _in_slices(lambda *pair: _widened_product(*pair).int(), INT8_EXACT_K, a, b)
-
-
-def _in_slices(product: Product, length: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """The products of slices of K, added in order."""
-    return functools.reduce(torch.Tensor.add_, map(product, a.split(length, -1), b.split(length, -1)))
+def _halves(matrix: Any, dim: int) -> list[Any]:
+    before, middle = (slice(None),) * (len(matrix.shape) + dim), (matrix.shape[dim] + 1) // 2
+    return [matrix[(*before, half)] for half in (slice(middle), slice(middle, None))]
 
 
 MATMUL = Kernel(
@@ -114,6 +96,9 @@ MATMUL = Kernel(
         bias_formats=FLOATS,
         fp16_sums=True,
         split_k=Dim(),
+        a_scales=ALL_SCALINGS,
+        b_scales=ALL_SCALINGS,
+        quantizes=FLOATS,
     ),
     build,
     priority=-100,

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from gemmcore import BackendUnavailableError, GemmError, SpecError
+from gemmcore._checkpoints import opened
 from gemmcore._errors import summarise
 from gemmcore._formats import FLOATS, FORMATS
 
@@ -29,7 +30,7 @@ def load_layer(model: str, layer: int) -> list[Matrix]:
     try:
         tensors = _read(_files(model, layer), layer)
     except ImportError as error:
-        raise BackendUnavailableError(f"{error}. Run `pip install safetensors huggingface-hub`.") from None
+        raise BackendUnavailableError(f"{error}. Run `pip install huggingface-hub`.") from None
     except GemmError:
         raise
     except Exception as error:
@@ -68,11 +69,8 @@ def _files(model: str, layer: int) -> list[Path]:
 
 
 def _read(files: list[Path], layer: int) -> dict[str, torch.Tensor]:
-    from safetensors import safe_open
-
-    opened = [safe_open(file, "pt") for file in files]
-    homes = {name: file for file in opened for name in file.keys()}  # noqa: SIM118 (it is not a dict)
-    return {name: homes[name].get_tensor(name) for name in _in_layer(homes, layer)}
+    with opened(*files) as homes:
+        return {name: homes[name].get_tensor(name) for name in _in_layer(homes, layer)}
 
 
 def _in_layer(names: Iterable[str], layer: int) -> list[str]:

@@ -25,6 +25,12 @@ KernelsOption = Annotated[
     list[str] | None,
     typer.Option("--kernel", help="Only kernels of this name, such as 'cuda.*'. Repeatable."),
 ]
+BFormatOption = Annotated[str | None, typer.Option(help="The format of b, where it is not a's.")]
+ScaleOption = Annotated[
+    str | None,
+    typer.Option(help="For FP8 (default: row) and int8: tensor, row, or block, which gives a one per group."),
+]
+QuantizeOption = Annotated[str | None, typer.Option(help="Quantise a to this format in the call.")]
 FORMAT_HELP = f"The format of a and b: {', '.join(OPERAND_FORMATS)}."
 
 
@@ -71,8 +77,9 @@ def matching_kernels(patterns: list[str] | None) -> list[Kernel]:
 
 def parse_format(text: str) -> Format:
     """Our name or torch's: bf16, bfloat16, torch.bfloat16."""
-    for name, dtype in DTYPES.items():
-        if text.lower().removeprefix("torch.") in (name, str(dtype).removeprefix("torch.")):
+    for name, stored in DTYPES.items():
+        dtype = torch.float4_e2m1fn_x2 if name == "mxfp4" else stored
+        if text.strip().lower().removeprefix("torch.") in (name, str(dtype).removeprefix("torch.")):
             return name
     raise SpecError(f"format is {text!r}; it must be one of {', '.join(DTYPES)}")
 

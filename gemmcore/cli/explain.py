@@ -8,7 +8,7 @@ import typer
 import gemmcore
 from gemmcore import SpecError
 from gemmcore._target import PRESETS
-from gemmcore.cli.common import FORMAT_HELP
+from gemmcore.cli.common import FORMAT_HELP, BFormatOption, QuantizeOption, ScaleOption
 from gemmcore.cli.problems import problem_from_flags, read_problem
 
 
@@ -31,6 +31,9 @@ def explain(
     fp16_sums: Annotated[bool, typer.Option("--fp16-sums", help="Allow sums in fp16.")] = False,
     target: Annotated[str | None, typer.Option(help=f"{', '.join(PRESETS)}. Default: this machine.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    b_format: BFormatOption = None,
+    scale: ScaleOption = None,
+    quantize_a: QuantizeOption = None,
 ) -> None:
     """Say which kernel would run a problem, and why no other would."""
     if problem is not None:
@@ -38,7 +41,10 @@ def explain(
             bias
             or prepared
             or fp16_sums
-            or any(flag is not None for flag in (m, n, k, format, out_format, batch, split_k))
+            or any(
+                flag is not None
+                for flag in (m, n, k, format, out_format, batch, split_k, b_format, scale, quantize_a)
+            )
         ):
             raise SpecError("give the problem as JSON or as flags, not both")
         described = read_problem(problem)
@@ -53,6 +59,9 @@ def explain(
             out_format,
             bias=bias,
             batch=batch,
+            b_format=b_format,
+            scale=scale,
+            quantize_a=quantize_a,
             prepared=prepared,
             split_k=split_k,
             fp16_sums=fp16_sums,

@@ -22,7 +22,8 @@ _LAYOUTS = """\
 | vector | for a bias: N contiguous values that every row shares |
 
 `a` is M × K, `b` is N × K, and `out` is M × N. An alignment applies to the address and, unless the layout is
-packed, to the leading and batch strides."""
+packed, to the leading and batch strides. For a quantised operand both speak of its data; its scales may lie
+in any way. With `quantize_a`, the format of `a` in a row of formats is the one that it is quantised to."""
 
 
 def render(kernels: Sequence[Kernel]) -> dict[str, str]:
@@ -41,7 +42,7 @@ def _overview(kernels: Sequence[Kernel]) -> str:
         here = [kernel for kernel in kernels if kernel.support.runs_on(Target(vendor="", arch=arch))]
         return [
             "<br>".join(
-                _link(kernel) for kernel in here if any(row[0] == name for row in kernel.support.formats)
+                _link(kernel) for kernel in here if any(row[1] == name for row in kernel.support.formats)
             )
             or "none"
             for name in OPERAND_FORMATS
@@ -60,7 +61,7 @@ def _overview(kernels: Sequence[Kernel]) -> str:
     ]
     return _page(
         "# Supported shapes",
-        "The kernels for each architecture and operand format, highest priority first. "
+        "The kernels for each architecture and format of `b`, highest priority first. "
         "`gemmcore explain` says which one takes a given problem.",
         table(["architecture", *OPERAND_FORMATS], by_gpu),
         "## Sizes",

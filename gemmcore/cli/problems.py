@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 from pydantic import ValidationError
 
 from gemmcore import Problem, SpecError
-from gemmcore._formats import result_formats
+from gemmcore._formats import SCALINGS, default_result
 from gemmcore._validate import as_spec_error
 from gemmcore.cli.common import parse_format
 
@@ -36,17 +36,27 @@ def problem_from_flags(
     *,
     bias: bool = False,
     batch: int | None = None,
+    b_format: str | None = None,
+    scale: str | None = None,
+    quantize_a: str | None = None,
     **options: object,
 ) -> Problem:
-    operand = parse_format(operand_format)
-    out = result_formats(operand)[0] if out_format is None else parse_format(out_format)
+    a = parse_format(operand_format)
+    b = parse_format(b_format) if b_format else a
+    if scale and not SCALINGS.keys() & {a, b}:
+        raise SpecError(f"--scale applies to {', '.join(SCALINGS)}; a is {a} and b is {b}")
+    scale = scale or (None if a == b == "int8" else "row")
+    a_scale, b_scale = (scale if name in SCALINGS else None for name in (a, b))
+    quantized = bool(a_scale) or a == "mxfp4"
+    out = default_result(a, quantized=quantized) if out_format is None else parse_format(out_format)
     fields = {
         "m": m,
         "n": n,
         "k": k,
         "batch": () if batch in (None, 1) else (batch,),
-        "a": {"format": operand},
-        "b": {"format": operand},
+        "a": {"format": a, "scale": "group" if a_scale == "block" else a_scale},
+        "b": {"format": b, "scale": b_scale},
+        "quantize_a": quantize_a and parse_format(quantize_a),
         "out": {"format": out},
         "bias": {"format": out, "layout": "vector"} if bias else None,
         **options,

@@ -1,20 +1,22 @@
 """Tensors surrounded by poison, and the check that nothing but the result was written."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from gemmcore._formats import DTYPES
 from gemmcore._geometry import named_tensors
 from gemmcore._problem import Operand
+from gemmcore._quantized import Matrix, Quantized
 from gemmcore._spec import GemmSpec
 from gemmcore.testing._oracle import ConformanceError
 
 GUARD_BYTES = 4096
-ROLES = ("a", "b", "bias", "out")
+ROLES = ("a", "b", "bias", "out", "a.scale", "b.scale")
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_BYTE_NANS = {torch.uint8: -1, torch.float8_e4m3fn: -1, torch.float8_e4m3fnuz: -128}  # uint8 as E8M0
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -23,7 +25,8 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def poison(tensor: torch.Tensor, role: str) -> torch.Tensor:
     """NaN in every float format, with a payload for each role, so that a copied NaN shows too."""
-    bits(tensor).fill_(torch.iinfo(bits(tensor).dtype).max - 1 - ROLES.index(role))
+    payload = torch.iinfo(bits(tensor).dtype).max - 1 - ROLES.index(role)
+    bits(tensor).fill_(_BYTE_NANS.get(tensor.dtype, payload))
     return tensor
 
 
@@ -54,6 +57,22 @@ def _strides(operand: Operand, shape: Sequence[int], unit: int, padding: int) ->
         strides[dim] = step
         step = (((step * shape[dim] // unit + 1) | 1) + padding) * unit  # a gap, and an odd number of units
     return strides
+
+
+def with_stored(spec: GemmSpec, role: str, tensor: torch.Tensor) -> GemmSpec:
+    """The spec with an operand in other memory. A quantised one keeps its scales."""
+    old = getattr(spec, role)
+    return spec.replace(
+        **{role: Quantized(tensor, old.scale, old.format) if isinstance(old, Quantized) else tensor}
+    )
+
+
+def viewed(matrix: Matrix, view: Callable[[torch.Tensor], torch.Tensor]) -> Matrix:
+    """With its rows arranged in another way. They must not share blocks of scales."""
+    if not isinstance(matrix, Quantized):
+        return view(matrix)
+    scale = matrix.scale if matrix.scaling == "tensor" else view(matrix.scale)
+    return Quantized(view(matrix.data), scale, matrix.format)
 
 
 class Snapshot:

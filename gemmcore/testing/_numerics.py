@@ -1,4 +1,4 @@
-"""Cases about values: each runs for every format that the kernel takes."""
+"""Cases about values: each runs for every plain format that the kernel takes."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ import torch
 
 import gemmcore
 from gemmcore import GemmSpec
-from gemmcore._formats import FLOATS, Format
+from gemmcore._formats import FLOATS, Format, can_be_dense
 from gemmcore.testing._buffers import bits
 from gemmcore.testing._oracle import ConformanceError
 from gemmcore.testing._specs import Data
@@ -16,9 +16,11 @@ from gemmcore.testing._subject import Skipped, Subject
 
 
 def _specs(subject: Subject, operands: tuple[Format, ...], k: int, data: Data) -> Iterator[GemmSpec]:
-    rows = [formats for formats in subject.support.formats if formats[0] in operands]
+    rows = [
+        formats for formats in subject.support.formats if can_be_dense(formats) and formats[0] in operands
+    ]
     if not rows:
-        raise Skipped(f"the kernel takes no {' or '.join(operands)}")
+        raise Skipped(f"the kernel takes no plain {' or '.join(operands)}")
     return (subject.spec(subject.problem(7, 40, k, formats), data) for formats in rows)
 
 

@@ -1,15 +1,24 @@
-"""The right answer, in float64, and the one error bound. Shares no arithmetic with any backend."""
+"""The right answer, in float64, and the one error bound. Shares no arithmetic with any backend.
+
+Only the bytes that `quantize_a` means come from the library, whose tests compare them with torchao's.
+"""
 
 import math
 
 import torch
 
+from gemmcore._codec import encoded
 from gemmcore._errors import GemmError
 from gemmcore._formats import DTYPES
 from gemmcore._prepared import unwrap
+from gemmcore._quantized import Matrix, Quantized
 from gemmcore._spec import GemmSpec
 
 _STEP = 2**24  # weights widened at a time
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+
+FP8_SUM_ERROR = 2.0**-9
+"""FP8 tensor cores keep about 14 bits of a sum. It moves to fp32 after 128 products at the latest."""
 
 
 class ConformanceError(GemmError, AssertionError):
@@ -75,10 +84,13 @@ def _bound(spec: GemmSpec, expected: torch.Tensor) -> torch.Tensor:
     # In units of fp32's last place, at the size of the sum of magnitudes: 2 for the products and the bias,
     # √K for roundings that fall either way, and K / 16 for matrix instructions, which may truncate each step.
     steps = 2 + math.sqrt(problem.k) + problem.k / 16
+    steps += problem.is_quantized  # two more roundings, for the scales
     magnitudes = _product(spec, magnitudes=True)
     summing = steps * 2.0**-23 * (magnitudes + _bias(spec).abs())
     if problem.fp16_sums:  # rounded to fp16 once for each 8 values of k, at the most
         summing += math.ceil(problem.k / 8) * (2.0**-10 * magnitudes + 2.0**-24)
+    if all(name.startswith("fp8") for name in problem.formats[:2]) and dtype.itemsize == 2:
+        summing += FP8_SUM_ERROR * magnitudes
     info = torch.finfo(dtype)
     binade = (expected.abs() + summing).clamp(min=info.smallest_normal).log2().floor().exp2()
     return summing + binade * info.eps / 2
@@ -89,13 +101,35 @@ def _widen(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _bias(spec: GemmSpec) -> torch.Tensor:
-    return _widen(spec.a.new_zeros(()) if spec.bias is None else spec.bias)
+    return _widen(torch.zeros((), device=spec.a.device) if spec.bias is None else spec.bias)
+
+
+def _real(matrix: Matrix) -> torch.Tensor:
+    if not isinstance(matrix, Quantized):
+        return _widen(matrix)
+    scale = _widen(matrix.scale)
+    if matrix.format == "mxfp4":
+        codes = torch.stack([matrix.data % 16, matrix.data // 16], -1).flatten(-2)
+        values, width = scale.new_tensor(_E2M1)[codes.to(scale.device, torch.int32)], 32
+        powers = scale.new_tensor([2.0**power for power in range(-127, 128)] + [math.nan])
+        scale = powers[scale.int()]
+    else:
+        values, width = _widen(matrix.data), 128
+    if matrix.scaling in ("tensor", "row"):
+        return values * scale
+    if matrix.scaling == "block":
+        scale = scale[..., torch.arange(values.shape[-2], device=scale.device) // 128, :]
+    return values * scale[..., torch.arange(values.shape[-1], device=scale.device) // width]
 
 
 def _product(spec: GemmSpec, *, magnitudes: bool = False) -> torch.Tensor:
-    def decode(tensor: torch.Tensor) -> torch.Tensor:
-        return _widen(tensor).abs() if magnitudes else _widen(tensor)
+    def decode(matrix: Matrix) -> torch.Tensor:
+        return _real(matrix).abs() if magnitudes else _real(matrix)
 
-    a, b = decode(spec.a), unwrap(spec.b)
-    rows = max(1, _STEP * b.shape[-2] // max(1, b.numel()))
-    return torch.cat([a @ decode(part).mT for part in b.split(rows, -2)], -1)
+    a, b = spec.a, unwrap(spec.b)
+    if spec.quantize_a:
+        a = encoded(a.detach(), spec.quantize_a, spec.problem.multiplied_a.scale, spec.rounding or "even")
+    a, n, members = decode(a), b.shape[-2], (slice(None),) * (len(b.shape) - 2)
+    rows = max(1, _STEP * n // max(1, b.shape.numel()))
+    parts = (b[(*members, slice(start, start + rows))] for start in range(0, max(1, n), rows))
+    return torch.cat([a @ decode(part).mT for part in parts], -1)

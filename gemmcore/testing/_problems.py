@@ -5,10 +5,10 @@ import random
 from collections.abc import Hashable, Iterator
 
 from gemmcore import Access, Kernel, Operand, Problem, Support, Target
-from gemmcore._formats import DTYPES, VALID_FORMATS, Format, bias_formats
+from gemmcore._formats import ALL_SCALINGS, DTYPES, FLOATS, MX_BLOCK, VALID_FORMATS, Format, bias_formats
 from gemmcore._problem import LAYOUTS, MATRIX_LAYOUTS
 from gemmcore._target import as_target
-from gemmcore.testing._subject import Subject, cost, nearest_problem, with_operand
+from gemmcore.testing._subject import Subject, cost, nearest_k, nearest_problem, scale_variants, with_operand
 
 # Next to the tile sizes that kernels commonly have.
 EDGES = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255, 257, 513, 1023, 1025, 2049, 4097)
@@ -48,20 +48,30 @@ def size_problems(subject: Subject) -> Iterator[Problem]:
     for name in ("m", "n", "k"):
         dim = getattr(subject.support, name)
         for size in sorted({*dim.inside(), *dim.outside(), *map(dim.nearest, EDGES)}):
+            if name == "k" and "mxfp4" in base.formats:
+                size += -size % MX_BLOCK
             problem = base.replace(**{name: size})
             yield problem if cost(problem) <= subject.budget else smallest.replace(**{name: size})
     for m, n, k in KNOWN_SIZES:
-        yield base.replace(m=m, n=n, k=k)
+        yield base.replace(m=m, n=n, k=k + -k % MX_BLOCK if "mxfp4" in base.formats else k)
         yield subject.problem(m, n, k)
 
 
 def operand_problems(subject: Subject) -> Iterator[Problem]:
     """Every format, layout, alignment, bias and batch, one at a time, whether it is admitted or not."""
-    for formats in VALID_FORMATS:
+    # Each pair of operands once, and with every result where the kernel takes the pair.
+    pairs = {formats[:2]: formats for formats in reversed(VALID_FORMATS)}
+    taken = {formats[:2] for formats in subject.support.formats}
+    for formats in (row for row in VALID_FORMATS if row[:2] in taken or row == pairs[row[:2]]):
         problem = subject.problem(8, formats=formats)
         yield problem.replace(bias=None)
         if formats in subject.support.formats:
             yield from (with_operand(problem, "bias", format=name) for name in bias_formats(formats[2]))
+    anything = subject.support.model_copy(
+        update={"a_scales": ALL_SCALINGS, "b_scales": ALL_SCALINGS, "quantizes": FLOATS}
+    )
+    for formats in {row[:2]: row for row in subject.support.formats if row[2] != "int32"}.values():
+        yield from scale_variants(anything, subject.problem(133, 137, 272, formats))
     base = subject.problem()
     for role in ("a", "b", "out", "bias"):
         name = base.operands.get(role, base.out).format
@@ -73,7 +83,7 @@ def operand_problems(subject: Subject) -> Iterator[Problem]:
     yield from (
         subject.problem(formats=formats).replace(fp16_sums=True)
         for formats in subject.support.formats
-        if formats[0] == "fp16"
+        if formats[:2] == ("fp16", "fp16")
     )
     for k, count in ((128, 1), (128, 4), (2888, 3), (2888, 8), (2888, 9), (2888, 50)):
         yield subject.problem(37, 133, k).replace(split_k=count)
@@ -94,12 +104,14 @@ def random_problems(subject: Subject) -> Iterator[Problem]:
             problem = nearest_problem(support, m, n, k, formats).replace(batch=batch)
             if cost(problem) <= subject.budget:
                 break
+        if len(variants := list(scale_variants(support, problem))) > 1:
+            problem = chance.choice(variants)
         changes = {
-            role: chance.choice(_admitted(role, getattr(support, role), operand.format))
+            role: chance.choice(_admitted(role, getattr(support, role), operand))
             for role, operand in problem.operands.items()
         }
         if support.bias and chance.random() < 0.7:
-            changes["bias"] = chance.choice(_admitted("bias", support.bias, problem.out.format))
+            changes["bias"] = chance.choice(_admitted("bias", support.bias, problem.out))
         split_k = (
             support.split_k.nearest(chance.randint(1, 12))
             if support.split_k and chance.random() < 0.3
@@ -123,7 +135,7 @@ def configs(kernel: Kernel, target: Target | str) -> dict[Hashable, list[Problem
     grid = GRID | {
         "n": (*GRID["n"], *(rows * target.multiprocessors - 1 for rows in ROWS_PER_MULTIPROCESSOR))
     }
-    dims, chance = (support.m, support.n, support.k), random.Random(0)
+    chance = random.Random(0)
     everywhere = list(itertools.product(*grid.values()))
     found: dict[Hashable, list[Problem]] = {}
     cheapest: dict[Hashable, tuple[int, tuple[int, ...]]] = {}
@@ -135,8 +147,13 @@ def configs(kernel: Kernel, target: Target | str) -> dict[Hashable, list[Problem
             else everywhere
         )
         for point, multiple in itertools.product(dict.fromkeys(points), (1, 16)):
-            sizes = (dim.nearest(size + -size % multiple) for dim, size in zip(dims, point, strict=True))
-            problem = kind.model_copy(update=dict(zip("mnk", sizes, strict=True)))
+            m, n, k = (size + -size % multiple for size in point)
+            sizes = {
+                "m": support.m.nearest(m),
+                "n": support.n.nearest(n),
+                "k": nearest_k(support, k, kind.formats),
+            }
+            problem = kind.model_copy(update=sizes)
             config = kernel.config(problem, target)
             found.setdefault(config, []).append(problem)
             entry = cost(problem), point
@@ -148,34 +165,34 @@ def _kinds(support: Support) -> Iterator[Problem]:
     """Admitted problems that differ in more than their sizes."""
     for formats in support.formats:
         base = nearest_problem(support, 1, 1, 1, formats)
-        yield base
+        yield from scale_variants(support, base)
         yield base.replace(prepared=True)
-        if support.fp16_sums and formats[0] == "fp16":
+        if support.fp16_sums and formats[:2] == ("fp16", "fp16"):
             yield base.replace(fp16_sums=True)
         if support.split_k:
             yield base.replace(split_k=support.split_k.nearest(2))
         if support.bias:
-            yield base.replace(bias=_admitted("bias", support.bias, formats[2])[0])
+            yield base.replace(bias=_admitted("bias", support.bias, base.out)[0])
         if support.batch_dims != 0:
             yield base.replace(batch=(3,))
             yield base.replace(batch=(131,))
-        extremes = {role: _extremes(role, support, base.operands[role].format) for role in ("a", "b", "out")}
+        extremes = {role: _extremes(role, support, base.operands[role]) for role in ("a", "b", "out")}
         yield from (base.replace(a=a, b=b) for a, b in itertools.product(extremes["a"], extremes["b"]))
         yield from (base.replace(out=out) for out in extremes["out"])
 
 
-def _extremes(role: str, support: Support, name: Format) -> list[Operand]:
+def _extremes(role: str, support: Support, like: Operand) -> list[Operand]:
     """Each admitted layout but the plainest, at its best and at its worst alignment."""
-    operands = _admitted(role, getattr(support, role), name)
+    operands = _admitted(role, getattr(support, role), like)
     alignments = (operands[0].alignment, operands[-1].alignment)
     return [operand for operand in operands if operand.alignment in alignments][1:] or operands[:1]
 
 
-def _admitted(role: str, access: Access, name: Format) -> list[Operand]:
+def _admitted(role: str, access: Access, like: Operand) -> list[Operand]:
     return [
-        Operand.model_validate({"format": name, "layout": layout, "alignment": alignment})
+        like.replace(layout=layout, alignment=alignment)
         for layout in access.layouts
-        for alignment in _alignments(name)
+        for alignment in _alignments(like.format)
         if alignment >= access.alignment and (role == "bias" or layout != "vector")
     ]
 

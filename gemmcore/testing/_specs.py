@@ -1,14 +1,18 @@
 """From a problem to tensors."""
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 
+from gemmcore._codec import INT8_RANGE
 from gemmcore._devices import resolve_device
 from gemmcore._errors import SpecError
+from gemmcore._formats import DTYPES, QuantizedFormat, values_per_element
 from gemmcore._prepared import prepare
-from gemmcore._problem import Problem
+from gemmcore._problem import MAX_ALIGNMENT, Operand, Problem
+from gemmcore._quantized import Quantized, scale_shape
 from gemmcore._spec import GemmSpec
 from gemmcore.testing._buffers import GUARD_BYTES, place
 
@@ -34,17 +38,68 @@ def make_spec(
     generator = torch.Generator(device).manual_seed(seed)
     m, n, k = problem.m, problem.n, problem.k
     matrices = {"a": (m, k), "b": (n, k), "bias": (m, n), "out": (m, n)}
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for role, operand in problem.operands.items():
         shape = (n,) if operand.layout == "vector" else (*problem.batch, *matrices[role])
+        if operand.is_quantized:
+            tensors[role] = _quantized(role, operand, shape, data, generator, guard_bytes)
+            continue
         tensors[role] = place(role, operand, shape, device, guard_bytes)
         if role != "out":
             fill(tensors[role], data, problem, generator)
-    b = prepare(tensors["b"]) if problem.prepared else tensors["b"]
-    acc_dtype = torch.float16 if problem.fp16_sums else None
+    if problem.quantize_a and data == "integers":
+        _make_scales_exact(tensors["a"], problem.quantize_a)
     return GemmSpec(
-        tensors["a"], b, tensors.get("bias"), out=tensors["out"], acc_dtype=acc_dtype, split_k=problem.split_k
+        tensors["a"],
+        prepare(tensors["b"]) if problem.prepared else tensors["b"],
+        tensors.get("bias"),
+        out=tensors["out"],
+        acc_dtype=torch.float16 if problem.fp16_sums else None,
+        quantize_a=problem.quantize_a,
+        rounding=problem.rounding if problem.quantize_a == "mxfp4" else None,
+        split_k=problem.split_k,
     )
+
+
+def _quantized(
+    role: str,
+    operand: Operand,
+    shape: Sequence[int],
+    data: Data,
+    generator: torch.Generator,
+    guard_bytes: int,
+) -> Quantized:
+    """Where the data is not packed, neither are the scales."""
+    name: Any = operand.format
+    device, is_mx = generator.device, name == "mxfp4"
+    stored = place(role, operand, (*shape[:-1], shape[-1] // values_per_element(name)), device, guard_bytes)
+    sizes = scale_shape(shape, operand.scale)
+    like = Operand(format="mxfp4", alignment=1) if is_mx else Operand(format="fp32", alignment=4)
+    if sizes and operand.layout != "packed":
+        like = like.replace(layout="strided")
+    elif operand.alignment == MAX_ALIGNMENT:
+        like = like.replace(alignment=MAX_ALIGNMENT)
+    scale = place(f"{role}.scale", like, sizes, device, guard_bytes)
+
+    def random(size: Sequence[int], low: int, high: int) -> torch.Tensor:
+        return torch.randint(low, high + 1, size, generator=generator, device=device, dtype=torch.int16)
+
+    if is_mx:
+        stored.random_(0, 256, generator=generator)
+        scale.random_(*((126, 129) if data == "integers" else (122, 127)), generator=generator)
+    elif data == "integers":  # whose sums of 128 products fit even the 14 bits of FP8 tensor cores
+        stored.copy_(random(shape, -7, 7))
+        scale.copy_((1 << random(sizes, 0, 2)) / 2)
+    else:
+        stored.copy_((40 * torch.randn(shape, generator=generator, device=device)).clamp_(-127, 127))
+        scale.uniform_(1 / 80, 1 / 20, generator=generator)
+    return Quantized(stored, scale, name)
+
+
+def _make_scales_exact(a: torch.Tensor, name: QuantizedFormat) -> None:
+    """Gives each row the largest magnitude whose scale is 1. MXFP4's are powers of two anyway."""
+    if name != "mxfp4":
+        a.clamp_(-3, 3)[..., -1:] = INT8_RANGE if name == "int8" else torch.finfo(DTYPES[name]).max
 
 
 def fill(tensor: torch.Tensor, data: Data, problem: Problem, generator: torch.Generator) -> torch.Tensor:
@@ -59,4 +114,5 @@ def fill(tensor: torch.Tensor, data: Data, problem: Problem, generator: torch.Ge
         return tensor.random_(-1, 2, generator=generator).mul_(kept)
     # Large enough that 16-bit sums go wrong, and small enough that fp32 sums cannot.
     largest = max(1, min(15, math.isqrt(2**23 // max(1, problem.k))))
+    largest = min(largest, 3) if problem.is_quantized else largest  # scales use up some of fp32's bits
     return tensor.random_(-largest, largest + 1, generator=generator)

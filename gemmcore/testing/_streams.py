@@ -3,12 +3,16 @@
 import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
 import gemmcore
 from gemmcore import GemmSpec, Problem
 from gemmcore._devices import synchronize
+from gemmcore._formats import FLOATS
+from gemmcore._geometry import named_tensors
+from gemmcore._quantized import stored
 from gemmcore.testing._buffers import bits, poison
 from gemmcore.testing._oracle import ConformanceError, check_result
 from gemmcore.testing._subject import Skipped, Subject
@@ -44,11 +48,11 @@ def current_stream(subject: Subject) -> None:
     """On any other stream the kernel would run before its input is written."""
     spec = subject.spec(subject.problem())
     subject.check(spec)
-    values = spec.a.clone()
-    poison(spec.a, "a")
+    values = stored(spec.a).clone()
+    poison(stored(spec.a), "a")
     with _new_stream(subject):
         _hold_the_stream()
-        spec.a.copy_(values)
+        stored(spec.a).copy_(values)
         result = gemmcore.run(spec).clone()
     check_result(result, spec, exact=True)
 
@@ -84,9 +88,9 @@ def graph_replay(subject: Subject) -> None:
         results = gemmcore.run(spec), gemmcore.run(unseen)
     subject.check_problem(subject.problem(103, 656, 3072))
     for seed in (1, 2):
-        fresh = subject.spec(problem, seed=seed)
-        spec.a.copy_(fresh.a)
-        spec.b.copy_(fresh.b)
+        fresh = named_tensors(subject.spec(problem, seed=seed))
+        for name, tensor in named_tensors(spec).items():
+            tensor.copy_(fresh[name])
         graph.replay()
         check_result(results[0], spec, exact=True)
         check_result(results[1], unseen, exact=True)
@@ -94,14 +98,18 @@ def graph_replay(subject: Subject) -> None:
 
 def dependent_calls(subject: Subject) -> None:
     """Back to back, each call reads what the last one wrote, and overwrites what it read."""
-    rows = [formats for formats in subject.support.formats if len(set(formats)) == 1]
+    rows = [
+        formats for formats in subject.support.formats if formats[0] == formats[2] and formats[0] in FLOATS
+    ]
     problem = subject.problem(16, 2048, 2048, rows[0] if rows else None).replace(bias=None)
     if not rows or problem.n != problem.k:
         raise Skipped("the kernel cannot take its own result as an operand")
 
     def chain(prepared: bool, wait: bool) -> list[torch.Tensor]:
         spec = subject.spec(problem, "normal")
-        weight = spec.b.mul_(problem.k**-0.5)
+        weight: Any = gemmcore.dequantize(gemmcore.prepare(spec.b), spec.a.dtype).mul_(problem.k**-0.5)
+        if isinstance(spec.b, gemmcore.Quantized):
+            weight = gemmcore.quantize(weight, spec.b.format, scale=spec.b.scaling)
         weight = gemmcore.prepare(weight) if prepared else weight
         x, y, results = spec.a.clone(), torch.zeros_like(spec.a), []
         _hold_the_stream()

@@ -12,7 +12,7 @@ from gemmcore._devices import made_current, resolve_device
 from gemmcore._errors import summarise
 from gemmcore._registry import kernel_named
 from gemmcore._select import why_not_here
-from gemmcore.testing import _numerics, _problems, _streams, _views
+from gemmcore.testing import _numerics, _problems, _scales, _streams, _views
 from gemmcore.testing._oracle import ConformanceError
 from gemmcore.testing._subject import Skipped, Subject
 
@@ -87,6 +87,11 @@ def _checks(subject: Subject) -> Iterator[tuple[str, Callable[[], object]]]:
         budgets = 64 if group == "configs" else 16  # a config has no other case to speak for it
         for problem in problems(subject):
             yield f"{group}: {problem}", functools.partial(subject.check_problem, problem, budgets)
-    for group, module in (("values", _numerics), ("views", _views), ("streams", _streams)):
+    for group, module in (
+        ("values", _numerics),
+        ("scales", _scales),
+        ("views", _views),
+        ("streams", _streams),
+    ):
         for case in module.CASES:
             yield f"{group}: {case.__name__.replace('_', ' ')}", functools.partial(case, subject)

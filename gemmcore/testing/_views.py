@@ -5,7 +5,8 @@ import torch
 import gemmcore
 from gemmcore import GemmSpec, SpecError
 from gemmcore._prepared import unwrap
-from gemmcore.testing._buffers import Snapshot, poison
+from gemmcore._quantized import stored
+from gemmcore.testing._buffers import Snapshot, poison, viewed, with_stored
 from gemmcore.testing._oracle import check_result
 from gemmcore.testing._subject import Skipped, Subject, with_operand
 
@@ -14,19 +15,18 @@ def windows(subject: Subject) -> None:
     """a, b and out are each a window of a 1024 × 1024 buffer."""
     spec = subject.spec(subject.problem(512, 512, 512))
     for role, corner in (("a", 0), ("b", 128), ("out", 256)):
-        tensor = getattr(spec, role)
+        tensor = stored(getattr(spec, role))
         buffer = poison(tensor.new_empty([max(1024, size + corner) for size in tensor.shape]), role)
         window = buffer[corner:, corner:][: tensor.shape[0], : tensor.shape[1]]
-        spec = spec.replace(**{role: window.copy_(tensor)})
+        spec = with_stored(spec, role, window.copy_(tensor))
     subject.check(spec)
 
 
 def one_row_at_the_end(subject: Subject) -> None:
     """A row with strides (6288, 1) ends where its allocation does."""
     spec = subject.spec(subject.problem(1, 40, 2048).replace(m=1))
-    k = spec.a.shape[1]
-    row = spec.a.new_empty(k).as_strided((1, k), (6288, 1)).copy_(spec.a)
-    subject.check(spec.replace(a=row))
+    a = stored(spec.a)
+    subject.check(with_stored(spec, "a", a.new_empty(a.shape[1]).as_strided(a.shape, (6288, 1)).copy_(a)))
 
 
 def misaligned_after_aligned(subject: Subject) -> None:
@@ -35,7 +35,7 @@ def misaligned_after_aligned(subject: Subject) -> None:
     for role in problem.operands:
         base = problem if role == "bias" else subject.problem()
         subject.check_problem(base)
-        itemsize = getattr(subject.spec(base), role).itemsize
+        itemsize = stored(getattr(subject.spec(base), role)).itemsize
         subject.check_problem(with_operand(base, role, alignment=itemsize))
 
 
@@ -54,8 +54,8 @@ def broadcast_operands(subject: Subject) -> None:
         spec = subject.spec(subject.problem().replace(batch=(3,)))
         subject.check(spec.replace(**{role: getattr(spec, role)[0]}))
         spec = subject.spec(subject.problem())
-        tensor = getattr(spec, role)
-        subject.check(spec.replace(**{role: tensor[:1].expand(tensor.shape)}))
+        tensor = stored(getattr(spec, role))
+        subject.check(with_stored(spec, role, tensor[:1].expand(tensor.shape)))
 
 
 def leading_dimensions(subject: Subject) -> None:
@@ -63,8 +63,10 @@ def leading_dimensions(subject: Subject) -> None:
     spec = subject.spec(subject.problem(6)).replace(out=None)
     if spec.bias is not None and spec.bias.dim() > 1:
         spec = spec.replace(bias=None)
-    halves = spec.a[: len(spec.a) // 2 * 2].unflatten(0, (2, len(spec.a) // 2))
-    for a in (spec.a, halves, halves.transpose(0, 1), spec.a[:, None], spec.a[0]):
+    half = spec.a.shape[0] // 2
+    halves = viewed(spec.a, lambda rows: rows[: 2 * half].unflatten(0, (2, half)))
+    others = viewed(halves, lambda rows: rows.transpose(0, 1)), viewed(spec.a, lambda rows: rows[:, None])
+    for a in (spec.a, halves, *others, spec.a[0]):
         subject.check(spec.replace(a=a))
 
 
@@ -82,11 +84,11 @@ def out_overlaps_an_operand(subject: Subject) -> None:
     spec = subject.spec(subject.problem(8, 64, 64).replace(bias=None))
     assert spec.out is not None
     for role in ("a", "b"):
-        operand = getattr(spec, role)
+        operand = stored(getattr(spec, role))
         memory = operand.new_zeros(operand.nbytes + spec.out.nbytes, dtype=torch.int8)
         inside = memory[: operand.nbytes].view(operand.dtype).view(operand.shape)
         out = memory[: spec.out.nbytes].view(spec.out.dtype).view(spec.out.shape)
-        overlapping = spec.replace(**{role: inside, "out": out})
+        overlapping = with_stored(spec, role, inside).replace(out=out)
         snapshot = Snapshot(overlapping)
         subject.expect_error(SpecError, overlapping)
         snapshot.check(out_written=False)
@@ -97,12 +99,12 @@ def rows_far_apart(subject: Subject) -> None:
     tried = False
     for role in ("a", "b", "out"):
         spec = subject.spec(subject.problem(3, 3))
-        tensor = getattr(spec, role)
+        tensor = stored(getattr(spec, role))
         rows, columns = tensor.shape
         if rows > 1 and subject.admits(with_operand(spec.problem, role, layout="row")):
             stride = (2**31 // (rows - 1) // 16 + 1) * 16
             buffer = subject.empty(spec.problem.operands[role].format, (rows - 1) * stride + columns)
-            spec = spec.replace(**{role: buffer.as_strided(tensor.shape, (stride, 1)).copy_(tensor)})
+            spec = with_stored(spec, role, buffer.as_strided(tensor.shape, (stride, 1)).copy_(tensor))
             check_result(gemmcore.run(spec), spec, exact=True)
             tried = True
     if not tried:

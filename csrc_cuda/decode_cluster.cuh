@@ -27,16 +27,17 @@ class ClusterSum {
   }
 
   // True in the block that must store the result, which `sum` then is.
-  INLINE bool add_up(float& sum) const {
+  template <class Sum>
+  INLINE bool add_up(Sum& sum) const {
     if (!splits_k()) return true;
     if (Schedule::split() > 0) {
-      send(address_in_block(0, shared_address(inbox(Schedule::split()))), sum,
+      send(address_in_block(0, shared_address(inbox(Schedule::split()))), bit_cast<float>(sum),
            address_in_block(0, shared_address(&landed())));
       return false;
     }
     landed().wait(0);
 #pragma unroll 1
-    for (int sender = 1; sender < Schedule::splits(); ++sender) sum += *inbox(sender);
+    for (int sender = 1; sender < Schedule::splits(); ++sender) sum += bit_cast<Sum>(*inbox(sender));
     return true;
   }
 

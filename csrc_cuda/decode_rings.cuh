@@ -2,6 +2,7 @@
 // alike:
 //
 //   start()    by every thread, first. False for a thread that only loads, once it has loaded everything.
+//              Where the others have to wait for the previous kernel, they first do what it is given.
 //   acquire()  waits for the next stage and returns its address.
 //   release()  lets that stage be overwritten. It takes a value that depends on every load from the stage.
 //
@@ -19,7 +20,8 @@ class BulkRing {
  public:
   INLINE explicit BulkRing(const Schedule& schedule) : schedule(schedule) {}
 
-  INLINE bool start() {
+  template <class Work>
+  INLINE bool start(Work meanwhile) {
     let_next_kernel_start();
     const int producer = warp_index() - kWarps;
     if (producer == -1 && elect_one()) {
@@ -35,6 +37,7 @@ class BulkRing {
       if (elect_one()) load_everything(producer);
       return false;
     }
+    meanwhile();
     wait_for_previous_kernel();
     return true;
   }
@@ -124,7 +127,8 @@ class WarpRing {
  public:
   INLINE explicit WarpRing(const Schedule& schedule) : schedule(schedule), at(schedule.first()) {}
 
-  INLINE bool start() {
+  template <class Work>
+  INLINE bool start(Work /*meanwhile*/) {
 #pragma unroll
     for (int i = 0; i < kStages; ++i) load_next();
     return true;
@@ -142,7 +146,7 @@ class WarpRing {
   }
 
  private:
-  static constexpr int kStages = 2;
+  static constexpr int kStages = 512 / kSliceBytes;  // 64 KB in all
   static constexpr int kLanesPerRow = kSliceBytes / kVectorBytes;
   static_assert(kWarpSize % kLanesPerRow == 0, "one instruction copies whole rows of a slice");
 

@@ -9,10 +9,8 @@
 constexpr int kTileRows = 16;
 
 struct DecodeOperands {
-  const u16* a;
-  const char* b;
-  i64 a_stride;  // elements
-  i64 b_stride;  // bytes
+  const char *a, *b;
+  i64 a_stride, b_stride;  // in bytes
   int m, n, k;
 };
 

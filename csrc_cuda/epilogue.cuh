@@ -35,6 +35,8 @@ struct alignas(16) Run {
 };
 
 struct BiasEpilogue {
+  static constexpr bool kScales = false;
+
   Matrix out;
   Matrix bias;  // null for none
 
@@ -80,6 +82,8 @@ struct BiasEpilogue {
           out.format == ElementFormat::kFp16 ? rounded<Fp16>(run) : rounded<Bf16>(run);
     }
   }
+
+  INLINE const BiasEpilogue& unscaled() const { return *this; }
 
   // The same for another member of a batch.
   INLINE BiasEpilogue shifted(i64 out_bytes, i64 bias_bytes) const {

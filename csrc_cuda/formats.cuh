@@ -14,6 +14,17 @@ constexpr int kVectorBytes = 16;  // the widest load of one lane
 
 constexpr bool kHasClusters = __CUDA_ARCH__ >= 900, kHasDependentLaunch = __CUDA_ARCH__ >= 900;
 
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
+
 template <class To, class From>
 INLINE To bit_cast(const From& value) {
   static_assert(sizeof(To) == sizeof(From), "sizes differ");
@@ -24,7 +35,7 @@ INLINE To bit_cast(const From& value) {
 
 struct Fp16 {
   using Sum = float;
-  static constexpr int kBytes = 2;
+  static constexpr int kBytes = 2, kBias = 15, kMantissaBits = 10;
 
   static INLINE float to_float(u16 bits) {
     float value;
@@ -46,7 +57,7 @@ struct Fp16 {
 
 struct Bf16 {
   using Sum = float;
-  static constexpr int kBytes = 2;
+  static constexpr int kBytes = 2, kBias = 127, kMantissaBits = 7;
 
   static INLINE float to_float(u16 bits) { return __uint_as_float(u32(bits) << 16); }
   static INLINE u16 round(float value) {
@@ -82,11 +93,9 @@ struct E4m3 {
   static constexpr int kBytes = 1;
 };
 
-// A weight format says how many weights one 16-byte vector holds, and turns each run of eight of them into
-// the activations' 16-bit format.
-template <class Format>
-struct DenseWeights {
-  using Activation = Format;
-  static constexpr int kPerVector = 8;
-  static INLINE uint4 decode(uint4 vector, int /*run*/) { return vector; }
+// MXFP4's scale, 2^(byte - 127). That makes 0 a subnormal, and 255 is NaN.
+struct E8m0 {
+  static INLINE float to_float(u32 byte) {
+    return __uint_as_float(byte << 23 | (byte == 0 || byte == 255 ? 1 << 22 : 0));
+  }
 };

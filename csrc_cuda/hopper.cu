@@ -2,73 +2,66 @@
 //
 // One block stays on each multiprocessor and takes tile after tile (hopper_schedule.cuh). One thread for each
 // operand feeds a ring through the copy engine (hopper_operand.cuh), running on into the next tile, while up
-// to three warpgroups multiply, 64 rows each. Here `rows` is whichever operand lies along wgmma's M: a, or
+// to four warpgroups multiply, 64 rows each. Here `rows` is whichever operand lies along wgmma's M: a, or
 // with kSwapped b, which lets the tile fit the number of tokens in steps of 16.
 //
 // A cluster does one of two things. Two blocks along x take neighbouring tiles, and load what they share only
 // once. Or blocks along y split K (hopper_cluster.cuh). The sums leave by hopper_output.cuh.
 //
 // Shared memory holds the ring, then each warp's output buffers, then what other blocks send.
+//
+// Policies: Math (hopper_math.cuh, hopper_decoding.cuh) multiplies a line, and Epilogue stores the result.
 #include "hopper_cluster.cuh"
-#include "hopper_operand.cuh"
+#include "hopper_decoding.cuh"
 #include "hopper_output.cuh"
 
-// kCopyBuffers is the number of output buffers of each warp if the copy engine stores the result, and else 0.
-template <class Format, int kRows, int kColumns, bool kSwapped, bool kTransposedRows, bool kTransposedColumns,
-          int kCopyBuffers>
+// If the copy engine stores the result, Result is its format and kCopyBuffers the number of output buffers of
+// each warp; else that is 0. Unless kRegisters is 0, the loaders are a whole warpgroup, and give up theirs so
+// that the other threads have that many.
+template <class Math, class Epilogue, class Result, int kRows, int kColumns, bool kSwapped, int kCopyBuffers,
+          int kRegisters>
 struct Hopper {
-  using Rows = HopperOperand<kRows, Format::kBytes, kTransposedRows, true>;
-  using Columns = HopperOperand<kColumns, Format::kBytes, kTransposedColumns, false>;
-  using Schedule = HopperSchedule<kRows, kColumns>;
-  using Sums = Accumulator<typename Format::Sum>[kColumns / 8];
+  using Rows = typename Math::Rows;
+  using Columns = typename Math::Columns;
+  using Schedule = HopperSchedule<kRows, kColumns, Rows::kBytes + Columns::kBytes>;
+  using Sums = typename Math::Sums;
 
   struct Arguments {
     Rows rows;
     Columns columns;
     TensorMap out;
-    BiasEpilogue epilogue;
+    Epilogue epilogue;
     i64 out_batch_stride, bias_batch_stride;  // in bytes
-    int row_count, column_count;
+    int row_count, column_count, k;
     HopperPlan plan;
   };
 
   static constexpr int kWarps = kRows / 16;
-  static constexpr bool kTradesRegisters =
-      kRows * kColumns > 128 * 128;  // the loaders then are a whole warpgroup
   static constexpr int kBufferBytes = (kCopyBuffers ? kCopyBuffers : 1) * kOutputBufferBytes;
 
   // The loops run at least once. Behind one that might not, ptxas 13.0 copies the sums before the last wait.
-  static INLINE void multiply_tile(Schedule& schedule, Sums& sums, int warp) {
-    const HopperPlan& plan = schedule.plan;
+  static INLINE void multiply_tile(Schedule& schedule, Math math, Sums& sums, int warp) {
     const int lines = schedule.lines();
     int line = 0, previous = -1;
     do {
-      const int end = min(line + plan.stage_lines, lines);
-      u64 rows = Rows::descriptor(schedule.stage() + warp / 4 * Rows::kBlockBytes);
-      u64 columns = Columns::descriptor(schedule.stage() + Rows::kBytes);
+      const int end = min(line + schedule.plan.stage_lines, lines);
+      u32 address = schedule.stage();
       schedule.wait_until_full();
 #pragma unroll 1
       do {
-        wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          wgmma<kTransposedRows, kTransposedColumns>(Format{}, sums, rows + i * Rows::kDescriptorStep,
-                                                     columns + i * Columns::kDescriptorStep,
-                                                     line > 0 || i > 0);
-        }
-        wgmma_commit();
-        rows += Schedule::kBytesPerLine / 16, columns += Schedule::kBytesPerLine / 16;
-        wgmma_wait<1>();
-        if (previous >= 0) schedule.release(previous);
+        math.multiply(sums, address + warp / 4 * Rows::kWarpgroupBytes, address + Rows::kBytes, line);
+        address += Schedule::kLineStep;
+        if (!Math::kPromotes && previous >= 0) schedule.release(previous);
         previous = -1;
       } while (++line < end);
       previous = schedule.slot;
+      if (Math::kPromotes) schedule.release(previous);
       schedule.advance();
     } while (line < lines);
+    if (Math::kPromotes) return;
     wgmma_wait<0>();
     schedule.release(previous);
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) pin(sums[i / 4].value[i % 4]);
+    pin(sums);
   }
 
   static INLINE void multiply_everything(const Arguments& arguments, Schedule schedule, int warp) {
@@ -76,22 +69,30 @@ struct Hopper {
     const u32 inboxes = schedule.behind_ring() + kWarps * kBufferBytes;
     if (schedule.in_cluster()) cluster_wait();
     int turn = 0;
-    for (u32 tile = schedule.first_tile(); tile < arguments.plan.tiles; tile += schedule.tile_step()) {
-      const auto [batch, first_row, column] = schedule.corner(tile);
-      const int row = first_row + 16 * warp;
-      const BiasEpilogue epilogue =
-          arguments.epilogue.shifted(batch * arguments.out_batch_stride, batch * arguments.bias_batch_stride);
+    for (u32 index = schedule.first_tile(); index < arguments.plan.tiles; index += schedule.tile_step()) {
+      const TileOrder::Place at = schedule.corner(index);
+      const WarpTile tile = {at.row + 16 * warp,     at.column,   arguments.row_count,
+                             arguments.column_count, arguments.k, schedule.first_line()};
       Sums sums;
+      if constexpr (Math::kPromotes) memset(sums, 0, sizeof sums);
       wait_for_previous_kernel();
-      multiply_tile(schedule, sums, warp);
-      if (row >= arguments.row_count) continue;
+      const TileScales<kSwapped, kColumns> scales(arguments.epilogue, tile);
+      multiply_tile(schedule, Math(arguments.epilogue, tile), sums, warp);
+      if (tile.row >= tile.rows) continue;
+      if (!kCopyBuffers && gridDim.y > 1 &&
+          !add_across_cluster(sums, warp, inboxes, schedule.barriers.landed[warp]))
+        continue;
+      const auto fragment = [&](int j) { return scales.apply(arguments.epilogue, sums[j], j); };
+      const BiasEpilogue& rest = arguments.epilogue.unscaled();
       if constexpr (kCopyBuffers > 0) {
-        const u16* bias = reinterpret_cast<const u16*>(arguments.epilogue.bias.data);
-        store_by_copy_engine<Format, kCopyBuffers>(sums, own_buffers, turn, arguments.out, bias,
-                                                   {column, row, batch}, arguments.column_count);
-      } else if (gridDim.y == 1 || add_across_cluster(sums, warp, inboxes, schedule.barriers.landed[warp])) {
-        store_by_warp<kSwapped>(sums, own_buffers, epilogue, row, column, arguments.row_count,
-                                arguments.column_count);
+        store_by_copy_engine<Result, kCopyBuffers, kColumns / 8>(
+            fragment, own_buffers, turn, arguments.out, reinterpret_cast<const u16*>(rest.bias.data),
+            {tile.column, tile.row, at.batch}, tile.columns);
+      } else {
+        store_by_warp<kSwapped, decltype(+fragment(0).value[0]), kColumns / 8>(
+            fragment, own_buffers,
+            rest.shifted(at.batch * arguments.out_batch_stride, at.batch * arguments.bias_batch_stride),
+            tile.row, tile.column, tile.rows, tile.columns);
       }
     }
     if (kCopyBuffers > 0 && lane_index() == 0) wait_until_stores_are_read<0>();
@@ -120,10 +121,10 @@ struct Hopper {
     __syncthreads();
     if (schedule.in_cluster()) cluster_arrive();
     if (warp < kWarps) {
-      if constexpr (kTradesRegisters) grow_registers<kRows == 128 ? 232 : 152>();
+      if constexpr (kRegisters > 0) grow_registers<kRegisters>();
       multiply_everything(arguments, schedule, warp);
     } else {
-      if constexpr (kTradesRegisters) shrink_registers<40>();
+      if constexpr (kRegisters > 0) shrink_registers<kRows == 256 ? 32 : 40>();
       if (warp == kWarps && elect_one()) arguments.rows.load_everything(schedule, 0);
       if (warp == kWarps + 1 && elect_one()) arguments.columns.load_everything(schedule, Rows::kBytes);
     }

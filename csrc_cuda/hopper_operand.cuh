@@ -4,12 +4,15 @@
 #include "tensor_copy.cuh"
 #include "wgmma.cuh"
 
-// One line of K is 128 bytes for each of kExtent rows. With kTransposed it is stored the other way round, in
-// blocks of 64 values of k by 64 rows. The blocks of a pair each load half of what they share, for both.
-template <int kExtent, int kElementBytes, bool kTransposed, bool kAlongRows>
+// One line of K is kWidth bytes for each of kExtent rows, in boxes of at most 128. With kTransposed it is
+// stored the other way round, in boxes of 64 values of k by 64 rows. The blocks of a pair each load half of
+// what they share, for both. A row of the tensor holds kGroup of these rows.
+template <int kExtent, int kElementBytes, int kWidth, bool kTransposed, bool kAlongRows, int kGroup = 1>
 struct HopperOperand {
-  static_assert(!kTransposed || kExtent % 64 == 0, "transposed operands come in whole blocks");
-  static constexpr int kBlockBytes = 64 * kLineBytes, kBytes = kExtent * kLineBytes;
+  static_assert(!kTransposed || kExtent % 64 == 0, "transposed operands come in whole boxes");
+  static constexpr int kBoxes = kTransposed ? kExtent / 64 : (kWidth + kLineBytes - 1) / kLineBytes;
+  static constexpr int kBytes = (kExtent * kWidth + 1023) / 1024 * 1024;  // as the swizzle needs
+  static constexpr int kBoxBytes = kBytes / kBoxes, kWarpgroupBytes = 64 * kWidth;
   static constexpr int kDescriptorStep = (kTransposed ? 16 * kLineBytes : 32) / 16;  // for 32 bytes of K
 
   TensorMap map;
@@ -20,7 +23,7 @@ struct HopperOperand {
   int batched;         // or else the whole batch shares it
 
   static INLINE u64 descriptor(u32 address) {
-    return matrix_descriptor(address, kTransposed ? kBlockBytes : 16);
+    return matrix_descriptor(address, kTransposed ? kBoxBytes : 16);
   }
 
   // `offset` is this operand's within a line of the ring.
@@ -30,12 +33,12 @@ struct HopperOperand {
     const int lines = schedule.lines(), first_line = schedule.first_line();
     const int half = kAlongRows ? 0 : schedule.place_in_pair() * (kTransposed ? 32 : kExtent / 2);
     const auto for_each_box = [&](TileOrder::Place at, int line, auto visit) {
-      const int first = kAlongRows ? at.row : at.column;
-      const int k = (first_line + line) * (kLineBytes / kElementBytes);
+      const int first = u32(kAlongRows ? at.row : at.column) / kGroup;
+      const int k = (first_line + line) * (kGroup * kWidth / kElementBytes);
 #pragma unroll
-      for (int block = 0; block < (kTransposed ? kExtent / 64 : 1); ++block) {
-        const int x = kTransposed ? first + 64 * block : k, y = half + (kTransposed ? k : first);
-        visit(offset + block * kBlockBytes + half * kLineBytes, TensorMap::Corner{x, y, at.batch * batched});
+      for (int box = 0; box < kBoxes; ++box) {
+        const int x = (kTransposed ? first : k) + 64 * box, y = half + (kTransposed ? k : first);
+        visit(offset + box * kBoxBytes + half * kLineBytes, TensorMap::Corner{x, y, at.batch * batched});
       }
     };
 
@@ -56,7 +59,7 @@ struct HopperOperand {
         schedule.wait_until_empty();
         full.arrive_expecting((end - line) * line_bytes);
 #pragma unroll 1
-        for (u32 to = schedule.stage(); line < end; ++line, to += Schedule::kBytesPerLine) {
+        for (u32 to = schedule.stage(); line < end; ++line, to += Schedule::kLineStep) {
           for_each_box(at, line, [&](u32 place, TensorMap::Corner corner) {
             map.load(to + place, corner, full, !kAlongRows && plan.paired, policy);
           });

@@ -1,16 +1,58 @@
-// How a warp of the Hopper kernel gets rid of its 16 x kColumns sums, with no barrier and no help.
+// How a warp of the Hopper kernel gets rid of its 16 x kColumns sums, with no barrier and no help. Both ways
+// take a function that gives each fragment of 8 columns.
 #pragma once
+#include "hopper_math.cuh"
 #include "output_tile.cuh"
 #include "tensor_copy.cuh"
 
 constexpr int kOutputBufferBytes = 2048;
 
+// The scales of a warp's rows and columns. They are loaded before the tile is multiplied, each column's by
+// one lane.
+template <bool kSwapped, int kColumns>
+struct TileScales {
+  float of_row[2], of_column[(kColumns + kWarpSize - 1) / kWarpSize];
+
+  INLINE TileScales(const BiasEpilogue&, const WarpTile&) {}
+
+  INLINE TileScales(const ScaledEpilogue& epilogue, const WarpTile& tile) {
+    const Scale &rows = kSwapped ? epilogue.scales.b : epilogue.scales.a,
+                &columns = kSwapped ? epilogue.scales.a : epilogue.scales.b;
+    of_row[0] = rows.at(tile.lane_row(0)), of_row[1] = rows.at(tile.lane_row(1));
+#pragma unroll
+    for (int i = 0; i * kWarpSize < kColumns; ++i)
+      of_column[i] = columns.at(min(tile.column + i * kWarpSize + lane_index(), tile.columns - 1));
+  }
+
+  // Fragment j, with the scales applied.
+  template <class Sum>
+  INLINE Accumulator<Sum> apply(const BiasEpilogue&, Accumulator<Sum> sums, int /*j*/) const {
+    return sums;
+  }
+
+  template <class Sum>
+  INLINE Accumulator<float> apply(const ScaledEpilogue& epilogue, Accumulator<Sum> sums, int j) const {
+    Accumulator<float> scaled;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int holder = j % 4 * 8 + Accumulator<float>::column(lane_index(), i);
+      const float column = __shfl_sync(~0u, of_column[j / 4], holder);
+#pragma unroll
+      for (int e = i; e < 4; e += 2) {
+        const float row = of_row[e / 2];
+        pin(sums.value[e]);  // or all would be scaled at once, into registers of their own
+        scaled.value[e] = epilogue.scaled(sums.value[e], kSwapped ? column : row, kSwapped ? row : column);
+      }
+    }
+    return scaled;
+  }
+};
+
 // Any result and bias, through an output tile in one buffer. With kSwapped, the sums' rows are the result's
 // columns.
-template <bool kSwapped, class Sum, int kFragments>
-INLINE void store_by_warp(const Accumulator<Sum> (&sums)[kFragments], u32 buffer,
-                          const BiasEpilogue& epilogue, int first_row, int first_column, int rows,
-                          int columns) {
+template <bool kSwapped, class Sum, int kFragments, class Fragments>
+INLINE void store_by_warp(Fragments fragment, u32 buffer, const BiasEpilogue& epilogue, int first_row,
+                          int first_column, int rows, int columns) {
   constexpr int kAtOnce = kFragments % 4 ? 2 : 4, kWidth = 8 * kAtOnce;
   using Tile = OutputTile<Sum, 1, kSwapped ? kWidth : 16, kSwapped ? 16 : kWidth, kSwapped>;
   const Tile tile{buffer};
@@ -20,7 +62,10 @@ INLINE void store_by_warp(const Accumulator<Sum> (&sums)[kFragments], u32 buffer
     for (int j = 0; j < kFragments; j += kAtOnce) {
       if (j != first) continue;  // registers cannot be indexed
 #pragma unroll
-      for (int i = 0; i < 2 * kAtOnce; ++i) tile.write(0, i % 2 * 8, i / 2 * 8, sums[j + i / 2], i % 2);
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Accumulator<Sum> sums = fragment(j + i);
+        tile.write(0, 0, 8 * i, sums, 0), tile.write(0, 8, 8 * i, sums, 1);
+      }
     }
     __syncwarp();
     Run<Sum> totals[Tile::kRuns / kWarpSize] = {};
@@ -39,13 +84,12 @@ INLINE void store_by_warp(const Accumulator<Sum> (&sums)[kFragments], u32 buffer
   }
 }
 
-// A result in the operands' 16-bit format, through the copy engine, which writes it while the warp multiplies
+// A result in a 16-bit format, through the copy engine, which writes it while the warp multiplies
 // its next tile. Each of kBuffers takes 64 columns. The bias is null or a vector in that format, and
 // `columns` is even.
-template <class Format, int kBuffers, int kFragments>
-INLINE void store_by_copy_engine(const Accumulator<float> (&sums)[kFragments], u32 buffers, int& turn,
-                                 const TensorMap& out, const u16* bias, TensorMap::Corner corner,
-                                 int columns) {
+template <class Format, int kBuffers, int kFragments, class Fragments>
+INLINE void store_by_copy_engine(Fragments fragment, u32 buffers, int& turn, const TensorMap& out,
+                                 const u16* bias, TensorMap::Corner corner, int columns) {
   const int lane = lane_index();
 #pragma unroll
   for (int piece = 0; piece < kFragments; piece += 8) {
@@ -59,10 +103,11 @@ INLINE void store_by_copy_engine(const Accumulator<float> (&sums)[kFragments], u
         if (column < columns) pairs[j] = load_element<4>(bias + column);
       }
     }
-    const auto packed = [&](int j, int half) {
-      const float* value = sums[first + j].value + 2 * half;
-      return Format::round(value[0] + Format::to_float(pairs[j]),
-                           value[1] + Format::to_float(pairs[j] >> 16));
+    const auto packed = [&](int j) {
+      const Accumulator<float> sums = fragment(first + j);
+      const float low = Format::to_float(pairs[j]), high = Format::to_float(pairs[j] >> 16);
+      return uint2{Format::round(sums.value[0] + low, sums.value[1] + high),
+                   Format::round(sums.value[2] + low, sums.value[3] + high)};
     };
     const u32 buffer = buffers + turn++ % kBuffers * kOutputBufferBytes;
     if (lane == 0) wait_until_stores_are_read<kBuffers - 1>();
@@ -70,7 +115,8 @@ INLINE void store_by_copy_engine(const Accumulator<float> (&sums)[kFragments], u
 #pragma unroll
     for (int j = 0; j < 8; j += 2) {
       const u32 to = buffer + lane % 16 * 128 + ((j + lane / 16) ^ lane % 8) * kVectorBytes;
-      store_matrices(to, {packed(j, 0), packed(j, 1), packed(j + 1, 0), packed(j + 1, 1)});
+      const uint2 left = packed(j), right = packed(j + 1);
+      store_matrices(to, {left.x, left.y, right.x, right.y});
     }
     fence_for_copy_engine();
     __syncwarp();

@@ -1,7 +1,8 @@
 // Which tiles a block of the Hopper kernel takes, and how it goes round its ring.
 //
-// A line is 128 bytes of K, and a stage holds one or more lines of both operands. Where blocks are paired,
-// the two of a cluster take tiles one above the other, and share their columns' operand.
+// A line is 128 bytes of K, or 128 values where weights are decoded. A stage holds one or more lines of both
+// operands. Where blocks are paired, the two of a cluster take tiles one above the other, and share their
+// columns' operand.
 //
 // The copy engine is several times slower past a tensor's edge than within it. So a last tile is moved back
 // until it ends at the edge, and stores some of its neighbour's results again, with the same bits.
@@ -22,9 +23,9 @@ struct HopperPlan {
   int stage_lines, stages;
 };
 
-template <int kRows, int kColumns>
+template <int kRows, int kColumns, int kBytesPerLine>
 struct HopperSchedule {
-  static constexpr int kBytesPerLine = (kRows + kColumns) * kLineBytes, kMaxStages = 16;
+  static constexpr int kMaxStages = 16, kLineStep = kBytesPerLine;
 
   struct Barriers {
     Barrier full[kMaxStages], empty[kMaxStages], landed[kRows / 16];

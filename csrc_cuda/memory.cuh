@@ -16,6 +16,12 @@ INLINE uint4 load_shared(u32 address) {
   return v;
 }
 
+INLINE uint2 load_shared_pair(u32 address) {
+  uint2 v;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
+  return v;
+}
+
 INLINE void store_shared(u32 address, u32 v) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(v) : "memory");
 }
@@ -71,6 +77,8 @@ INLINE u32 load_element(const void* pointer) {
   asm volatile("ld.global.u%2 %0, [%1];" : "=r"(v) : "l"(pointer), "n"(8 * kBytes) : "memory");
   return v;
 }
+
+INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 // 16 bytes per lane, from global to shared memory (sm_80). Copies complete in the groups they were committed
 // in.

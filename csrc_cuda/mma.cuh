@@ -68,8 +68,8 @@ struct MmaMath {
   }
 };
 
-// Rows of A over 32 values of k, from one vector per lane and row: eight consecutive values. That is not the
-// instruction's order of k, but B's vectors are in the same, so no lane needs another's data.
+// Rows of A over 64 bytes of K, from one vector per lane and row. That is not the instruction's order of k,
+// but B's vectors are in the same, so no lane needs another's data.
 template <int kRows>
 struct VectorFragment;
 
@@ -82,16 +82,17 @@ struct VectorFragment<16> {
     return {{v[0].x, v[1].x, v[0].y, v[1].y}, {v[0].z, v[1].z, v[0].w, v[1].w}};
   }
 
-  template <class Format>
-  INLINE void multiply(Accumulator<float>& d, Accumulator<float>& /*spare*/, uint4 b) const {
+  template <class Format, class Sums>
+  INLINE void multiply(Sums& d, Sums& /*spare*/, uint4 b) const {
     mma(Format{}, d, first, {b.x, b.y});
     mma(Format{}, d, second, {b.z, b.w});
   }
 
-  static INLINE void collect(Accumulator<float>&, const Accumulator<float>&) {}
+  template <class Sums>
+  static INLINE void collect(Sums&, const Sums&) {}
 };
 
-// In half the registers: rows 8 to 15 hold the second 16 values of k. Their sums are right in the spare
+// In half the registers: rows 8 to 15 hold the second half of K. Their sums are right in the spare
 // accumulator, and those of rows 0 to 7 in the main one; the other half of each means nothing.
 template <>
 struct VectorFragment<8> {
@@ -99,13 +100,14 @@ struct VectorFragment<8> {
 
   static INLINE VectorFragment from(const uint4 (&v)[1]) { return {{v[0].x, v[0].z, v[0].y, v[0].w}}; }
 
-  template <class Format>
-  INLINE void multiply(Accumulator<float>& d, Accumulator<float>& spare, uint4 b) const {
+  template <class Format, class Sums>
+  INLINE void multiply(Sums& d, Sums& spare, uint4 b) const {
     mma(Format{}, d, both, {b.x, b.y});
     mma(Format{}, spare, both, {b.z, b.w});
   }
 
-  static INLINE void collect(Accumulator<float>& d, const Accumulator<float>& spare) {
+  template <class Sums>
+  static INLINE void collect(Sums& d, const Sums& spare) {
     d.value[0] += spare.value[2], d.value[1] += spare.value[3];
   }
 };

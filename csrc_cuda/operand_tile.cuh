@@ -29,17 +29,43 @@ struct SwizzledLines {
 
 // kRows by kDepthBytes of K. The lines are its rows; or with kTransposed, which needs 16-bit elements, its
 // values of k.
-template <int kRows, int kDepthBytes, int kElementBytes, bool kTransposed, int kThreads, Loads kLoads>
-class OperandTile {
+template <int kRows, int kDepthBytes, int kElementBytes, bool kTransposed>
+struct TileFragments {
   static_assert(!kTransposed || kElementBytes == 2, "ldmatrix transposes only 16-bit elements");
   static constexpr int kDepth = kDepthBytes / kElementBytes;
   static constexpr int kLines = kTransposed ? kDepth : kRows;
   static constexpr int kLineBytes = kTransposed ? kRows * kElementBytes : kDepthBytes;
   using Layout = SwizzledLines<kLines, kLineBytes>;
+  static constexpr int kBytes = Layout::kBytes;
+
+  // A fragment is 16 rows by one step of 32 bytes: four matrices of 8 rows by 16 bytes. mma takes A's rows
+  // first, and B's, which make two fragments, steps first. This is where a lane finds the first of its
+  // warp's.
+  template <bool kRowsFirst>
+  static INLINE u32 lane_offset(int warp_row, int warp_step) {
+    const int matrix = lane_index() / 8, line = lane_index() % 8;
+    const int row = warp_row + 8 * (kRowsFirst ? matrix % 2 : matrix / 2);
+    const int half_step = 2 * warp_step + (kRowsFirst ? matrix / 2 : matrix % 2);
+    return kTransposed ? Layout::offset(8 * half_step + line, row / 8)
+                       : Layout::offset(row + line, half_step);
+  }
+
+  // `row` and `step` count from the warp's first, and share no bits with those, so XOR adds them.
+  static INLINE uint4 fragment(u32 stage, u32 lane_offset, int row, int step) {
+    const int line = kTransposed ? 16 * step : row, vector = kTransposed ? row / 8 : 2 * step;
+    return load_matrices<kTransposed>(stage + (lane_offset ^ vector * kVectorBytes) + line * kLineBytes);
+  }
+};
+
+// Such a tile, filled with the operand as it is stored.
+template <int kRows, int kDepthBytes, int kElementBytes, bool kTransposed, int kThreads, Loads kLoads>
+class OperandTile : public TileFragments<kRows, kDepthBytes, kElementBytes, kTransposed> {
+  using Base = TileFragments<kRows, kDepthBytes, kElementBytes, kTransposed>;
+  using Layout = typename Base::Layout;
+  static constexpr int kDepth = Base::kDepth, kLines = Base::kLines, kLineBytes = Base::kLineBytes;
   static constexpr int kLinesPerCopy = kThreads / Layout::kVectors;
 
  public:
-  static constexpr int kBytes = Layout::kBytes;
   static constexpr int kCopies = (kLines + kLinesPerCopy - 1) / kLinesPerCopy;  // for each thread
 
   // Of a matrix with `rows` rows, from `first_row` on, and from k_begin to k_end.
@@ -52,6 +78,9 @@ class OperandTile {
     lines_left = (kTransposed ? k_end : rows) - first_line;
     bytes_left = ((kTransposed ? rows : k_end) - first_element) * kElementBytes;
   }
+
+  template <class Scale>
+  INLINE void start(const Scale&) {}
 
   // Starts this thread's copies `first` to `last` of the next stage. Zeros stand in for what lies past an
   // edge.
@@ -79,24 +108,6 @@ class OperandTile {
     }
     from += kDepth * (kTransposed ? lines.stride : lines.element_stride);
     (kTransposed ? lines_left : bytes_left) -= kTransposed ? kDepth : kDepthBytes;
-  }
-
-  // A fragment is 16 rows by one step of 32 bytes: four matrices of 8 rows by 16 bytes. mma takes A's rows
-  // first, and B's, which make two fragments, steps first. This is where a lane finds the first of its
-  // warp's.
-  template <bool kRowsFirst>
-  static INLINE u32 lane_offset(int warp_row, int warp_step) {
-    const int matrix = lane_index() / 8, line = lane_index() % 8;
-    const int row = warp_row + 8 * (kRowsFirst ? matrix % 2 : matrix / 2);
-    const int half_step = 2 * warp_step + (kRowsFirst ? matrix / 2 : matrix % 2);
-    return kTransposed ? Layout::offset(8 * half_step + line, row / 8)
-                       : Layout::offset(row + line, half_step);
-  }
-
-  // `row` and `step` count from the warp's first, and share no bits with those, so XOR adds them.
-  static INLINE uint4 fragment(u32 stage, u32 lane_offset, int row, int step) {
-    const int line = kTransposed ? 16 * step : row, vector = kTransposed ? row / 8 : 2 * step;
-    return load_matrices<kTransposed>(stage + (lane_offset ^ vector * kVectorBytes) + line * kLineBytes);
   }
 
  private:

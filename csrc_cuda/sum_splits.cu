@@ -1,15 +1,15 @@
 // The second pass of split-K without a cluster: each thread adds one result's partial sums in order, and
 // stores it.
-#include "epilogue.cuh"
+#include "scales.cuh"
 #include "sync.cuh"
 #include "tile_order.cuh"
 
-template <class Sum>
+template <class Sum, class Epilogue>
 struct SumSplits {
   struct Arguments {
     const Sum* partials;  // [splits][batch][m][n]
     i64 results;
-    BiasEpilogue epilogue;
+    Epilogue epilogue;
     Batch batch;
     int m, n, splits;
   };
@@ -21,9 +21,9 @@ struct SumSplits {
     const i64 rows = index / arguments.n;
     const int column = index % arguments.n, row = rows % arguments.m, member = rows / arguments.m;
     const Batch& batch = arguments.batch;
-    const BiasEpilogue epilogue =
+    const Epilogue epilogue =
         arguments.epilogue.shifted(batch.offset(batch.out, member), batch.offset(batch.bias, member));
-    const BiasEpilogue::Fetched fetched = epilogue.fetch(row, column);
+    const auto fetched = epilogue.fetch(row, column);
     Sum sum = 0;
 #pragma unroll 8
     for (int split = 0; split < arguments.splits; ++split)

@@ -9,14 +9,16 @@
 // The sums leave through output_tile.cuh, which adds those of the warps and, in a cluster, of the blocks.
 // Without a cluster, each share writes a result of its own, for sum_splits.cu.
 //
-// Policies: Math (mma.cuh) multiplies, Warps lays the warps out, Epilogue stores the result.
+// Policies: Math (mma.cuh) multiplies, Warps lays the warps out, Epilogue stores the result. DecoderA and
+// DecoderB (decoders.cuh) are for quantised operands. With kBlock, a stage's sums are scaled by those of its
+// block of that many values of k, and then added to the totals.
+#include "decoded_tile.cuh"
 #include "mma.cuh"
-#include "operand_tile.cuh"
 #include "output_tile.cuh"
 #include "tile_order.cuh"
 
 template <class Math, class Warps, class Epilogue, int kRows, int kColumns, int kDepthBytes, int kStages,
-          bool kTransposedA, bool kTransposedB, bool kRagged>
+          bool kTransposedA, bool kTransposedB, bool kRagged, class DecoderA, class DecoderB, int kBlock>
 struct Tiled {
   struct Arguments {
     Lines a, b;
@@ -30,8 +32,13 @@ struct Tiled {
   static constexpr int kElementBytes = Math::Operand::kBytes;
   static constexpr Loads kLoads = Math::kTuring ? (kRagged ? Loads::kRaggedByRegisters : Loads::kByRegisters)
                                                 : (kRagged ? Loads::kRagged : Loads::kAsync);
-  using A = OperandTile<kRows, kDepthBytes, kElementBytes, kTransposedA, Warps::kThreads, kLoads>;
-  using B = OperandTile<kColumns, kDepthBytes, kElementBytes, kTransposedB, Warps::kThreads, kLoads>;
+  template <class Decoder, int kExtent, bool kTransposed>
+  using Operand =
+      Either<Decoder::kRuns == 1,
+             OperandTile<kExtent, kDepthBytes, kElementBytes, kTransposed, Warps::kThreads, kLoads>,
+             DecodedTile<Decoder, kExtent, kDepthBytes, Warps::kThreads>>;
+  using A = Operand<DecoderA, kRows, kTransposedA>;
+  using B = Operand<DecoderB, kColumns, kTransposedB>;
   static constexpr int kStageBytes = A::kBytes + B::kBytes;
   using Output = BlockOutput<typename Math::Sum, kRows, kColumns, Warps, kStages * kStageBytes>;
 
@@ -81,6 +88,8 @@ struct Tiled {
     };
 
     if constexpr (kHasDependentLaunch) wait_for_previous_kernel(), let_next_kernel_start();
+    if constexpr (Epilogue::kScales)
+      a.start(arguments.epilogue.scales.inner_a), b.start(arguments.epilogue.scales.inner_b);
 #pragma unroll 1
     for (int i = 0; i < kStages - 1; ++i) copy(0, 1), finish_stage();
     wait_for_stage();
@@ -90,6 +99,10 @@ struct Tiled {
     load(next, 0);
 #pragma unroll 1
     for (int k = k_begin; k < k_end; k += kDepthBytes / kElementBytes) {
+      const StageScales<kBlock, kFragmentsA, 2 * kFragmentsB> scales(
+          arguments, first_row + Warps::m() * Output::kWarpRows,
+          first_column + Warps::n() * Output::kWarpColumns, k);
+      typename Math::Sums partial[kFragmentsA][2 * kFragmentsB] = {};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const Fragments now = next;
@@ -108,9 +121,11 @@ struct Tiled {
           const int j = index / kFragmentsA,
                     i = j % 2 ? kFragmentsA - 1 - index % kFragmentsA : index % kFragmentsA;
           const uint4 pair = now.b[j / 2];
-          Math::multiply(sums[i][j], now.a[i], j % 2 ? uint2{pair.z, pair.w} : uint2{pair.x, pair.y});
+          Math::multiply((kBlock ? partial : sums)[i][j], now.a[i],
+                         j % 2 ? uint2{pair.z, pair.w} : uint2{pair.x, pair.y});
         }
       }
+      if constexpr (kBlock > 0) scales.promote(sums, partial);
     }
     if constexpr (!Math::kTuring) cp_async_wait<0>();
     __syncthreads();

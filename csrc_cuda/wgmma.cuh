@@ -1,5 +1,6 @@
-// Tensor-core instructions of a warpgroup (sm_90a): 64 rows by kColumns by 32 bytes of K, both operands read
-// from shared memory. Each of the four warps gets 16 rows of the sums.
+// Tensor-core instructions of a warpgroup (sm_90a): 64 rows by kColumns by 32 bytes of K, the columns read
+// from shared memory, and the rows from there or from registers. Each of the four warps gets 16 rows of the
+// sums.
 #pragma once
 #include "accumulator.cuh"
 
@@ -82,7 +83,25 @@ INLINE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 #define DEFINE_WGMMA(n, transposes)                                                 \
   DEFINE_WGMMA_OF(n, Fp16, float, "+f", "k16.f32.f16.f16", ", 1, 1, " transposes)   \
   DEFINE_WGMMA_OF(n, Bf16, float, "+f", "k16.f32.bf16.bf16", ", 1, 1, " transposes) \
-  DEFINE_WGMMA_OF(n, Int8, int, "+r", "k32.s32.s8.s8", "")
+  DEFINE_WGMMA_OF(n, Int8, int, "+r", "k32.s32.s8.s8", "")                          \
+  DEFINE_WGMMA_OF(n, E4m3, float, "+f", "k32.f32.e4m3.e4m3", ", 1, 1")
+
+// With the rows in registers, as mma's A. Those must stay as they are until the wait.
+#define DEFINE_WGMMA_OF_REGISTERS(n, Format, type, rows)                                        \
+  INLINE void wgmma(Format, Accumulator<float>(&d)[n / 8], uint4 a, u64 b, int adds) {          \
+    u32 unused = 0;                                                                             \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n   \
+                 "k16.f32." type "." type " {" REGISTERS_##n "}, {" rows "}, %1, p, 1, 1, 0; }" \
+                 : "+r"(unused), "+l"(b), "+r"(adds), SUMS_##n("+f")                            \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));                                     \
+  }
+#define DEFINE_WGMMA_FROM_REGISTERS(n, rows) \
+  DEFINE_WGMMA_OF_REGISTERS(n, Fp16, "f16", rows) DEFINE_WGMMA_OF_REGISTERS(n, Bf16, "bf16", rows)
+
+DEFINE_WGMMA_FROM_REGISTERS(16, "%11, %12, %13, %14")
+DEFINE_WGMMA_FROM_REGISTERS(32, "%19, %20, %21, %22")
+DEFINE_WGMMA_FROM_REGISTERS(64, "%35, %36, %37, %38")
+DEFINE_WGMMA_FROM_REGISTERS(128, "%67, %68, %69, %70")
 
 DEFINE_WGMMA(16, "%11, %12")
 DEFINE_WGMMA(32, "%19, %20")

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from gemmcore._errors import SpecError
 from gemmcore._formats import MX_BLOCK
 from gemmcore._prepared import Prepared, unwrap
-from gemmcore._quantized import Quantized
+from gemmcore._quantized import Quantized, plain
 from gemmcore._validate import check_memory
 
 N_MULTIPLE, K_MULTIPLE = 16, 64
@@ -16,7 +16,7 @@ PADDED_SCALE_ROWS = 256  # AITER pads to this, or only to whole tiles
 
 def to_aiter(weight: Quantized | Prepared) -> tuple[torch.Tensor, torch.Tensor]:
     """The shuffled data and scales, as new uint8 tensors. The scales' padding is zero."""
-    matrix = unwrap(weight)
+    matrix = plain(unwrap(weight))
     if not (isinstance(matrix, Quantized) and matrix.format == "mxfp4"):
         found = matrix.format if isinstance(matrix, Quantized) else f"a {type(matrix).__name__}"
         raise SpecError(f"weight is {found}; AITER's layout is for a Quantized in mxfp4")

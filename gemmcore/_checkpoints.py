@@ -14,7 +14,7 @@ from gemmcore._devices import resolve_device
 from gemmcore._errors import SpecError, summarise
 from gemmcore._formats import DTYPES, FLOATS, FORMATS, QUANTIZED
 from gemmcore._prepared import Prepared, unwrap
-from gemmcore._quantized import Matrix, Quantized, scale_shape
+from gemmcore._quantized import Matrix, Quantized, plain, scale_shape
 from gemmcore._validate import check_tensor
 
 VERSION_KEY, VERSION = "gemmcore_weights_version", "1"
@@ -63,7 +63,7 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, Matrix | Pr
         raise SpecError(f"weights is a {type(weights).__name__}; it must map names to weights")
     tensors: dict[str, torch.Tensor] = {}
     for name, weight in weights.items():
-        matrix = unwrap(weight)
+        matrix = plain(unwrap(weight))
         if isinstance(matrix, Quantized):
             key = name if name.rpartition(".")[2] == "weight" else f"{name}.weight"
             parts = {key: matrix.data, f"{key}_scale": matrix.scale}

@@ -119,6 +119,7 @@ def _encode_mxfp4(blocks: torch.Tensor, into: Quantized, rounding: Rounding) -> 
 
 def mxfp4_values(matrix: Quantized, dtype: torch.dtype, factor: float = 1) -> torch.Tensor:
     """The real values times a power of two."""
+    matrix = matrix._plain()
     codes = torch.stack([matrix.data & 15, matrix.data >> 4], -1).to(torch.int16)
     halves = ((codes & 7) << 9 | (codes & 8) << 12).view(torch.float16)  # the value × 2^-14
     values = halves.flatten(-2).to(dtype).mul_(2**14 * factor)

@@ -16,8 +16,9 @@ from gemmcore._kernel import Launch
 from gemmcore._overlap import check_disjoint, extent
 from gemmcore._prepared import unwrap
 from gemmcore._problem import MAX_ALIGNMENT
-from gemmcore._quantized import Matrix, Quantized, rebuilt
+from gemmcore._quantized import Matrix, Quantized
 from gemmcore._registry import kernel_named
+from gemmcore._repacked import Repacked
 from gemmcore._spec import GemmSpec
 
 
@@ -50,7 +51,8 @@ def signature(tensor: Any) -> tuple[object, ...] | None:
         return None
     if isinstance(tensor, Quantized):
         scale = tensor._scale
-        return signature(tensor._data), scale.shape, scale.stride(), tensor._scaling
+        kind = (tensor.layout, tensor._rows, tensor._k) if type(tensor) is Repacked else tensor._scaling
+        return signature(tensor._data), scale.shape, scale.stride(), kind
     alignment = tensor.data_ptr() % MAX_ALIGNMENT
     return (
         type(tensor),
@@ -159,8 +161,7 @@ def _on_views(launch: Launch, views: dict[str, View]) -> Launch:
 def _viewed(matrix: Any, view: View | None, scale_view: View | None) -> Matrix:
     if isinstance(matrix, Quantized):
         data, scale = matrix.data, matrix.scale
-        return rebuilt(
-            matrix,
+        return matrix._rebuilt(
             data.as_strided(*view) if view else data,
             scale.as_strided(*scale_view) if scale_view else scale,
         )

@@ -16,6 +16,7 @@ from gemmcore._overlap import check_disjoint, check_writable
 from gemmcore._prepared import Prepared, unwrap
 from gemmcore._problem import MAX_ALIGNMENT, Layout, Problem
 from gemmcore._quantized import Quantized
+from gemmcore._repacked import Repacked
 from gemmcore._validate import as_spec_error, check_choice, check_tensor
 
 if TYPE_CHECKING:
@@ -64,7 +65,9 @@ def measure(spec: GemmSpec) -> Geometry:
     named = _named_operands(spec)
     operands: dict[str, Any] = {}
     for name, operand in named.items():
-        if isinstance(operand, Quantized) and name in ("a", "b"):
+        if isinstance(operand, Repacked):
+            operands[name] = {"format": operand.format, "layout": operand.layout}
+        elif isinstance(operand, Quantized) and name in ("a", "b"):
             Quantized(operand.data, operand.scale, operand.format)  # they may have been reshaped in place
             operands[name] = {"format": operand.format, "scale": operand.scaling}
         else:
@@ -85,7 +88,8 @@ def measure(spec: GemmSpec) -> Geometry:
         layout = _layout(view := views[name])
         if name == "bias" and _is_vector(view):
             layout, views[name] = "vector", View(view.shape[-1:], (1,))
-        fields |= {"layout": layout, "alignment": _alignment(views[name], layout, tensors.get(name))}
+        fields.setdefault("layout", layout)
+        fields["alignment"] = _alignment(views[name], layout, tensors.get(name))
 
     check_choice("quantize_a", spec.quantize_a, (None, *QUANTIZED))
     if spec.quantize_a == "mxfp4":

@@ -1,15 +1,16 @@
 """Weights that no longer change."""
 
-from collections.abc import Callable
-
 import torch
 
 from gemmcore._devices import is_capturing, made_current, synchronize
 from gemmcore._errors import SpecError
 from gemmcore._formats import DENSE, FORMATS
-from gemmcore._problem import MAX_ALIGNMENT
-from gemmcore._quantized import Matrix, Quantized, rebuilt, stored
+from gemmcore._problem import MAX_ALIGNMENT, REPACKED, Layout, plain_problem
+from gemmcore._quantized import Matrix, Quantized, each_tensor, plain, stored
+from gemmcore._repacked import PACKINGS, Repacked
 from gemmcore._validate import check_tensor
+
+MANY_TOKENS = 1024
 
 
 class Prepared:
@@ -29,9 +30,15 @@ class Prepared:
                 "prepare was called during graph capture; call it once, when the weight is loaded"
             )
         with made_current(weight.device):
-            self._matrix = _each_tensor(_packed, weight)
-            # Kernels may start to read a prepared weight before earlier work on the stream has finished.
-            synchronize(weight.device)
+            self._hold(weight, _best_layout(weight))
+
+    def _hold(self, weight: Matrix, layout: Layout) -> None:
+        if isinstance(weight, Quantized) and layout in REPACKED:
+            self._matrix: Matrix = Repacked.of(weight, layout)
+        else:
+            self._matrix = each_tensor(_packed, weight)
+        # Kernels may start to read a prepared weight before earlier work on the stream has finished.
+        synchronize(weight.device)
 
     @property
     def shape(self) -> torch.Size:
@@ -52,10 +59,10 @@ class Prepared:
 
     def to(self, device: torch.device | str | int) -> "Prepared":
         """The same weight, prepared on another device."""
-        return Prepared(self._matrix.to(device=device))
+        return Prepared(plain(self._matrix.to(device=device)))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return prepare, (self._matrix,)
+        return prepare, (plain(self._matrix),)
 
     def __repr__(self) -> str:
         if isinstance(self._matrix, Quantized):
@@ -66,10 +73,30 @@ class Prepared:
 def prepare(weight: Matrix | Prepared) -> Prepared:
     """Promise that a weight no longer changes, which lets kernels read it sooner.
 
-    The result shares the weight's memory if that is contiguous and aligned, and otherwise holds a copy that
-    is. Waits for the current stream, so call it at load time.
+    The result shares the weight's memory if that is contiguous and aligned, and no kernel wants it repacked.
+    Otherwise it holds a copy. Waits for the current stream, so call it at load time.
     """
     return weight if isinstance(weight, Prepared) else Prepared(weight)
+
+
+def prepare_as(weight: Matrix, layout: Layout) -> Prepared:
+    """Whatever the kernels prefer."""
+    prepared = object.__new__(Prepared)
+    prepared._hold(weight, layout)
+    return prepared
+
+
+def _best_layout(weight: Matrix) -> Layout:
+    """A repacked one, if the kernel that would take this weight with many tokens asks for it."""
+    from gemmcore import _guard, _registry, _select  # which all know specs, and so this module
+
+    if not (isinstance(weight, Quantized) and weight.format == "mxfp4" and weight.shape.numel()):
+        return "packed"
+    (n, k), target = weight.shape[-2:], _registry.target_of(weight.device)
+    problem = plain_problem(MANY_TOKENS, n, k, ("bf16", "mxfp4", "bf16")).replace(prepared=True)
+    name = _select.select(problem, target, None, here=True).kernel
+    layouts = () if name in (None, _guard.REFERENCE) else _registry.kernels()[str(name)].support.b.layouts
+    return next((each for each in layouts if each in REPACKED and PACKINGS[each].suits(n, k)), "packed")
 
 
 def unwrap(weight: Matrix | Prepared) -> Matrix:
@@ -79,16 +106,10 @@ def unwrap(weight: Matrix | Prepared) -> Matrix:
 def alias(weight: Matrix | Prepared) -> Matrix | Prepared:
     """Another handle on the same memory, outside autograd."""
     if not isinstance(weight, Prepared):
-        return _each_tensor(torch.Tensor.detach, weight)
+        return each_tensor(torch.Tensor.detach, weight)
     other = object.__new__(Prepared)
-    other._matrix = _each_tensor(torch.Tensor.detach, weight._matrix)
+    other._matrix = each_tensor(torch.Tensor.detach, weight._matrix)
     return other
-
-
-def _each_tensor(change: Callable[[torch.Tensor], torch.Tensor], matrix: Matrix) -> Matrix:
-    if isinstance(matrix, Quantized):
-        return rebuilt(matrix, change(matrix.data), change(matrix.scale))
-    return change(matrix)
 
 
 def _packed(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from gemmcore._formats import (
     can_be_dense,
 )
 
-Layout = Literal["packed", "row", "column", "strided", "vector"]
+Layout = Literal["packed", "row", "column", "strided", "vector", "fragments"]
 """How a matrix lies in memory; the first that applies.
 
 packed:  contiguous, batch dimensions included
@@ -27,8 +27,11 @@ row:     each row contiguous, with any leading dimension and batch strides
 column:  each column contiguous, likewise
 strided: anything else, broadcasts included
 vector:  for a bias only: N contiguous values that every row shares
+
+The rest are those to which `prepare` repacks MXFP4; see docs/formats.md.
 """
-LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+LAYOUTS: tuple[Layout, ...] = get_args(Layout)[:5]
+REPACKED: tuple[Layout, ...] = get_args(Layout)[5:]
 MATRIX_LAYOUTS: tuple[Layout, ...] = tuple(layout for layout in LAYOUTS if layout != "vector")
 
 Alignment = Literal[1, 2, 4, 8, 16]
@@ -147,6 +150,10 @@ class Problem(Frozen):
         for name, operand in self.operands.items():
             if operand.layout == "vector" and name != "bias":
                 raise ValueError(f"{name} has the layout 'vector', which only a bias can have")
+            if operand.layout in REPACKED and (name, operand.format, self.prepared) != ("b", "mxfp4", True):
+                raise ValueError(
+                    f"{name} has the layout {operand.layout!r}, which only a prepared b in mxfp4 can have"
+                )
             if operand.alignment < DTYPES[operand.format].itemsize:
                 raise ValueError(f"{name} is aligned to {operand.alignment} bytes, less than one element")
         return self

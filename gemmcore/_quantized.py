@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -86,7 +86,7 @@ class Quantized:
     def to(self, device: torch.device | str | int) -> Quantized:
         if isinstance(device, torch.dtype):
             raise SpecError(f"to takes a device, not {device}; for another type use gemmcore.dequantize")
-        return rebuilt(self, self._data.to(device=device), self._scale.to(device=device))
+        return self._rebuilt(self._data.to(device=device), self._scale.to(device=device))
 
     def __getitem__(self, index: Any) -> Quantized:
         """Some experts or rows, by integers and slices. K cannot be cut."""
@@ -97,15 +97,21 @@ class Quantized:
             )
         data = self._data[index]
         if self._scaling == "tensor":
-            return rebuilt(self, data, self._scale.reshape(()))
+            return self._rebuilt(data, self._scale.reshape(()))
         if self._scaling != "block" or len(index) < self._data.dim() - 1:
-            return rebuilt(self, data, self._scale[index])
+            return self._rebuilt(data, self._scale[index])
         scale, rows = self._scale[index[:-1]], range(self.shape[-2])[index[-1]]
         if isinstance(rows, range) and rows.step == 1 and rows.start % SCALE_BLOCK == 0:
             blocks = scale.narrow(-2, rows.start // SCALE_BLOCK, math.ceil(len(rows) / SCALE_BLOCK))
             return Quantized(data, blocks, self._format)
         homes = torch.arange(self.shape[-2], device=self.device)[index[-1]] // SCALE_BLOCK
         return Quantized(data, scale[..., homes, :], self._format)
+
+    def _rebuilt(self, data: torch.Tensor, scale: torch.Tensor) -> Quantized:
+        return assembled(data, scale, self._format, self._scaling)
+
+    def _plain(self) -> Quantized:
+        return self
 
     def __reduce__(self) -> tuple[object, ...]:
         return Quantized, (self._data, self._scale, self._format)
@@ -127,8 +133,15 @@ def assembled(
     return matrix
 
 
-def rebuilt(like: Quantized, data: torch.Tensor, scale: torch.Tensor) -> Quantized:
-    return assembled(data, scale, like._format, like._scaling)
+def plain(matrix: Matrix) -> Matrix:
+    """In the layout that users know."""
+    return matrix._plain() if isinstance(matrix, Quantized) else matrix
+
+
+def each_tensor(change: Callable[[torch.Tensor], torch.Tensor], matrix: Matrix) -> Matrix:
+    if isinstance(matrix, Quantized):
+        return matrix._rebuilt(change(matrix.data), change(matrix.scale))
+    return change(matrix)
 
 
 def stored(matrix: Matrix) -> torch.Tensor:

@@ -73,7 +73,8 @@ class Access(Frozen):
             yield f"{name} is aligned to {operand.alignment} bytes; needs {self.alignment}"
 
     def __str__(self) -> str:
-        layouts = "any layout" if set(self.layouts) == set(LAYOUTS) else _either(self.layouts)
+        repacked = [layout for layout in self.layouts if layout not in LAYOUTS]
+        layouts = _either(["any layout", *repacked] if set(self.layouts) >= set(LAYOUTS) else self.layouts)
         return f"{layouts}; " + (
             f"aligned to {self.alignment} bytes" if self.alignment > 1 else "any alignment"
         )

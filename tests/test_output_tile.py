@@ -15,6 +15,7 @@ from gemmcore._registry import target_of
 from gemmcore.backends.cuda import epilogue, tiled, tiled_launch
 from gemmcore.backends.cuda.compiler import Program, compile_cubin
 from gemmcore.backends.cuda.driver import launcher
+from gemmcore.backends.cuda.scheme import Scheme
 
 WARP_LAYOUTS = ((2, 1, 2), (1, 1, 4), (1, 1, 8), (4, 1, 1), (4, 1, 2))
 COLUMNS = (16, 32, 64, 128, 256, 512)
@@ -111,6 +112,6 @@ def test_the_tiled_kernel_takes_e4m3(fp16_sums):
     torch.manual_seed(0)
     a, b = (small_integers(rows, 400, torch.float8_e4m3fn) for rows in (70, 100))
     out, like = torch.zeros(70, 100, device="cuda"), plain_problem(70, 100, 400, ("int8", "int8", "int32"))
-    config = tiled_launch.Config("e4m3", tiled.SMALL, fp16_sums=fp16_sums)
+    config = tiled_launch.Config(Scheme("e4m3", "e4m3"), tiled.SMALL, fp16_sums=fp16_sums)
     tiled_launch.build(config, 1, like, target_of(a.device))(GemmSpec(a, b), out)
     assert torch.equal(out.double(), a.double() @ b.double().T)

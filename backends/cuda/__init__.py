@@ -1,11 +1,14 @@
 """NVIDIA GPUs: the kernels of csrc_cuda/, compiled at first use."""
 
+import functools
 from typing import Any
 
 import torch
 
-from gemmcore import Kernel, Problem, Target, hookimpl
-from gemmcore.backends.cuda import choice, cublaslt, decode, hopper, tiled
+from gemmcore import BackendUnavailableError, Kernel, Problem, Target, hookimpl
+from gemmcore._kernel import Quantizer
+from gemmcore.backends.cuda import choice, cublaslt, decode, hopper, quantized, quantizer, tiled
+from gemmcore.backends.cuda.compiler import check_available
 
 
 @hookimpl
@@ -17,6 +20,10 @@ def gemmcore_kernels() -> list[Kernel]:
         hopper.INT8,
         tiled.AMPERE,
         tiled.TURING,
+        quantized.DECODE,
+        quantized.DECODE_AMPERE,
+        quantized.HOPPER,
+        quantized.TILED,
         cublaslt.CUBLASLT,
     ]
 
@@ -24,6 +31,17 @@ def gemmcore_kernels() -> list[Kernel]:
 @hookimpl(trylast=True)
 def gemmcore_select(problem: Problem, target: Target, candidates: list[Kernel]) -> Kernel | None:
     return choice.fastest(problem, target, candidates)
+
+
+@hookimpl(trylast=True)
+def gemmcore_quantizer(target: Target) -> Quantizer | None:
+    if not tiled.TURING.support.runs_on(target):
+        return None
+    try:
+        check_available()
+    except BackendUnavailableError:
+        return None
+    return functools.partial(quantizer.quantize, target)
 
 
 @hookimpl(trylast=True)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from gemmcore import Kernel, Problem, Target
-from gemmcore.backends.cuda import costs, cublaslt, decode, hopper, tiled
+from gemmcore.backends.cuda import costs, cublaslt, decode, hopper, quantized, tiled
 
 # The library takes over only where it is this much faster.
 MARGIN = 1.03
@@ -25,9 +25,9 @@ def cublaslt_us(problem: Problem, target: Target) -> float:
 
 def torch_us(problem: Problem, target: Target) -> float:
     """The library as torch.matmul uses it: it asks for an fp32 result, and rounds that in a second pass."""
+    if problem.is_quantized or problem.a.format == "int8" or target.arch == "sm_75" or problem.split_k:
+        return math.inf  # it converts the operands, or makes a call for each split
     work, rates = costs.Work.of(problem), costs.rates(target)
-    if problem.a.format == "int8" or target.arch == "sm_75" or problem.split_k:
-        return math.inf  # it widens the operands to fp32, or makes a call for each split
     # With lines that are not aligned, its own result's among them, it is left with older kernels.
     alignments = (costs.line_alignment(operand, problem.k) for operand in (problem.a, problem.b))
     alignment = min(*alignments, math.gcd(16, 2 * problem.n))
@@ -46,6 +46,12 @@ ESTIMATES: dict[str, Callable[[Problem, Target], float]] = {
     hopper.INT8.name: hopper.estimate_us,
     tiled.AMPERE.name: functools.partial(tiled.estimate_us, False),
     tiled.TURING.name: functools.partial(tiled.estimate_us, True),
+    quantized.DECODE.name: functools.partial(quantized.estimate_us, decode_us),
+    quantized.DECODE_AMPERE.name: functools.partial(quantized.estimate_us, decode_us),
+    quantized.HOPPER.name: functools.partial(quantized.estimate_us, hopper.estimate_us),
+    quantized.TILED.name: functools.partial(
+        quantized.estimate_us, functools.partial(tiled.estimate_us, False)
+    ),
     cublaslt.CUBLASLT.name: lambda problem, target: MARGIN * cublaslt_us(problem, target),
     "torch.matmul": lambda problem, target: MARGIN * torch_us(problem, target),
 }

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gemmcore import Operand, Problem, Target
 from gemmcore._formats import DTYPES, values_per_element
+from gemmcore.backends.cuda.scheme import BYTES, Scheme
 
 BAND_ROWS = 2048  # of a band of tiles: about the side of the square that the chip works on at one time
 
@@ -39,18 +40,21 @@ class Work(NamedTuple):
     batch: int
     m: int
     n: int
-    k_bytes: int
+    k: int
+    a_bytes: float
+    b_bytes: float
     result_bytes: int
-    """Of one element."""
+    """Of one value."""
 
     @classmethod
     def of(cls, problem: Problem) -> "Work":
-        k_bytes = problem.k * itemsize(problem.a)
-        return cls(math.prod(problem.batch), problem.m, problem.n, k_bytes, itemsize(problem.out))
+        scheme = Scheme.of(problem)
+        sizes = BYTES[scheme.a], BYTES[scheme.b], itemsize(problem.out)
+        return cls(math.prod(problem.batch), problem.m, problem.n, problem.k, *sizes)
 
     def memory_us(self, target: Target) -> float:
         """Each operand read once, and the result written."""
-        moved = (self.m + self.n) * self.k_bytes + self.m * self.n * self.result_bytes
+        moved = (self.m * self.a_bytes + self.n * self.b_bytes) * self.k + self.m * self.n * self.result_bytes
         return self.batch * moved / rates(target).memory
 
 

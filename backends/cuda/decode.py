@@ -9,19 +9,20 @@ import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
 from gemmcore._formats import DTYPES, FLOATS, own_or_fp32
+from gemmcore._quantized import stored
 from gemmcore.backends.cuda import epilogue
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, Program, check_available
 from gemmcore.backends.cuda.driver import MAX_CLUSTER, launcher
+from gemmcore.backends.cuda.scheme import BYTES, Scheme
 
 Ring = Literal["BulkRing", "WarpRing"]
 
 # Decode::Arguments: the operands, the epilogue's result and bias, and the partition.
-ARGUMENTS = struct.Struct(f"PPqq3i {epilogue.LAYOUT} 7i 0P")
+ARGUMENTS = {scaled: struct.Struct(f"PPqq3i {layout} 7i 0P") for scaled, layout in epilogue.LAYOUTS.items()}
 
 WARPS = 8
 PRODUCER_WARPS = 2
 TILE_ROWS = 16
-WEIGHT_BYTES = 2
 MAX_STAGES = 16
 
 # Weights in flight per block, by tokens. Less leaves memory idle while the warps multiply; with more,
@@ -39,18 +40,21 @@ class Config(NamedTuple):
     """What is fixed at compile time."""
 
     ring: Ring
-    format: str
+    scheme: Scheme
     tokens: int
     max_chunk: int
     group_tiles: int
 
     def program(self) -> Program:
-        weights = f"DenseWeights<{self.format.capitalize()}>"
+        scheme, hopper = self.scheme, self.ring == "BulkRing"
+        if scheme.b == "mxfp4":
+            operands = f"Crossed<{scheme.a.capitalize()}>, FromMxfp4<Bf16>, MxScales"
+        else:
+            scales = "BlockScales" if scheme.blocked else "NoScales"
+            operands = f"{scheme.decoder(scheme.a, hopper)}, {scheme.decoder(scheme.b, hopper)}, {scales}"
         sizes = f"{WARPS}, {self.max_chunk}, {self.tokens}, {self.group_tiles}"
-        threads = 32 * (WARPS + PRODUCER_WARPS * (self.ring == "BulkRing"))
-        return Program(
-            "decode.cu", f"Decode<{weights}, {self.ring}, BiasEpilogue, {sizes}>", threads, ARGUMENTS
-        )
+        name = f"Decode<{operands}, {self.ring}, {scheme.epilogue}, {sizes}>"
+        return Program("decode.cu", name, 32 * (WARPS + PRODUCER_WARPS * hopper), ARGUMENTS[scheme.scaled])
 
 
 class Partition(NamedTuple):
@@ -72,10 +76,12 @@ class Share(NamedTuple):
     splits: int
     rows: int
     k: int
+    weight_bytes: int
 
-    @property
-    def weight_bytes(self) -> int:
-        return self.rows * self.k * WEIGHT_BYTES
+
+def k_multiple(scheme: Scheme) -> int:
+    """K is cut at whole lines of 128 bytes, which are whole blocks of scales too."""
+    return int(128 / BYTES[scheme.b])
 
 
 def share_out(ring: Ring, problem: Problem, target: Target) -> Share:
@@ -83,28 +89,33 @@ def share_out(ring: Ring, problem: Problem, target: Target) -> Share:
     # A cluster needs room within one GPC. On more than three quarters of the chip, some must wait for it.
     room = min(MAX_CLUSTER, target.multiprocessors * 3 // 4 // blocks) if ring == "BulkRing" else 1
     splits = max(1, min(room, math.ceil(problem.k / MIN_K_SHARE)))
-    k_share = math.ceil(problem.k / splits / 64) * 64
-    return Share(blocks, math.ceil(problem.k / k_share), math.ceil(problem.n / blocks), k_share)
+    scheme, rows = Scheme.of(problem), math.ceil(problem.n / blocks)
+    k_share = math.ceil(problem.k / splits / k_multiple(scheme)) * k_multiple(scheme)
+    return Share(blocks, math.ceil(problem.k / k_share), rows, k_share, int(rows * k_share * BYTES[scheme.b]))
 
 
 def choose_config(ring: Ring, problem: Problem, target: Target) -> Config:
-    share = share_out(ring, problem, target)
+    share, scheme = share_out(ring, problem, target), Scheme.of(problem)
     tokens, tiles = 8 * math.ceil(problem.m / 8), math.ceil(share.rows / TILE_ROWS)
+    if scheme.scaled:
+        long = ring == "BulkRing" and tokens == 8 and not scheme.block and share.k > 1024
+        return Config(ring, scheme, tokens, 2048 if long else 1024, 2)
     # Long chunks halve the waits for activations, but only few tokens leave registers for them.
     short = tiles <= 3 and share.k > 1024 and share.weight_bytes <= SHORT_BLOCK_BYTES
     if ring == "BulkRing" and tokens == 8 and short:
-        return Config(ring, problem.a.format, tokens, 2048, 1)
+        return Config(ring, scheme, tokens, 2048, 1)
     # Each group reads all of `a` again, but the ring stands still while a group's sums are added.
-    return Config(ring, problem.a.format, tokens, 1024, tiles if tiles <= 3 else 2 if tokens == 8 else 3)
+    return Config(ring, scheme, tokens, 1024, tiles if tiles <= 3 else 2 if tokens == 8 else 3)
 
 
 def partition(config: Config, share: Share, prepared: bool) -> Partition:
     # Tiles and chunks of even size keep the same number of bytes in flight throughout.
     tile_rows = _even_share(share.rows, TILE_ROWS, multiple_of=1)
-    chunk = _even_share(share.k, config.max_chunk, multiple_of=64)
-    pitch = chunk * WEIGHT_BYTES + 64
+    chunk = _even_share(share.k, config.max_chunk, multiple_of=k_multiple(config.scheme))
+    size = BYTES[config.scheme.b]
+    pitch = int(chunk * size) + 64
     if config.ring == "WarpRing":
-        return Partition(share.k, tile_rows, chunk, pitch, 2, 0, 0)
+        return Partition(share.k, tile_rows, chunk, pitch, int(4096 / (config.max_chunk * size)), 0, 0)
 
     def stages_in(size: int, at_least: int) -> int:
         return min(MAX_STAGES, max(at_least, round(size / (tile_rows * pitch))))
@@ -143,16 +154,21 @@ def build(ring: Ring, problem: Problem, target: Target) -> Launch:
     m, n, k = problem.m, problem.n, problem.k
     out_format = epilogue.FORMAT_CODES[DTYPES[problem.out.format]]
     packed = all(operand.layout == "packed" for operand in (problem.a, problem.b, problem.out))
-    packed_strides = k, k, n, 1
+    scheme, pack = config.scheme, config.program().arguments.pack
+    packed_strides = int(k * BYTES[scheme.a]), int(k * BYTES[scheme.b]), n, 1
+    gain = epilogue.gain(problem, "bf16")
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
         a, b = spec.a, spec.b
+        scales = epilogue.scales(a, b, gain) if scheme.scaled else ()
+        if scales:
+            a, b = stored(a), stored(b)
         a_row, b_row, out_row, out_column = (
-            packed_strides if packed else (a.stride()[0], b.stride()[0], *out.stride())
+            packed_strides if packed else (a.stride(0) * a.itemsize, b.stride(0) * b.itemsize, *out.stride())
         )
-        operands = a.data_ptr(), b.data_ptr(), a_row, b_row * WEIGHT_BYTES, m, n, k
+        operands = a.data_ptr(), b.data_ptr(), a_row, b_row, m, n, k
         result = out.data_ptr(), out_row, out_column, out_format
-        start(ARGUMENTS.pack(*operands, *result, *epilogue.matrix(spec.bias), *cuts))
+        start(pack(*operands, *result, *epilogue.matrix(spec.bias), *scales, *cuts))
 
     return launch
 

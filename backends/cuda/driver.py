@@ -11,6 +11,7 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 import torch
 
 from gemmcore import BackendUnavailableError, CompileError, GemmError, LaunchError, Target
+from gemmcore._support import arch_matches
 from gemmcore.backends.cuda.compiler import ENTRY_POINT, Program, compile_cubin
 from gemmcore.jit import cache
 
@@ -19,9 +20,12 @@ MAX_CLUSTER = 8  # blocks
 # From cuda.h.
 _SHARED_SIZE_BYTES = 1
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_COOPERATIVE = 2
 _CLUSTER_DIMENSION = 4
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
-_UINT8, _UINT16, _SWIZZLE_128B, _L2_PROMOTION_128B = 0, 1, 3, 2
+_ELEMENT_TYPES = {1: 0, 2: 1, 8: 4}
+_L2_PROMOTION_128B = 2
+_SWIZZLES = {64: 2, 128: 3}
 _TENSOR_MAP_BYTES = 128
 _LAUNCH_CONFIG = struct.Struct("3I 3I I P P I 0P")  # grid, block, shared bytes, stream, attributes, count
 _ATTRIBUTE = struct.Struct("i 4x 3i 52x")
@@ -37,16 +41,18 @@ def launcher(
     *,
     cluster: tuple[int, int] = (1, 1),
     overlap: bool = False,
+    cooperative: bool = False,
 ) -> Callable[[bytes], None]:
     """A function that launches the program with packed arguments, on the device that is current now.
 
     With `overlap` the kernel may start before the previous one has finished, and must wait for it itself.
+    With `cooperative` all blocks run at once, so that they may wait for each other.
     """
     device = torch.cuda.current_device()
     function, context = _function(program, target, device), _primary_context(device)
     launch_kernel, current_stream = _driver().cuLaunchKernelEx, torch._C._cuda_getCurrentRawStream
     pack_config = functools.partial(_LAUNCH_CONFIG.pack, *grid, 1, program.threads, 1, 1, shared_bytes)
-    attributes, count = _attributes(cluster, overlap)
+    attributes, count = _attributes(cluster, overlap, cooperative)
     address = ctypes.addressof(attributes)
 
     def launch(arguments: bytes) -> None:
@@ -62,27 +68,44 @@ def launcher(
     return launch
 
 
+def can_overlap(target: Target) -> bool:
+    return arch_matches("sm_90+", target.arch)
+
+
+def zeros(words: int, device: torch.device) -> torch.Tensor:
+    """With no kernel."""
+    tensor = torch.empty(words, dtype=torch.int32, device=device)
+    stream = c_void_p(torch._C._cuda_getCurrentRawStream(device.index))
+    with _entered(_primary_context(device.index)):
+        _call(LaunchError, "cuMemsetD32Async", c_void_p(tensor.data_ptr()), 0, ctypes.c_size_t(words), stream)
+    return tensor
+
+
 def tensor_map(
     address: int, element_bytes: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
 ) -> bytes:
-    """For the copy engine, with its 128-byte swizzle. Innermost first, but without that one's stride."""
+    """For the copy engine, swizzled if the box's width allows. Innermost first, without that one's stride."""
     memory = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
     start = -ctypes.addressof(memory) % _TENSOR_MAP_BYTES
-    rank, element_type = len(sizes), {1: _UINT8, 2: _UINT16}[element_bytes]
+    rank, element_type = len(sizes), _ELEMENT_TYPES[element_bytes]
     extents = (
         struct.pack(f"{len(each)}{kind}", *each)
         for each, kind in ((sizes, "Q"), (strides, "Q"), (box, "I"), ((1,) * rank, "I"))
     )
     with _entered(_primary_context(torch.cuda.current_device())):
         arguments = byref(memory, start), element_type, rank, c_void_p(address), *extents
-        _call(LaunchError, "cuTensorMapEncodeTiled", *arguments, 0, _SWIZZLE_128B, _L2_PROMOTION_128B, 0)
+        swizzle = _SWIZZLES.get(box[0] * element_bytes, 0)
+        _call(LaunchError, "cuTensorMapEncodeTiled", *arguments, 0, swizzle, _L2_PROMOTION_128B, 0)
     return memory.raw[start : start + _TENSOR_MAP_BYTES]
 
 
 @functools.cache
-def _attributes(cluster: tuple[int, int], overlap: bool) -> tuple[ctypes.Array[ctypes.c_char], int]:
+def _attributes(
+    cluster: tuple[int, int], overlap: bool, cooperative: bool
+) -> tuple[ctypes.Array[ctypes.c_char], int]:
     packed = [_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * overlap
     packed += [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, *cluster, 1)] * (cluster != (1, 1))
+    packed += [_ATTRIBUTE.pack(_COOPERATIVE, 1, 0, 0)] * cooperative
     return ctypes.create_string_buffer(b"".join(packed)), len(packed)
 
 

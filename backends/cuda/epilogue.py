@@ -1,15 +1,22 @@
-"""BiasEpilogue of csrc_cuda/epilogue.cuh, as arguments."""
+"""The epilogues of csrc_cuda/epilogue.cuh and scales.cuh, as arguments."""
 
 import torch
 
-LAYOUT = "Pqqi 0P Pqqi 0P"
+from gemmcore import Problem, Quantized
+from gemmcore._codec import MX_HEADROOM
+
+MATRIX = "Pqqi 0P "  # and a Scale
+LAYOUT = 2 * MATRIX
+LAYOUTS = {False: LAYOUT, True: f"{6 * MATRIX} f 0P"}
+"""By whether it is scaled."""
 FORMAT_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.int32: 3}
+_NONE = (0, 0, 0, 0)
 
 
 def matrix(tensor: torch.Tensor | None) -> tuple[int, ...]:
     """The result or the bias. A vector has no row stride: every row reads the same values."""
     if tensor is None:
-        return 0, 0, 0, 0
+        return _NONE
     return tensor.data_ptr(), *(0, *tensor.stride())[-2:], FORMAT_CODES[tensor.dtype]
 
 
@@ -18,3 +25,29 @@ def batch_strides(tensor: torch.Tensor | None, dims: int) -> tuple[int, ...]:
     if tensor is None:
         return (0,) * dims
     return ((0,) * dims + tuple(stride * tensor.itemsize for stride in tensor.stride()[:-2]))[-dims:]
+
+
+def gain(problem: Problem, multiplied: str) -> int:
+    """MXFP4 becomes bf16 with some headroom."""
+    return MX_HEADROOM ** problem.formats.count("mxfp4") if multiplied == "bf16" else 1
+
+
+def scale(matrix: Quantized) -> tuple[int, ...]:
+    tensor, scaling = matrix.scale, matrix.scaling
+    rows, blocks = (0, 0) if scaling == "tensor" else tensor.stride()
+    size = 4 if scaling else 1
+    return tensor.data_ptr(), size * rows, size * blocks, 7 * (scaling == "block")
+
+
+def scales(a: object, b: object, gain: float, partial: bool = False) -> tuple[float, ...]:
+    """What ScaledEpilogue has after the bias. Partial sums get only the scales that change along K."""
+    outer: tuple[int, ...] = ()
+    inner: tuple[int, ...] = ()
+    for matrix in (a, b):
+        if not isinstance(matrix, Quantized):
+            outer, inner = outer + _NONE, inner + _NONE
+        elif matrix.scaling in ("tensor", "row"):
+            outer, inner = outer + scale(matrix), inner + _NONE
+        else:
+            outer, inner = outer + _NONE, inner + scale(matrix)
+    return (*_NONE, *_NONE, *inner, 1) if partial else (*outer, *inner, gain)

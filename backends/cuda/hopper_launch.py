@@ -3,17 +3,29 @@
 import functools
 import math
 import struct
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from gemmcore import GemmSpec, Launch, Problem, Target
-from gemmcore.backends.cuda import costs, epilogue
+from gemmcore._formats import MX_BLOCK
+from gemmcore._quantized import stored
+from gemmcore._repacked import PACKINGS
+from gemmcore.backends.cuda import epilogue
 from gemmcore.backends.cuda.compiler import Program
 from gemmcore.backends.cuda.driver import launcher, tensor_map
+from gemmcore.backends.cuda.scheme import BYTES, Scheme
+
+T = TypeVar("T")
 
 OPERAND = struct.Struct("128s Q 4i 40x")
-ARGUMENTS = struct.Struct(f"{OPERAND.size}s {OPERAND.size}s 128s {epilogue.LAYOUT} 2q 2i 4I 7i 60x")
+_FIELDS = {
+    scaled: f"{OPERAND.size}s {OPERAND.size}s 128s {layout} 2q 3i 4I 7i"
+    for scaled, layout in epilogue.LAYOUTS.items()
+}
+ARGUMENTS = {
+    scaled: struct.Struct(f"{each} {-struct.calcsize(each) % 64}x") for scaled, each in _FIELDS.items()
+}
 
 # L2 policies, with the values that CUTLASS gives them. createpolicy's own evict_normal is a fifth slower.
 EVICT_NORMAL, EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
@@ -23,24 +35,45 @@ OUTPUT_BUFFER_BYTES = 2048
 MAX_STAGES = 16
 RESERVED_BYTES = 2048  # the barriers, and room to align the ring
 
+# By a tile's rows: the registers of a thread that multiplies, before and after the loaders give up theirs.
+REGISTERS = {64: (248, 0), 128: (168, 232), 192: (128, 152), 256: (96, 112)}
+
 
 class Config(NamedTuple):
     """What is fixed at compile time. Rows lie along wgmma's M, and are b's if swapped."""
 
-    format: str
+    scheme: Scheme
     rows: int
     columns: int
     swapped: bool = False
     transposed_b: bool = False
     copy_buffers: int = 0
+    """Unless 0, the copy engine stores the result: in the operands' format, or in bf16 if it is scaled."""
+    fragments: bool = False
+    """Whether b is repacked."""
 
     @property
-    def transposed(self) -> tuple[bool, bool]:
-        return self.transposed_b and self.swapped, self.transposed_b and not self.swapped
+    def decodes(self) -> bool:
+        return self.scheme.a != self.scheme.b
+
+    @property
+    def line_k(self) -> int:
+        return 128 if self.decodes else int(LINE_BYTES / BYTES[self.scheme.a])
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Bytes in a line of one row of a, and of b."""
+        a, b = (int(self.line_k * BYTES[name]) for name in (self.scheme.a, self.scheme.b))
+        return a, b + self.fragments * self.line_k // MX_BLOCK
 
     @property
     def line_bytes(self) -> int:
-        return (self.rows + self.columns) * LINE_BYTES
+        (a_rows, b_rows), (a_width, b_width) = self.in_order(self.rows, self.columns), self.widths
+        return a_rows * a_width + 1024 * math.ceil(b_rows * b_width / 1024)
+
+    def in_order(self, first: T, second: T) -> tuple[T, T]:
+        """From those of a and b to those of the rows and columns, or back."""
+        return (second, first) if self.swapped else (first, second)
 
     def other_bytes(self, splits: int) -> int:
         """Shared memory besides the ring."""
@@ -52,10 +85,28 @@ class Config(NamedTuple):
         return (target.shared_memory - self.other_bytes(splits)) // self.line_bytes
 
     def program(self) -> Program:
-        numbers = self.rows, self.columns, *map(int, (self.swapped, *self.transposed)), self.copy_buffers
-        name = f"Hopper<{self.format.capitalize()}, {str(numbers)[1:-1]}>"
-        loaders = 128 if self.rows * self.columns > 128 * 128 else 64
-        return Program("hopper.cu", name, 2 * self.rows + loaders, ARGUMENTS, arch_suffix="a")
+        scheme, tile, sums = self.scheme, f"{self.rows}, {self.columns}", self.columns // 2
+        if self.decodes:
+            queue = "Mx" if scheme.b == "mxfp4" else "Block" if scheme.blocked else "No"
+            decoder = scheme.decoder(scheme.b, True)
+            weights = (
+                f"FragmentWeights<{decoder}>"
+                if self.fragments
+                else f"PlainWeights<{decoder}, {queue}ScaleQueue>"
+            )
+            policy = f"DecodingMath<{weights}, {scheme.block}, {tile}>"
+            needed = sums * (2 if scheme.block else 1) + 110
+        elif scheme.a == "e4m3":
+            policy, needed = f"PromotingMath<{tile}>", 2 * sums + 48
+        else:
+            transposed = ", ".join(map(str, self.in_order(0, +self.transposed_b)))
+            policy, needed = f"SharedMath<{scheme.a.capitalize()}, {tile}, {transposed}>", sums + 100
+        own, traded = REGISTERS[self.rows]
+        registers = traded if needed > own else 0
+        numbers = f"{tile}, {+self.swapped}, {self.copy_buffers}, {registers}"
+        name = f"Hopper<{policy}, {scheme.epilogue}, {'Fp16' if scheme.a == 'fp16' else 'Bf16'}, {numbers}>"
+        threads = 2 * self.rows + (128 if registers else 64)
+        return Program("hopper.cu", name, threads, ARGUMENTS[scheme.scaled], arch_suffix="a")
 
 
 class Schedule(NamedTuple):
@@ -71,9 +122,7 @@ class Schedule(NamedTuple):
 
 
 def build(config: Config, schedule: Schedule, problem: Problem, target: Target) -> Launch:
-    def in_order(of_a: int, of_b: int) -> tuple[int, int]:
-        return (of_b, of_a) if config.swapped else (of_a, of_b)
-
+    scheme, in_order = config.scheme, config.in_order
     paired, splits, counts = schedule.paired, schedule.splits, in_order(problem.m, problem.n)
     order = math.ceil(counts[0] / (config.rows << paired)), math.ceil(counts[1] / config.columns)
     tiles = math.prod(problem.batch) * math.prod(order)
@@ -88,30 +137,41 @@ def build(config: Config, schedule: Schedule, problem: Problem, target: Target) 
     )
 
     a_extent, b_extent = in_order(config.rows, config.columns)
-    # Along N a tile starts at a whole vector.
-    lasts = in_order(max(0, problem.m - a_extent), max(0, problem.n + -problem.n % 8 - b_extent))
-    lines = max(splits, math.ceil(problem.k * costs.itemsize(problem.a) / LINE_BYTES))
+    # Along N a tile starts at a whole vector, or a whole group of repacked rows.
+    group = PACKINGS["fragments"].rows if config.fragments else 1
+    whole_n = problem.n + -problem.n % max(8, group)
+    lasts = in_order(max(0, problem.m - a_extent), max(0, whole_n - b_extent))
+    if problem.b.scale == "block" and not config.swapped:
+        lasts = lasts[0], problem.n  # the columns of a tile must stay within their block
+    lines = max(splits, math.ceil(problem.k / config.line_k))
     plan = *order, min(order[0], schedule.band), tiles, paired, *lasts, *divmod(lines, splits)
-    sizes = *counts, *plan, schedule.stage_lines, schedule.stages
+    sizes = *counts, problem.k, *plan, schedule.stage_lines, schedule.stages
 
-    a_rows = min(a_extent, problem.m)
-    b_rows = b_extent if paired or config.transposed_b else min(b_extent, problem.n)
-    b_box = (64 if config.transposed_b else b_rows) >> paired
-    a_options = EVICT_NORMAL, a_rows * LINE_BYTES, 0, False
-    b_options = schedule.b_policy, b_rows * LINE_BYTES, schedule.prefetch_lines, problem.prepared
+    # A pair shares its columns, and each of the two loads half of them.
+    (a_width, b_width), (a_shared, b_shared) = config.widths, in_order(False, paired)
+    a_rows = a_extent if a_shared else min(a_extent, problem.m)
+    b_rows = b_extent if b_shared or config.transposed_b else min(b_extent, problem.n + -problem.n % group)
+    a_box = LINE_BYTES, a_rows >> a_shared
+    b_box = min(b_width, LINE_BYTES), (64 if config.transposed_b else b_rows) >> b_shared
+    if config.fragments:
+        b_box = group * b_width, b_rows // group
+    a_options = EVICT_NORMAL, a_rows * a_width, 0, False
+    b_options = schedule.b_policy, b_rows * b_width, schedule.prefetch_lines, problem.prepared
+    pack, gain = ARGUMENTS[scheme.scaled].pack, epilogue.gain(problem, scheme.a)
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
-        a, b, bias = spec.a, spec.b.mT if config.transposed_b else spec.b, spec.bias
-        operands = _operand(_view(a), a_rows, a_options), _operand(_view(b), b_box, b_options)
+        a, b, bias = stored(spec.a), spec.b.mT if config.transposed_b else stored(spec.b), spec.bias
+        operands = _operand(_view(a), a_box, a_options), _operand(_view(b), b_box, b_options)
         results = (
-            _map(_view(out), 16) if config.copy_buffers else b"",
+            _map(_view(out), (LINE_BYTES, 16)) if config.copy_buffers else b"",
             *epilogue.matrix(out),
             *epilogue.matrix(bias),
+            *(epilogue.scales(spec.a, spec.b, gain) if scheme.scaled else ()),
         )
         strides = (
             (*epilogue.batch_strides(out, 1), *epilogue.batch_strides(bias, 1)) if problem.batch else (0, 0)
         )
-        start(ARGUMENTS.pack(*operands[:: -1 if config.swapped else 1], *results, *strides, *sizes))
+        start(pack(*in_order(*operands), *results, *strides, *sizes))
 
     return launch
 
@@ -124,17 +184,17 @@ def _view(tensor: torch.Tensor) -> View:
 
 
 @functools.lru_cache(4096)
-def _operand(view: View, lines: int, options: tuple[int, ...]) -> bytes:
-    return OPERAND.pack(_map(view, lines), *options, any(view[3][:-2]))
+def _operand(view: View, box: tuple[int, int], options: tuple[int, ...]) -> bytes:
+    return OPERAND.pack(_map(view, box), *options, any(view[3][:-2]))
 
 
 @functools.lru_cache(4096)
-def _map(view: View, lines: int) -> bytes:
-    """For boxes of that many lines of 128 bytes."""
+def _map(view: View, box: tuple[int, int]) -> bytes:
+    """The box is so many bytes by so many rows."""
     address, size, shape, strides = view
     (count, rows, columns), (batch_stride, row_stride, _) = (1, *shape)[-3:], (0, *strides)[-3:]
     # A dimension of size 1 can have any stride, but the copy engine wants an aligned one.
     strides = row_stride * size if rows > 1 else 16, batch_stride * size or 16
-    return tensor_map(
-        address, size, (columns, rows, count if batch_stride else 1), strides, (LINE_BYTES // size, lines, 1)
-    )
+    element = size if box[0] <= LINE_BYTES else 8  # a box has at most 256 to a row
+    sizes = columns * size // element, rows, count if batch_stride else 1
+    return tensor_map(address, element, sizes, strides, (box[0] // element, box[1], 1))

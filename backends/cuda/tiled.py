@@ -3,12 +3,12 @@
 import functools
 import math
 
-import torch
-
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
 from gemmcore._formats import FLOATS, own_or_fp32
 from gemmcore.backends.cuda import costs, tiled_launch
+from gemmcore.backends.cuda.batches import member_by_member
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, check_available
+from gemmcore.backends.cuda.scheme import BYTES, Scheme
 from gemmcore.backends.cuda.tiled_launch import Config, Tile, is_transposed
 
 WIDE = Tile(128, 256, 128, (2, 4, 1), 3, 1)
@@ -16,6 +16,9 @@ SQUARE = Tile(128, 128, 128, (2, 2, 1), 3, 2)
 MEDIUM = Tile(64, 128, 128, (2, 2, 1), 4, 2)
 SMALL = Tile(64, 64, 128, (2, 1, 2), 6, 2)
 THIN = Tile(16, 64, 256, (1, 1, 4), 4, 2)
+DECODING = Tile(128, 128, 128, (2, 4, 1), 2, 1)
+DECODING_BLOCKED = Tile(64, 128, 128, (2, 4, 1), 2, 1)  # with two sets of sums
+DECODING_SMALL = Tile(32, 64, 128, (1, 2, 2), 2, 2)
 TURING_SQUARE = Tile(128, 128, 64, (2, 4, 1), 2, 1)
 TURING_SMALL = Tile(64, 64, 128, (2, 1, 2), 2, 2)
 
@@ -26,6 +29,9 @@ EFFICIENCY = {
     MEDIUM: 0.8,
     SMALL: 0.6,
     THIN: 0.3,
+    DECODING: 0.7,
+    DECODING_BLOCKED: 0.5,
+    DECODING_SMALL: 0.3,
     TURING_SQUARE: 0.8,
     TURING_SMALL: 0.5,
 }
@@ -34,14 +40,20 @@ SPLITS = (1, 2, 4, 8, 16)
 
 def flipped(problem: Problem) -> Problem:
     """A column-major result is the row-major one of the operands' other order."""
-    if problem.out.layout != "column":
+    if problem.out.layout != "column" or Scheme.of(problem).scaled:
         return problem
     return problem.model_copy(update={"m": problem.n, "n": problem.m, "a": problem.b, "b": problem.a})
 
 
 def plan(turing: bool, problem: Problem, target: Target) -> tuple[float, Config, int]:
     """The least estimated time, with its config and number of splits."""
-    problem = flipped(problem)
+    problem, scheme = flipped(problem), Scheme.of(problem)
+    work = costs.Work.of(problem)
+    if scheme.scaled:
+        large = DECODING_BLOCKED if scheme.block else DECODING
+        time, tile, splits = _best((large, DECODING_SMALL), 1, work, scheme, problem.split_k, turing, target)
+        depth_bytes = min(tile.depth_bytes, 2 * scheme.block or tile.depth_bytes)
+        return time, Config(scheme, tile._replace(depth_bytes=depth_bytes)), splits
     sides = (problem.a, problem.m), (problem.b, problem.n)
     widths = [tiled_launch.load_width(operand, problem.k) for operand, _ in sides]
     lengths = [
@@ -59,9 +71,9 @@ def plan(turing: bool, problem: Problem, target: Target) -> tuple[float, Config,
             (MEDIUM,) if ragged else (SQUARE, SMALL) if transposed[0] else (WIDE, SQUARE, MEDIUM, SMALL, THIN)
         )
     slowness = 1 if not ragged else 2.6 if min(widths) else 7.5
-    time, tile, splits = _best(tiles, slowness, costs.Work.of(problem), problem.split_k, turing, target)
+    time, tile, splits = _best(tiles, slowness, work, scheme, problem.split_k, turing, target)
     fp16_sums = problem.fp16_sums and tile in (WIDE, SQUARE, TURING_SQUARE) and not any(transposed)
-    return time, Config(problem.a.format, tile, *transposed, ragged, fp16_sums, turing), splits
+    return time, Config(scheme, tile, *transposed, ragged, fp16_sums, turing), splits
 
 
 @functools.lru_cache(8192)
@@ -69,6 +81,7 @@ def _best(
     tiles: tuple[Tile, ...],
     slowness: float,
     work: costs.Work,
+    scheme: Scheme,
     forced: int | None,
     turing: bool,
     target: Target,
@@ -85,7 +98,8 @@ def _best(
             [forced] if forced else (s for s in SPLITS if s == 1 or s * count <= 2 * target.multiprocessors)
         ):
             block = (
-                math.ceil(work.k_bytes / tile.depth_bytes / splits) * stage + tile.rows * tile.columns / 8192
+                math.ceil(work.k * BYTES[scheme.multiplied] / tile.depth_bytes / splits) * stage
+                + tile.rows * tile.columns / 8192
             )
             time = 2.5 + costs.overlapped(math.ceil(count * splits / target.multiprocessors) * block, memory)
             if not tiled_launch.uses_cluster(turing, splits, target):
@@ -102,28 +116,14 @@ def estimate_us(turing: bool, problem: Problem, target: Target) -> float:
 
 def build(turing: bool, problem: Problem, target: Target) -> Launch:
     if len(problem.batch) > 2:
-        return _member_by_member(build(turing, problem.replace(batch=problem.batch[1:]), target))
+        return member_by_member(build(turing, problem.replace(batch=problem.batch[1:]), target))
     _, config, splits = plan(turing, problem, target)
     launch = tiled_launch.build(config, splits, flipped(problem), target)
-    if problem.out.layout != "column":
+    if flipped(problem) is problem:
         return launch
     return lambda spec, out: launch(
         GemmSpec(spec.b, spec.a, None if spec.bias is None else spec.bias.expand(out.shape).mT), out.mT
     )
-
-
-def _member_by_member(launch: Launch) -> Launch:
-    def launch_each(spec: GemmSpec, out: torch.Tensor) -> None:
-        bias = spec.bias
-        for index, part in enumerate(out):
-            launch(
-                GemmSpec(
-                    spec.a[index], spec.b[index], bias if bias is None or bias.dim() == 1 else bias[index]
-                ),
-                part,
-            )
-
-    return launch_each
 
 
 def _kernel(name: str, turing: bool, priority: int, summary: str, *verified: Verified) -> Kernel:

@@ -7,14 +7,20 @@ from typing import NamedTuple
 import torch
 
 from gemmcore import GemmSpec, Launch, Operand, Problem, Target
-from gemmcore._support import arch_matches
+from gemmcore._quantized import stored
 from gemmcore.backends.cuda import costs, epilogue
 from gemmcore.backends.cuda.compiler import Program
-from gemmcore.backends.cuda.driver import MAX_CLUSTER, launcher
+from gemmcore.backends.cuda.driver import MAX_CLUSTER, can_overlap, launcher
+from gemmcore.backends.cuda.scheme import BYTES, Scheme
 
 BATCH = "8q I 0P"
-ARGUMENTS = struct.Struct(f"Pqqi 0P Pqqi 0P {epilogue.LAYOUT} {BATCH} q 3I 4i 0P")
-SUM_ARGUMENTS = struct.Struct(f"Pq {epilogue.LAYOUT} {BATCH} 3i 0P")
+ARGUMENTS = {
+    scaled: struct.Struct(f"Pqqi 0P Pqqi 0P {layout} {BATCH} q 3I 4i 0P")
+    for scaled, layout in epilogue.LAYOUTS.items()
+}
+SUM_ARGUMENTS = {
+    scaled: struct.Struct(f"Pq {layout} {BATCH} 3i 0P") for scaled, layout in epilogue.LAYOUTS.items()
+}
 SUM_THREADS = 256
 
 
@@ -36,7 +42,7 @@ class Tile(NamedTuple):
 class Config(NamedTuple):
     """What is fixed at compile time."""
 
-    format: str
+    scheme: Scheme
     tile: Tile
     transposed_a: bool = False
     transposed_b: bool = False
@@ -45,7 +51,8 @@ class Config(NamedTuple):
     turing: bool = False
 
     def type(self) -> str:
-        name, tile = self.format.capitalize(), self.tile
+        scheme, tile = self.scheme, self.tile
+        name = scheme.multiplied.capitalize()
         sums = "HalfAccumulator" if self.fp16_sums else f"Accumulator<{name}::Sum>"
         sizes = (
             tile.rows,
@@ -57,20 +64,24 @@ class Config(NamedTuple):
             +self.ragged,
         )
         policies = (
-            f"MmaMath<{name}, {sums}, {+self.turing}>, WarpLayout<{str(tile.warps)[1:-1]}>, BiasEpilogue"
+            f"MmaMath<{name}, {sums}, {+self.turing}>, WarpLayout<{str(tile.warps)[1:-1]}>, {scheme.epilogue}"
         )
-        return f"Tiled<{policies}, {str(sizes)[1:-1]}>"
+        decoding = f"{scheme.decoder(scheme.a)}, {scheme.decoder(scheme.b)}, {scheme.block}"
+        return f"Tiled<{policies}, {str(sizes)[1:-1]}, {decoding}>"
 
     def program(self) -> Program:
         return Program(
-            "tiled.cu", self.type(), 32 * math.prod(self.tile.warps), ARGUMENTS, self.tile.resident
+            "tiled.cu",
+            self.type(),
+            32 * math.prod(self.tile.warps),
+            ARGUMENTS[self.scheme.scaled],
+            self.tile.resident,
         )
 
 
-def sum_program(operand_format: str) -> Program:
-    return Program(
-        "sum_splits.cu", f"SumSplits<{operand_format.capitalize()}::Sum>", SUM_THREADS, SUM_ARGUMENTS
-    )
+def sum_program(scheme: Scheme) -> Program:
+    name = f"SumSplits<{'int' if scheme.a == 'int8' else 'float'}, {scheme.epilogue}>"
+    return Program("sum_splits.cu", name, SUM_THREADS, SUM_ARGUMENTS[scheme.scaled])
 
 
 def is_transposed(operand: Operand) -> bool:
@@ -93,7 +104,8 @@ def build(config: Config, splits: int, problem: Problem, target: Target) -> Laun
     """For at most two batch dimensions."""
     tile, (m, n, k), count = config.tile, (problem.m, problem.n, problem.k), math.prod(problem.batch)
     order = math.ceil(m / tile.rows), math.ceil(n / tile.columns)
-    depth = tile.depth_bytes // costs.itemsize(problem.a)
+    scheme, gain = config.scheme, epilogue.gain(problem, config.scheme.multiplied)
+    depth = int(tile.depth_bytes / BYTES[scheme.multiplied])
     sizes = (
         *order,
         min(order[0], max(1, costs.BAND_ROWS // tile.rows)),
@@ -102,7 +114,7 @@ def build(config: Config, splits: int, problem: Problem, target: Target) -> Laun
         k,
         math.ceil(k / splits / depth) * depth,
     )
-    in_cluster, overlap = uses_cluster(config.turing, splits, target), arch_matches("sm_90+", target.arch)
+    in_cluster, overlap = uses_cluster(config.turing, splits, target), can_overlap(target)
     grid, cluster = (count * math.prod(order), splits), (1, splits if in_cluster else 1)
     multiply = launcher(config.program(), target, grid, tile.shared_bytes, cluster=cluster, overlap=overlap)
     widths = load_width(problem.a, k), load_width(problem.b, k)
@@ -113,28 +125,30 @@ def build(config: Config, splits: int, problem: Problem, target: Target) -> Laun
             (1, *problem.batch)[-1],
         ]
 
+    def scales(spec: GemmSpec, partial: bool = False) -> tuple[float, ...]:
+        return epilogue.scales(spec.a, spec.b, gain, partial) if scheme.scaled else ()
+
     def start(spec: GemmSpec, out: torch.Tensor, bias: torch.Tensor | None, share_stride: int) -> None:
-        operands = (
-            *_lines(spec.a, config.transposed_a, widths[0]),
-            *_lines(spec.b, config.transposed_b, widths[1]),
+        a, b = stored(spec.a), stored(spec.b)
+        operands = *_lines(a, config.transposed_a, widths[0]), *_lines(b, config.transposed_b, widths[1])
+        results = *epilogue.matrix(out), *epilogue.matrix(bias), *scales(spec, share_stride > 0)
+        multiply(
+            ARGUMENTS[scheme.scaled].pack(*operands, *results, *batch(a, b, out, bias), share_stride, *sizes)
         )
-        results = *epilogue.matrix(out), *epilogue.matrix(bias)
-        multiply(ARGUMENTS.pack(*operands, *results, *batch(spec.a, spec.b, out, bias), share_stride, *sizes))
 
     if in_cluster:
         return lambda spec, out: start(spec, out, spec.bias, 0)
 
     results = count * m * n
-    add_up = launcher(
-        sum_program(config.format), target, (math.ceil(results / SUM_THREADS), 1), overlap=overlap
-    )
-    sum_dtype = torch.int32 if config.format == "int8" else torch.float32
+    add_up = launcher(sum_program(scheme), target, (math.ceil(results / SUM_THREADS), 1), overlap=overlap)
+    sum_dtype = torch.int32 if scheme.a == "int8" else torch.float32
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
         partials = out.new_empty((splits, *out.shape), dtype=sum_dtype)
         start(spec, partials[0], None, 4 * results)
-        finish = *epilogue.matrix(out), *epilogue.matrix(spec.bias), *batch(None, None, out, spec.bias)
-        add_up(SUM_ARGUMENTS.pack(partials.data_ptr(), results, *finish, m, n, splits))
+        finish = *epilogue.matrix(out), *epilogue.matrix(spec.bias), *scales(spec)
+        places = *batch(None, None, out, spec.bias), m, n, splits
+        add_up(SUM_ARGUMENTS[scheme.scaled].pack(partials.data_ptr(), results, *finish, *places))
 
     return launch
 

@@ -14,6 +14,7 @@ import torch
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Quantized, Support, Target, Verified
 from gemmcore._codec import PIECE, encoded
 from gemmcore._formats import ALL_SCALINGS, FLOATS, VALID_FORMATS
+from gemmcore._problem import LAYOUTS, REPACKED
 from gemmcore._support import arch_matches
 from gemmcore.backends.pytorch import products, quantized
 
@@ -90,7 +91,7 @@ MATMUL = Kernel(
         k=Dim(min=0),
         batch_dims=None,
         a=Access.any(),
-        b=Access.any(),
+        b=Access(layouts=LAYOUTS + REPACKED, alignment=1),
         out=Access.any(),
         bias=Access.any(),
         bias_formats=FLOATS,

@@ -1,24 +1,24 @@
-"""One problem: gemmcore beside torch."""
+"""One problem: gemmcore beside its peer."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from pydantic import PositiveFloat, field_validator
 
 import gemmcore
 from gemmcore import GemmSpec, Problem
 from gemmcore._problem import Frozen
+from gemmcore._quantized import Matrix, Quantized, stored
 from gemmcore._registry import target_of
 from gemmcore.backends.cuda import floor
+from gemmcore.bench.peers import peer_for
 from gemmcore.bench.timing import Call, device_times, rotation
 from gemmcore.testing import check_result
 
 Mode = Literal["plain", "prepared", "plain_between", "prepared_between"]
 
 # Up to this M the time goes into reading the weights: only then do prepare, the neighbouring kernels and the
-# floor matter.
+# floor matter. MXFP4 may be repacked, which matters at any M.
 MEMORY_BOUND_M = 256
 
 
@@ -34,6 +34,7 @@ class Timing(Frozen):
 class Row(Frozen):
     problem: Problem
     kernel: str
+    prepared_kernel: str | None = None
     peer: str
     error: float
     """The worst error, as a share of its bound."""
@@ -50,37 +51,29 @@ class Row(Frozen):
         return timings
 
 
-def peer_for(spec: GemmSpec) -> tuple[str, Callable[[torch.Tensor], torch.Tensor]]:
-    """What a torch user would call, as a function of the weight."""
-    a, bias = spec.a, spec.bias
-    if a.dtype == torch.int8:
-        return "torch._int_mm", lambda b: torch._int_mm(a, b.mT)
-    if spec.b.dim() > 2:
-        return "torch.bmm", lambda b: torch.bmm(a, b.mT)
-    return "F.linear", lambda b: F.linear(a, b, bias)
-
-
 def compare(spec: GemmSpec) -> Row:
     """Check the result, then time it."""
     device, problem, weights = spec.a.device, spec.problem, rotation(spec.b)
-    peer_name, peer = peer_for(spec)
+    peer = peer_for(spec, weights)
     try:
-        peer(spec.b)
+        peer.call(0)
     except RuntimeError as refusal:
-        raise gemmcore.SpecError(f"{peer_name}, the peer, refuses {problem}: {refusal}") from None
-    thorough = device.type == "cuda" and problem.m <= MEMORY_BOUND_M and not problem.batch
+        raise gemmcore.SpecError(f"{peer.name}, the peer, refuses {problem}: {refusal}") from None
+    thorough = device.type == "cuda" and not problem.batch
+    thorough &= problem.m <= MEMORY_BOUND_M or problem.b.format == "mxfp4"
 
     ours: dict[Mode, list[GemmSpec]] = {"plain": [spec.replace(b=weight) for weight in weights]}
-    if thorough:
+    prepared_kernel = gemmcore.explain(spec.replace(b=gemmcore.prepare(spec.b))).kernel if thorough else None
+    if prepared_kernel:
         ours["prepared"] = [spec.replace(b=gemmcore.prepare(weight)) for weight in weights]
     error = max(check_result(gemmcore.run(specs[-1]), specs[-1]) for specs in ours.values())
 
     calls: dict[str, Call] = {mode: _running(specs) for mode, specs in ours.items()}
-    calls["peer"] = lambda index: peer(weights[index])
+    calls["peer"] = peer.call
     if thorough:
         calls |= {f"{name}_between": _after_a_torch_op(call, spec.a) for name, call in calls.items()}
-        if read := _reader(spec.b):
-            calls["floor"] = lambda index: read(weights[index])
+        if floor_call := _reading(weights):
+            calls["floor"] = floor_call
     times = device_times(calls, len(weights), device)
 
     timings = {
@@ -92,7 +85,8 @@ def compare(spec: GemmSpec) -> Row:
         {
             "problem": problem,
             "kernel": gemmcore.explain(spec).kernel,
-            "peer": peer_name,
+            "prepared_kernel": prepared_kernel,
+            "peer": peer.name,
             "error": error,
             "timings": timings,
             "floor_us": times.get("floor"),
@@ -104,15 +98,26 @@ def _running(specs: list[GemmSpec]) -> Call:
     return lambda index: gemmcore.run(specs[index])
 
 
-def _after_a_torch_op(call: Call, activations: torch.Tensor) -> Call:
-    return lambda index: (activations.mul_(1), call(index))
+def _after_a_torch_op(call: Call, activations: Matrix) -> Call:
+    tensor = stored(activations)
+    tensor = tensor.view(torch.uint8) if isinstance(activations, Quantized) else tensor
+    return lambda index: (tensor.mul_(1), call(index))
 
 
-def _reader(weight: torch.Tensor) -> Callable[[torch.Tensor], None] | None:
+def _reading(weights: list[Matrix]) -> Call | None:
+    weight = stored(weights[0])
     target = target_of(weight.device)
     if target.vendor != "nvidia" or not weight.is_contiguous() or weight.data_ptr() % 16:
         return None
+    tensors = [_bytes_of(each) for each in weights]
     try:
-        return floor.reader(weight, target)
+        read = floor.reader(tensors[0], target)
     except gemmcore.BackendUnavailableError:
         return None
+    return lambda index: read(tensors[index])
+
+
+def _bytes_of(weight: Matrix) -> torch.Tensor:
+    if not isinstance(weight, Quantized):
+        return weight
+    return torch.cat([each.reshape(-1).view(torch.uint8) for each in (weight.data, weight.scale)])

@@ -13,7 +13,7 @@ from gemmcore.bench.report import Report, summary
 def plot(reports: Sequence[Report], path: Path) -> None:
     suites = [(report.label(name), rows) for report in reports for name, rows in report.suites.items()]
     sweeps = [report.suites["sweep"] for report in reports if "sweep" in report.suites]
-    figure = Figure((11 if sweeps else 6, 4.5), layout="constrained")
+    figure = Figure((11 if sweeps else 6, max(4.5, 0.4 * len(suites))), layout="constrained")
     figure.suptitle(", ".join(dict.fromkeys(report.device for report in reports)))
     left, *right = figure.subplots(1, 1 + bool(sweeps), squeeze=False)[0]
 
@@ -23,7 +23,7 @@ def plot(reports: Sequence[Report], path: Path) -> None:
         )
         left.plot((summary(rows, "plain") or [])[:1], [place], "|", color="C3", markersize=18)
     left.axvline(1, color="grey", linewidth=0.8)
-    left.set(xlabel="speed-up over torch: each shape, and the geometric mean")
+    left.set(xlabel="speed-up over the peer: each shape, and the geometric mean")
     left.set_yticks(range(len(suites)), [label for label, _ in suites])
     left.invert_yaxis()
 

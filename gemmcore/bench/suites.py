@@ -1,5 +1,8 @@
 """The standard sets of problems."""
 
+from typing import Any
+
+from gemmcore._formats import Formats
 from gemmcore._problem import Operand, Problem, plain_problem
 
 # (N, K) of a decoder layer: query, key and value; attention output; gate and up; down.
@@ -52,8 +55,22 @@ _SWEEP_TOKENS = (
 )
 
 
-def _layers(weights: tuple[tuple[int, int], ...], tokens: tuple[int, ...]) -> list[Problem]:
-    return [plain_problem(m, n, k) for n, k in weights for m in tokens]
+# The benchmark of GPU MODE's task amd-mxfp4-mm, as (M, N, K).
+GPU_MODE = (
+    (4, 2880, 512),
+    (16, 2112, 7168),
+    (32, 4096, 512),
+    (32, 2880, 512),
+    (64, 7168, 2048),
+    (256, 3072, 1536),
+)
+
+_MXFP4: Formats = ("bf16", "mxfp4", "bf16")
+_FP8: Formats = ("fp8_e4m3", "fp8_e4m3", "bf16")
+
+
+def _layers(weights: tuple[tuple[int, int], ...], tokens: tuple[int, ...], *kind: Any) -> list[Problem]:
+    return [plain_problem(m, n, k, *kind) for n, k in weights for m in tokens]
 
 
 SUITES: dict[str, list[Problem]] = {
@@ -71,4 +88,10 @@ SUITES: dict[str, list[Problem]] = {
         for n in (64, 128)
         for k in (1024, 8192)
     ],
+    "mxfp4": _layers(LLAMA_3_8B, (1, 16, 64), _MXFP4),
+    "gpumode": [plain_problem(*sizes, _MXFP4).replace(quantize_a="mxfp4") for sizes in GPU_MODE],
+    "large-mxfp4": [plain_problem(2048, 4096, 4096, _MXFP4)],
+    "fp8-row": _layers(LLAMA_3_8B, (1, 4, 16), _FP8, "row"),
+    "fp8-tensor": _layers(LLAMA_3_8B, (1, 4, 16), _FP8, "tensor"),
+    "large-fp8": [plain_problem(*sizes, _FP8, "row") for sizes in _LARGE],
 }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gemmcore import Problem
 from gemmcore.bench.compare import Mode, Row
 from gemmcore.bench.overhead import Overhead
 from gemmcore.bench.report import Report, summary
@@ -36,8 +37,8 @@ def _suite(title: str, rows: list[Row]) -> Table:
     cells = [
         [
             "×".join(map(str, (*row.problem.batch, row.problem.m, row.problem.n, row.problem.k))),
-            row.problem.a.format,
-            row.kernel,
+            _formats(row.problem),
+            " / ".join(dict.fromkeys((row.kernel, row.prepared_kernel or row.kernel))),
             f"{row.floor_us:.1f}" if row.floor_us else "",
             f"{row.timings['plain'].peer_us:.1f}",
             f"{row.timings['plain'].ours_us:.1f}",
@@ -49,12 +50,17 @@ def _suite(title: str, rows: list[Row]) -> Table:
     for index, label in enumerate(("geometric mean", "least")):
         cells.append([label, *[""] * 5, *(f"{found[index]:.3f}×" if found else "" for found in summaries)])
     peers = ", ".join(dict.fromkeys(row.peer for row in rows))
-    headers = ["M×N×K", "format", "kernel", "floor µs", "torch µs", "ours µs", *map(MODES.__getitem__, modes)]
+    headers = ["M×N×K", "format", "kernel", "floor µs", "peer µs", "ours µs", *map(MODES.__getitem__, modes)]
     fallbacks = sum(row.kernel.startswith("torch.") for row in rows)
     note = (
         f"{fallbacks} of {len(rows)} rows ran on torch.*: they time torch's kernels, and are losses of ours."
     )
     return Table(f"{title}, against {peers}", headers, cells, 3, note if fallbacks else "")
+
+
+def _formats(problem: Problem) -> str:
+    a = f"{problem.a.format}→{problem.quantize_a}" if problem.quantize_a else problem.a.format
+    return " × ".join(dict.fromkeys((a, problem.b.format)))
 
 
 def _overhead(found: Overhead) -> Table:

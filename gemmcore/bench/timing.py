@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import torch
 
+from gemmcore._quantized import Matrix, each_tensor, stored
+
 Key = TypeVar("Key")
 Call = Callable[[int], object]
 """Does the work once, on the given copy of the weights."""
@@ -18,12 +20,15 @@ ROTATED_BYTES = 256 * 2**20  # several times any L2, so that weights come from m
 MAX_COPIES = 1024
 
 
-def rotation(weight: torch.Tensor) -> list[torch.Tensor]:
+def rotation(weight: Matrix) -> list[Matrix]:
     """Enough copies of a weight, each in its layout, that none is still cached when its turn comes."""
-    count = min(MAX_COPIES, math.ceil(ROTATED_BYTES / max(1, weight.nbytes)))
-    layout = weight.storage_offset(), weight.shape, weight.stride()
-    copies = (weight.new_empty(0).set_(weight.untyped_storage().clone(), *layout) for _ in range(count - 1))
-    return [weight, *copies]
+    count = min(MAX_COPIES, math.ceil(ROTATED_BYTES / max(1, stored(weight).nbytes)))
+    return [weight, *(each_tensor(_copy, weight) for _ in range(count - 1))]
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *layout)
 
 
 def device_times(calls: Mapping[Key, Call], copies: int, device: torch.device) -> dict[Key, float]:

@@ -19,7 +19,10 @@ from gemmcore.bench.suites import SUITES
 from gemmcore.cli import bench_output as output
 from gemmcore.cli.common import (
     FORMAT_HELP,
+    BFormatOption,
     DeviceOption,
+    QuantizeOption,
+    ScaleOption,
     device_name,
     matching_kernels,
     software,
@@ -60,22 +63,30 @@ def bench(
         list[Path] | None,
         typer.Option(help="Measure nothing, and take a file from --json instead. Repeatable."),
     ] = None,
+    b_format: BFormatOption = None,
+    scale: ScaleOption = None,
+    quantize_a: QuantizeOption = None,
 ) -> None:
-    """Time gemmcore beside torch. Every result is checked before it is timed."""
+    """Time gemmcore beside torch, or Humming. Every result is checked before it is timed."""
     output.check_outputs(json, markdown, plot)
+    names_formats = format != "bf16" or b_format or scale or quantize_a
     if load:
-        if suite or shape or problem or kernel or device or json or format != "bf16":
+        if suite or shape or problem or kernel or device or json or names_formats:
             raise SpecError("--load measures nothing, so it goes only with --markdown and --plot")
         reports = [output.read_report(path) for path in load]
         output.show(reports)
         output.write(reports, markdown, plot)
         return
     where = resolve_device(device)
-    own = [_parse_shape(text, format) for text in shape or []] + [
-        read_problem(file) for file in problem or []
-    ]
-    if format != "bf16" and not shape:
-        raise SpecError("--format applies to --shape; the suites and problem files have their own formats")
+    own = [
+        problem_from_flags(*_parse_shape(text), format, b_format=b_format, scale=scale, quantize_a=quantize_a)
+        for text in shape or []
+    ] + [read_problem(file) for file in problem or []]
+    if names_formats and not shape:
+        raise SpecError(
+            "--format, --b-format, --scale and --quantize-a apply to --shape; "
+            "the suites and problem files have their own formats"
+        )
     names = suite or ([] if own else ["decode"])
     if unknown := set(names) - set(SUITE_NAMES):
         raise SpecError(f"suite is {unknown.pop()!r}; the suites are {', '.join(SUITE_NAMES)}")
@@ -106,11 +117,11 @@ def bench(
     output.write([report], markdown, plot)
 
 
-def _parse_shape(text: str, operand_format: str) -> Problem:
+def _parse_shape(text: str) -> tuple[int, int, int]:
     sizes = re.fullmatch(r"\s*" + r"\s*[xX×*,]\s*".join([r"([0-9]{1,18})"] * 3) + r"\s*", text)
     if not sizes:
         raise SpecError(f"shape is {text!r}; write MxNxK, such as 16x4096x4096")
-    return problem_from_flags(int(sizes[1]), int(sizes[2]), int(sizes[3]), operand_format)
+    return int(sizes[1]), int(sizes[2]), int(sizes[3])
 
 
 def _check_problem(problem: Problem) -> None:
@@ -139,7 +150,12 @@ def _pin(problem: Problem, device: torch.device, pattern: str | None) -> str | N
 def _measure(problem: Problem, device: torch.device, kernel: str | None) -> Row:
     spec = make_spec(problem.replace(prepared=False), device, guard_bytes=0)
     spec = spec.replace(kernel=_pin(problem, device, kernel))
-    if problem.b.layout == "column" and problem.b.alignment == 16 and problem.n * spec.b.itemsize % 16 == 0:
+    b = problem.b
+    if (b.layout, b.alignment, b.is_quantized) == (
+        "column",
+        16,
+        False,
+    ) and not problem.n * spec.b.itemsize % 16:
         spec = spec.replace(b=spec.b.mT.contiguous().mT)  # as attention has it, with no gaps
     if problem.out.layout == "packed":  # a new result, as the peer has
         spec = spec.replace(out=None, out_dtype=DTYPES[problem.out.format])

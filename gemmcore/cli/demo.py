@@ -8,7 +8,8 @@ import typer
 
 from gemmcore import GemmSpec, SpecError
 from gemmcore._devices import made_current, resolve_device
-from gemmcore.bench.compare import compare, peer_for
+from gemmcore.bench.compare import compare
+from gemmcore.bench.peers import peer_for
 from gemmcore.bench.suites import LLAMA_3_8B, SMOLLM2_135M
 from gemmcore.cli.checkpoint import Matrix, load_layer
 from gemmcore.cli.common import DeviceOption, device_name, print_table, with_progress
@@ -38,7 +39,7 @@ def demo(
         for name, spec in with_progress(specs, "timing"):
             row = compare(spec)
             timing, problem = row.timings["plain"], row.problem
-            peer_error = ((peer_for(spec)[1](spec.b) - oracle(spec)).abs() / error_bound(spec)).max()
+            peer_error = ((peer_for(spec, [spec.b]).call(0) - oracle(spec)).abs() / error_bound(spec)).max()
             sizes = f"{problem.m}×{problem.n}×{problem.k}"
             figures = (
                 f"{row.error:.2f}",

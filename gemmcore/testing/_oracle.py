@@ -107,6 +107,7 @@ def _bias(spec: GemmSpec) -> torch.Tensor:
 def _real(matrix: Matrix) -> torch.Tensor:
     if not isinstance(matrix, Quantized):
         return _widen(matrix)
+    matrix = matrix._plain()
     scale = _widen(matrix.scale)
     if matrix.format == "mxfp4":
         codes = torch.stack([matrix.data % 16, matrix.data // 16], -1).flatten(-2)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from gemmcore import GemmSpec, Problem, Quantized, prepare
+from gemmcore import GemmSpec, Problem, Quantized
 from gemmcore._formats import FLOATS, ROUNDINGS
 from gemmcore._quantized import stored
 from gemmcore.testing._buffers import bits
@@ -81,7 +81,7 @@ def mxfp4_tails(subject: Subject) -> None:
     """gpt-oss's K, and others that end within a tile."""
     for k in (1664, 2880):
         for spec in _specs(subject, lambda problem: problem.b.format == "mxfp4", 5, 48, k):
-            subject.check(spec.replace(b=prepare(spec.b)))
+            subject.check(spec)
 
 
 def quantised_in_the_call(subject: Subject) -> None:

@@ -10,8 +10,8 @@ from gemmcore._codec import INT8_RANGE
 from gemmcore._devices import resolve_device
 from gemmcore._errors import SpecError
 from gemmcore._formats import DTYPES, QuantizedFormat, values_per_element
-from gemmcore._prepared import prepare
-from gemmcore._problem import MAX_ALIGNMENT, Operand, Problem
+from gemmcore._prepared import prepare_as
+from gemmcore._problem import MAX_ALIGNMENT, REPACKED, Operand, Problem
 from gemmcore._quantized import Quantized, scale_shape
 from gemmcore._spec import GemmSpec
 from gemmcore.testing._buffers import GUARD_BYTES, place
@@ -42,6 +42,7 @@ def make_spec(
     for role, operand in problem.operands.items():
         shape = (n,) if operand.layout == "vector" else (*problem.batch, *matrices[role])
         if operand.is_quantized:
+            operand = Operand(format=operand.format) if operand.layout in REPACKED else operand
             tensors[role] = _quantized(role, operand, shape, data, generator, guard_bytes)
             continue
         tensors[role] = place(role, operand, shape, device, guard_bytes)
@@ -51,7 +52,7 @@ def make_spec(
         _make_scales_exact(tensors["a"], problem.quantize_a)
     return GemmSpec(
         tensors["a"],
-        prepare(tensors["b"]) if problem.prepared else tensors["b"],
+        prepare_as(tensors["b"], problem.b.layout) if problem.prepared else tensors["b"],
         tensors.get("bias"),
         out=tensors["out"],
         acc_dtype=torch.float16 if problem.fp16_sums else None,

@@ -13,8 +13,11 @@ from gemmcore import Access, GemmSpec, Kernel, Operand, Problem, Support, Target
 from gemmcore._devices import is_accelerator
 from gemmcore._formats import DTYPES, MX_BLOCK, SCALINGS, Format, Formats, Scaling, can_be_dense
 from gemmcore._guard import Unchecked
+from gemmcore._prepared import prepare_as, unwrap
+from gemmcore._problem import REPACKED
+from gemmcore._quantized import Quantized
 from gemmcore._registry import target_of
-from gemmcore.testing._buffers import GUARD_BYTES, Snapshot
+from gemmcore.testing._buffers import GUARD_BYTES, Snapshot, poison
 from gemmcore.testing._oracle import ConformanceError, check_result
 from gemmcore.testing._specs import Data, make_spec
 
@@ -118,7 +121,21 @@ class Subject:
         return spec.replace(kernel=Unchecked(self.kernel.name))
 
     def check(self, spec: GemmSpec, *, exact: bool = True) -> torch.Tensor:
-        """The kernel gets the spec right. Or it refuses, and the kernel that takes over gets it right."""
+        """The kernel gets the spec right. Or it refuses, and the kernel that takes over gets it right.
+
+        An MXFP4 weight is tried in each repacked layout of the kernel's too.
+        """
+        b = unwrap(spec.b)
+        if type(b) is Quantized and b.format == "mxfp4" and b.shape.numel():
+            for layout in (each for each in self.support.b.layouts if each in REPACKED):
+                check_result(self._run(spec.replace(b=prepare_as(b, layout))), spec, exact=exact)
+                if spec.out is not None:
+                    poison(spec.out, "out")
+        result = self._run(spec)
+        check_result(result, spec, exact=exact)
+        return result
+
+    def _run(self, spec: GemmSpec) -> torch.Tensor:
         snapshot = Snapshot(spec)
         if not self.admits(spec.problem):
             self.expect_error(UnsupportedError, spec)
@@ -126,7 +143,6 @@ class Subject:
             spec = spec.replace(kernel=None)
         result = gemmcore.run(spec)
         snapshot.check()
-        check_result(result, spec, exact=exact)
         return result
 
     def check_problem(self, problem: Problem, budgets: int = 16) -> None:

@@ -5,25 +5,28 @@
 // to four warpgroups multiply, 64 rows each. Here `rows` is whichever operand lies along wgmma's M: a, or
 // with kSwapped b, which lets the tile fit the number of tokens in steps of 16.
 //
+// With kTeams, so many warpgroups take the same rows and a part of each line. That hides the time for
+// decoding where there are too few rows to do it.
+//
 // A cluster does one of two things. Two blocks along x take neighbouring tiles, and load what they share only
-// once. Or blocks along y split K (hopper_cluster.cuh). The sums leave by hopper_output.cuh.
+// once. Or blocks along y split K (hopper_sums.cuh). The sums leave by hopper_output.cuh.
 //
 // Shared memory holds the ring, then each warp's output buffers, then what other blocks send.
 //
 // Policies: Math (hopper_math.cuh, hopper_decoding.cuh) multiplies a line, and Epilogue stores the result.
-#include "hopper_cluster.cuh"
 #include "hopper_decoding.cuh"
 #include "hopper_output.cuh"
+#include "hopper_sums.cuh"
 
 // If the copy engine stores the result, Result is its format and kCopyBuffers the number of output buffers of
 // each warp; else that is 0. Unless kRegisters is 0, the loaders are a whole warpgroup, and give up theirs so
 // that the other threads have that many.
 template <class Math, class Epilogue, class Result, int kRows, int kColumns, bool kSwapped, int kCopyBuffers,
-          int kRegisters>
+          int kRegisters, int kTeams>
 struct Hopper {
   using Rows = typename Math::Rows;
   using Columns = typename Math::Columns;
-  using Schedule = HopperSchedule<kRows, kColumns, Rows::kBytes + Columns::kBytes>;
+  using Schedule = HopperSchedule<kRows, kColumns, Rows::kBytes + Columns::kBytes, kTeams>;
   using Sums = typename Math::Sums;
 
   struct Arguments {
@@ -36,34 +39,41 @@ struct Hopper {
     HopperPlan plan;
   };
 
-  static constexpr int kWarps = kRows / 16;
-  static constexpr int kBufferBytes = (kCopyBuffers ? kCopyBuffers : 1) * kOutputBufferBytes;
+  static constexpr int kTeamWarps = kRows / 16, kWarps = kTeams * kTeamWarps;
+  static constexpr int kPlainBuffers = kTeams > 1 && kColumns > 32 ? 2 : 1;
+  static constexpr int kBufferBytes = (kCopyBuffers ? kCopyBuffers : kPlainBuffers) * kOutputBufferBytes;
+
+  static INLINE int team(int warp) { return kTeams > 1 ? u32(warp) / kTeamWarps : 0; }
+  static INLINE int in_team(int warp) { return warp - team(warp) * kTeamWarps; }
 
   // The loops run at least once. Behind one that might not, ptxas 13.0 copies the sums before the last wait.
-  static INLINE void multiply_tile(Schedule& schedule, Math math, Sums& sums, int warp) {
+  template <class Policy>
+  static INLINE void multiply_tile(Schedule& schedule, Policy math, Sums& sums, int warp) {
     const int lines = schedule.lines();
     int line = 0, previous = -1;
     do {
       const int end = min(line + schedule.plan.stage_lines, lines);
-      u32 address = schedule.stage();
+      u32 address = schedule.stage() + team(warp) * Schedule::kPartBytes;
       schedule.wait_until_full();
 #pragma unroll 1
       do {
-        math.multiply(sums, address + warp / 4 * Rows::kWarpgroupBytes, address + Rows::kBytes, line);
+        const auto release = [&] {
+          if (previous >= 0) schedule.release(previous);
+        };
+        math.multiply(sums, address + in_team(warp) / 4 * Rows::kWarpgroupBytes, address + Rows::kBytes, line,
+                      release);
         address += Schedule::kLineStep;
-        if (!Math::kPromotes && previous >= 0) schedule.release(previous);
         previous = -1;
       } while (++line < end);
       previous = schedule.slot;
-      if (Math::kPromotes) schedule.release(previous);
       schedule.advance();
     } while (line < lines);
-    if (Math::kPromotes) return;
     wgmma_wait<0>();
     schedule.release(previous);
-    pin(sums);
+    math.finish(sums);
   }
 
+  template <class Policy>
   static INLINE void multiply_everything(const Arguments& arguments, Schedule schedule, int warp) {
     const u32 own_buffers = schedule.behind_ring() + warp * kBufferBytes;
     const u32 inboxes = schedule.behind_ring() + kWarps * kBufferBytes;
@@ -71,14 +81,17 @@ struct Hopper {
     int turn = 0;
     for (u32 index = schedule.first_tile(); index < arguments.plan.tiles; index += schedule.tile_step()) {
       const TileOrder::Place at = schedule.corner(index);
-      const WarpTile tile = {at.row + 16 * warp,     at.column,   arguments.row_count,
-                             arguments.column_count, arguments.k, schedule.first_line()};
+      const WarpTile tile = {at.row + 16 * in_team(warp), at.column,   arguments.row_count,
+                             arguments.column_count,      arguments.k, schedule.first_line()};
       Sums sums;
       if constexpr (Math::kPromotes) memset(sums, 0, sizeof sums);
       wait_for_previous_kernel();
       const TileScales<kSwapped, kColumns> scales(arguments.epilogue, tile);
-      multiply_tile(schedule, Math(arguments.epilogue, tile), sums, warp);
+      multiply_tile(schedule, Policy(arguments.epilogue, tile), sums, warp);
       if (tile.row >= tile.rows) continue;
+      if constexpr (kTeams > 1) {
+        if (!add_across_teams<kTeams, kTeamWarps, kBufferBytes>(sums, warp, own_buffers)) continue;
+      }
       if (!kCopyBuffers && gridDim.y > 1 &&
           !add_across_cluster(sums, warp, inboxes, schedule.barriers.landed[warp]))
         continue;
@@ -112,7 +125,7 @@ struct Hopper {
         barriers.full[lane].init(2);
         barriers.empty[lane].init(kWarps << arguments.plan.paired);
       }
-      if (lane < kWarps) barriers.landed[lane].init(1);
+      if (lane < kTeamWarps) barriers.landed[lane].init(1);
       publish_barriers_to_cluster();
       fence_for_copy_engine();
     } else if (warp >= kWarps && elect_one()) {
@@ -122,9 +135,13 @@ struct Hopper {
     if (schedule.in_cluster()) cluster_arrive();
     if (warp < kWarps) {
       if constexpr (kRegisters > 0) grow_registers<kRegisters>();
-      multiply_everything(arguments, schedule, warp);
+      if constexpr (Math::kHasShortcut) {
+        if (arguments.epilogue.scales.all_usual)
+          return multiply_everything<typename Math::Shortcut>(arguments, schedule, warp);
+      }
+      multiply_everything<Math>(arguments, schedule, warp);
     } else {
-      if constexpr (kRegisters > 0) shrink_registers<kRows == 256 ? 32 : 40>();
+      if constexpr (kRegisters > 0) shrink_registers<kWarps == 16 ? 32 : 40>();
       if (warp == kWarps && elect_one()) arguments.rows.load_everything(schedule, 0);
       if (warp == kWarps + 1 && elect_one()) arguments.columns.load_everything(schedule, Rows::kBytes);
     }

@@ -3,6 +3,7 @@
 // The weights (hopper_weights.cuh) are wgmma's rows, which it can take from registers. A warp decodes half a
 // line while the tensor cores multiply the half before.
 #pragma once
+#include "encoders.cuh"
 #include "hopper_weights.cuh"
 
 // With kBlock, the sums of that many values of k are scaled and added to the totals.
@@ -11,12 +12,14 @@ struct DecodingMath {
   using Rows = typename Weights::template Operand<kRows>;
   using Columns = HopperOperand<kColumns, 2, 2 * kLineBytes, false, false>;
   using Sums = Accumulator<float>[kColumns / 8];
-  static constexpr bool kPromotes = kBlock > 0;
+  static constexpr bool kPromotes = kBlock > 0, kHasShortcut = Weights::kHasShortcut && !kPromotes;
+  using Shortcut = DecodingMath<typename Weights::Shortcut, kBlock, kRows, kColumns>;
 
   INLINE DecodingMath(const ScaledEpilogue& epilogue, const WarpTile& tile)
       : weights(epilogue.scales.inner_b, tile) {}
 
-  INLINE void multiply(Sums& sums, u32 rows, u32 columns, int line) {
+  template <class Done>
+  INLINE void multiply(Sums& sums, u32 rows, u32 columns, int line, Done done) {
     weights.read(rows, line);
     Sums partial;
 #pragma unroll
@@ -37,9 +40,48 @@ struct DecodingMath {
           wgmma_wait<1>();
         }
       }
+      if (half == 0) done();
     }
   }
 
+  INLINE void finish(Sums& sums) { pin(sums); }
+
  private:
   Weights weights;
+};
+
+// First rounds the bf16 activations to MXFP4's values, where they lie. Every block does that again, so it
+// pays only where K is short. A team must be one warpgroup.
+template <class Math>
+struct QuantizingMath : Math {
+  using Shortcut = QuantizingMath<typename Math::Shortcut>;
+
+  INLINE QuantizingMath(const ScaledEpilogue& epilogue, const WarpTile& tile)
+      : Math(epilogue, tile), rule{nullptr, nullptr, epilogue.scales.rounding_carry} {}
+
+  // The swizzle keeps a block's four vectors together, so a quad has one.
+  template <class Done>
+  INLINE void multiply(typename Math::Sums& sums, u32 rows, u32 columns, int line, Done done) {
+    constexpr int kStep = kWarpgroupThreads * kVectorBytes, kCount = Math::Columns::kBytes / kStep;
+    const u32 own = columns + threadIdx.x % kWarpgroupThreads * kVectorBytes;
+    uint4 vectors[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) vectors[i] = load_shared(own + i * kStep);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const u32 pairs[] = {vectors[i].x, vectors[i].y, vectors[i].z, vectors[i].w};
+      Run<float> run;
+#pragma unroll
+      for (int e = 0; e < 8; ++e) run.value[e] = Bf16::to_float(pairs[e / 2] >> e % 2 * 16);
+      u32 largest = largest_magnitude(run);
+      for (int lanes = 1; lanes < 4; lanes *= 2) largest = max(largest, __shfl_xor_sync(~0u, largest, lanes));
+      store_shared(own + i * kStep, MxEncoder<true>(largest, ElementFormat::kBf16, rule).as_bf16(run));
+    }
+    fence_for_copy_engine();  // wgmma reads as that does
+    sync_threads<kWarpgroupThreads>(8 + threadIdx.x / kWarpgroupThreads);
+    Math::multiply(sums, rows, columns, line, done);
+  }
+
+ private:
+  Destination rule;
 };

@@ -1,8 +1,9 @@
 // How a warpgroup of the Hopper kernel multiplies one line of K, with both operands in shared memory.
 //
-// A policy lives for one tile. `multiply` takes the addresses of this warpgroup's rows and of the columns.
-// When it returns, the line before has been read; with kPromotes this one too, and the sums must start at
-// zero.
+// A policy lives for one tile. `multiply` takes the addresses of this warpgroup's rows and of the columns,
+// and calls `done` once the line before has been read. `finish` follows the last wait. With kPromotes the
+// sums must start at zero. With kHasShortcut, `Shortcut` is a quicker policy for weights whose scales are all
+// usual.
 #pragma once
 #include "hopper_operand.cuh"
 #include "scales.cuh"
@@ -39,15 +40,19 @@ struct SharedMath {
   using Rows = HopperOperand<kRows, Format::kBytes, kLineBytes, kTransposedRows, true>;
   using Columns = HopperOperand<kColumns, Format::kBytes, kLineBytes, kTransposedColumns, false>;
   using Sums = Accumulator<typename Format::Sum>[kColumns / 8];
-  static constexpr bool kPromotes = false;
+  static constexpr bool kPromotes = false, kHasShortcut = false;
 
   template <class Epilogue>
   INLINE SharedMath(const Epilogue&, const WarpTile&) {}
 
-  INLINE void multiply(Sums& sums, u32 rows, u32 columns, int line) {
+  template <class Done>
+  INLINE void multiply(Sums& sums, u32 rows, u32 columns, int line, Done done) {
     issue(sums, rows, columns, line > 0);
     wgmma_wait<1>();
+    done();
   }
+
+  INLINE void finish(Sums& sums) { pin(sums); }
 
   template <class Some>
   static INLINE void issue(Some& sums, u32 rows, u32 columns, bool adds) {
@@ -65,37 +70,46 @@ struct SharedMath {
 // FP8 tensor cores keep about 14 bits of a sum, so each line's go into sums in fp32, with the scales of that
 // block of K. Meanwhile the other warpgroup has the tensor cores. The columns go in pieces of at most 128,
 // and those of a piece must share their scale.
-template <int kRows, int kColumns>
+template <int kRows, int kColumns, bool kBlocked>
 struct PromotingMath {
   using Shared = SharedMath<E4m3, kRows, kColumns>;
   using Rows = typename Shared::Rows;
   using Columns = typename Shared::Columns;
   using Sums = typename Shared::Sums;
-  static constexpr bool kPromotes = true;
+  static constexpr bool kPromotes = true, kHasShortcut = false;
   static constexpr int kPieces = kColumns > 128 ? 2 : 1, kPiece = kColumns / kPieces;
 
   INLINE PromotingMath(const ScaledEpilogue& epilogue, const WarpTile& tile)
       : scales(epilogue.scales), tile(tile) {
-    if (is_blocked()) fetch(tile.first_line);
+    memset(partial, 0, sizeof partial);
+    if (kBlocked) fetch(tile.first_line);
   }
 
-  INLINE void multiply(Sums& sums, u32 rows, u32 columns, int line) {
-    Accumulator<float> partial[kPiece / 8];
-    const Factors now = next;
+  // A line's last piece is still being multiplied while the next line is waited for.
+  template <class Done>
+  INLINE void multiply(Sums& sums, u32 rows, u32 columns, int line, Done done) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
+      add_piece(sums, (piece + kPieces - 1) % kPieces);
       Shared::issue(partial, rows, columns + piece * kPiece * kLineBytes, false);
-      if (piece == 0 && is_blocked()) fetch(tile.first_line + line + 1);
-      promote(sums, piece * kPiece / 8, partial, now.a[0] * now.b[piece], now.a[1] * now.b[piece]);
+      if (piece > 0) continue;
+      done();
+      now = next;
+      if (kBlocked) fetch(tile.first_line + line + 1);
     }
   }
+
+  INLINE void finish(Sums& sums) { add_piece(sums, kPieces - 1); }
 
  private:
   struct Factors {
     float a[2], b[2];
   };
 
-  INLINE bool is_blocked() const { return scales.inner_a.data || scales.inner_b.data; }
+  INLINE void add_piece(Sums& sums, int piece) {
+    const auto factor = [&](int row) { return kBlocked ? now.a[row] * now.b[piece] : 1.f; };
+    promote(sums, piece * kPiece / 8, partial, factor(0), factor(1));
+  }
 
   INLINE void fetch(int block) {
     block = min(block, (tile.k - 1) / kScaleBlock);
@@ -108,5 +122,6 @@ struct PromotingMath {
 
   const Scales& scales;
   const WarpTile& tile;
-  Factors next = {{1, 1}, {1, 1}};
+  Factors now = {}, next = {};
+  Accumulator<float> partial[kPiece / 8];
 };

@@ -34,11 +34,13 @@ struct HopperOperand {
     const int half = kAlongRows ? 0 : schedule.place_in_pair() * (kTransposed ? 32 : kExtent / 2);
     const auto for_each_box = [&](TileOrder::Place at, int line, auto visit) {
       const int first = u32(kAlongRows ? at.row : at.column) / kGroup;
-      const int k = (first_line + line) * (kGroup * kWidth / kElementBytes);
 #pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
+      for (int i = 0; i < Schedule::kTeams * kBoxes; ++i) {
+        const int team = i / kBoxes, box = i % kBoxes;
+        const int k = ((first_line + line) * Schedule::kTeams + team) * (kGroup * kWidth / kElementBytes);
         const int x = (kTransposed ? first : k) + 64 * box, y = half + (kTransposed ? k : first);
-        visit(offset + box * kBoxBytes + half * kLineBytes, TensorMap::Corner{x, y, at.batch * batched});
+        visit(offset + team * Schedule::kPartBytes + box * kBoxBytes + half * kLineBytes,
+              TensorMap::Corner{x, y, at.batch * batched});
       }
     };
 
@@ -57,7 +59,7 @@ struct HopperOperand {
         const int end = min(line + plan.stage_lines, lines);
         Barrier& full = schedule.barriers.full[schedule.slot];
         schedule.wait_until_empty();
-        full.arrive_expecting((end - line) * line_bytes);
+        full.arrive_expecting((end - line) * Schedule::kTeams * line_bytes);
 #pragma unroll 1
         for (u32 to = schedule.stage(); line < end; ++line, to += Schedule::kLineStep) {
           for_each_box(at, line, [&](u32 place, TensorMap::Corner corner) {

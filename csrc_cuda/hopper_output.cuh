@@ -26,12 +26,12 @@ struct TileScales {
 
   // Fragment j, with the scales applied.
   template <class Sum>
-  INLINE Accumulator<Sum> apply(const BiasEpilogue&, Accumulator<Sum> sums, int /*j*/) const {
-    return sums;
+  INLINE Accumulator<Sum> apply(const BiasEpilogue&, const Accumulator<Sum>& sums, int /*j*/) const {
+    return {sums.value[0], sums.value[1], sums.value[2], sums.value[3]};
   }
 
   template <class Sum>
-  INLINE Accumulator<float> apply(const ScaledEpilogue& epilogue, Accumulator<Sum> sums, int j) const {
+  INLINE Accumulator<float> apply(const ScaledEpilogue& epilogue, const Accumulator<Sum>& sums, int j) const {
     Accumulator<float> scaled;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -40,8 +40,9 @@ struct TileScales {
 #pragma unroll
       for (int e = i; e < 4; e += 2) {
         const float row = of_row[e / 2];
-        pin(sums.value[e]);  // or all would be scaled at once, into registers of their own
-        scaled.value[e] = epilogue.scaled(sums.value[e], kSwapped ? column : row, kSwapped ? row : column);
+        Sum sum = sums.value[e];
+        pin(sum);  // or all would be scaled at once, into registers of their own
+        scaled.value[e] = epilogue.scaled(sum, kSwapped ? column : row, kSwapped ? row : column);
       }
     }
     return scaled;
@@ -53,7 +54,7 @@ struct TileScales {
 template <bool kSwapped, class Sum, int kFragments, class Fragments>
 INLINE void store_by_warp(Fragments fragment, u32 buffer, const BiasEpilogue& epilogue, int first_row,
                           int first_column, int rows, int columns) {
-  constexpr int kAtOnce = kFragments % 4 ? 2 : 4, kWidth = 8 * kAtOnce;
+  constexpr int kAtOnce = kSwapped || kFragments == 32 || kFragments % 4 ? 2 : 4, kWidth = 8 * kAtOnce;
   using Tile = OutputTile<Sum, 1, kSwapped ? kWidth : 16, kSwapped ? 16 : kWidth, kSwapped>;
   const Tile tile{buffer};
 #pragma unroll 1
@@ -74,7 +75,8 @@ INLINE void store_by_warp(Fragments fragment, u32 buffer, const BiasEpilogue& ep
       tile.add_to(totals[i], i * kWarpSize + lane_index(), load_shared);
 #pragma unroll
     for (int i = 0; i < Tile::kRuns / kWarpSize; ++i) {
-      const int run = i * kWarpSize + lane_index();
+      // Or the addresses would all be made beforehand, and need more registers than the largest tiles have.
+      const int run = i * kWarpSize + lane_index() + kSwapped * zero_after(first);
       const int m = Tile::run_row(run) + (kSwapped ? first_column + 8 * first : first_row);
       const int n = Tile::run_column(run) + (kSwapped ? first_row : first_column + 8 * first);
       const int left = (kSwapped ? rows : columns) - n;

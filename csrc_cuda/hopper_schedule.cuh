@@ -1,8 +1,8 @@
 // Which tiles a block of the Hopper kernel takes, and how it goes round its ring.
 //
-// A line is 128 bytes of K, or 128 values where weights are decoded. A stage holds one or more lines of both
-// operands. Where blocks are paired, the two of a cluster take tiles one above the other, and share their
-// columns' operand.
+// A line is 128 bytes of K, or 128 values where weights are decoded, for each team. A stage holds one or more
+// lines of both operands. Where blocks are paired, the two of a cluster take tiles one above the other, and
+// share their columns' operand.
 //
 // The copy engine is several times slower past a tensor's edge than within it. So a last tile is moved back
 // until it ends at the edge, and stores some of its neighbour's results again, with the same bits.
@@ -23,9 +23,10 @@ struct HopperPlan {
   int stage_lines, stages;
 };
 
-template <int kRows, int kColumns, int kBytesPerLine>
+template <int kRows, int kColumns, int kBytesPerTeam, int kTeamCount>
 struct HopperSchedule {
-  static constexpr int kMaxStages = 16, kLineStep = kBytesPerLine;
+  static constexpr int kMaxStages = 16, kTeams = kTeamCount, kPartBytes = kBytesPerTeam;
+  static constexpr int kLineStep = kTeams * kPartBytes;
 
   struct Barriers {
     Barrier full[kMaxStages], empty[kMaxStages], landed[kRows / 16];
@@ -53,8 +54,8 @@ struct HopperSchedule {
             min(column * kColumns, plan.last_column)};
   }
 
-  INLINE u32 stage() const { return ring + slot * plan.stage_lines * kBytesPerLine; }
-  INLINE u32 behind_ring() const { return ring + plan.stages * plan.stage_lines * kBytesPerLine; }
+  INLINE u32 stage() const { return ring + slot * plan.stage_lines * kLineStep; }
+  INLINE u32 behind_ring() const { return ring + plan.stages * plan.stage_lines * kLineStep; }
 
   INLINE void wait_until_empty() const { barriers.empty[slot].wait(parity ^ 1); }
   INLINE void wait_until_full() const { barriers.full[slot].wait(parity); }

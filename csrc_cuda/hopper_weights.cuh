@@ -81,6 +81,8 @@ class PlainWeights {
   using To = typename Decoder::To;
   template <int kRows>
   using Operand = HopperOperand<kRows, 1, kRowBytes, false, true>;
+  static constexpr bool kHasShortcut = false;
+  using Shortcut = PlainWeights;
 
   INLINE PlainWeights(const Scale& scale, const WarpTile& tile)
       : queues{{scale, tile, 0}, {scale, tile, 1}} {}
@@ -141,7 +143,7 @@ class PlainWeights {
 
 // MXFP4 in the layout "fragments" of docs/formats.md: each word is one lane's registers for one step, and the
 // scales come through the ring with the codes.
-template <class Decoder>
+template <class Decoder, bool kUsual = false>
 class FragmentWeights {
   static constexpr int kCodeBytes = 1024, kGroupBytes = kCodeBytes + 64;  // of 16 rows
 
@@ -149,6 +151,8 @@ class FragmentWeights {
   using To = typename Decoder::To;
   template <int kRows>
   using Operand = HopperOperand<kRows, 8, kGroupBytes / 16, false, true, 16>;
+  static constexpr bool kHasShortcut = true;
+  using Shortcut = FragmentWeights<Decoder, true>;
 
   INLINE FragmentWeights(const Scale&, const WarpTile&) {}
 
@@ -157,17 +161,8 @@ class FragmentWeights {
     scales = load_shared_pair(group + kCodeBytes + lane_index() / 4 * 8);
 #pragma unroll
     for (int i = 0; i < 2; ++i) words[i] = load_shared(group + (i * kWarpSize + lane_index()) * kVectorBytes);
-    usual = Decoder::are_usual(scales.x, scales.y);
   }
 
-  INLINE Runs<4> decode(int half) const { return usual ? decode<true>(half) : decode<false>(half); }
-
-  INLINE float factor(int row, int block) const {
-    return E8m0::to_float(byte_of(block < 2 ? scales.x : scales.y, block % 2 * 2 + row));
-  }
-
- private:
-  template <bool kUsual>
   INLINE Runs<4> decode(int half) const {
     const auto step = [&](u32 word, int block) {
       const u32 both_rows = permute_bytes(half ? scales.y : scales.x, 0, block ? 0x4342 : 0x4140);
@@ -177,7 +172,11 @@ class FragmentWeights {
     return {{step(v.x, 0), step(v.y, 0), step(v.z, 1), step(v.w, 1)}};
   }
 
+  INLINE float factor(int row, int block) const {
+    return E8m0::to_float(byte_of(block < 2 ? scales.x : scales.y, block % 2 * 2 + row));
+  }
+
+ private:
   uint4 words[2];
   uint2 scales;
-  bool usual;
 };

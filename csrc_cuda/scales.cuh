@@ -23,6 +23,8 @@ struct Scales {
   Scale a, b;              // one for each row, or for the tensor
   Scale inner_a, inner_b;  // one for each block of K: the kernel's own loop applies these
   float gain;              // undoes what decoders divide by
+  int all_usual;           // known to hold of b's MXFP4 scales: see decoders.cuh
+  u32 rounding_carry;      // for a kernel that quantises a itself
 };
 
 struct ScaledEpilogue {

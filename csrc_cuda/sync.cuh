@@ -8,6 +8,9 @@ INLINE int lane_index() { return threadIdx.x % kWarpSize; }
 INLINE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 INLINE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
+// Zero, but not before `evidence` is known: no grid of ours is 3-D, which the compiler cannot know.
+INLINE u32 zero_after(u32 evidence) { return evidence & (gridDim.z - 1); }
+
 // True in one lane of the warp (sm_90). Behind it, the compiler can keep addresses in uniform registers.
 INLINE bool elect_one() {
   u32 elected;
@@ -17,8 +20,8 @@ INLINE bool elect_one() {
 
 // A barrier among kThreads threads of the block, apart from the one that __syncthreads uses.
 template <int kThreads>
-INLINE void sync_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+INLINE void sync_threads(u32 barrier = 1) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
 // Programmatic dependent launch (sm_90). The next kernel's blocks may start as soon as there is room for
@@ -45,8 +48,8 @@ struct Barrier {
   // behind global ones, and the copy engine would then overwrite what they have yet to read. A proxy fence
   // would prevent that too, but it also waits for the global loads.
   INLINE void arrive_after(u32 evidence) {
-    const u32 zero = evidence & (gridDim.z - 1);  // no grid of ours is 3-D, which the compiler cannot know
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this) + zero) : "memory");
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this) + zero_after(evidence))
+                 : "memory");
   }
 
   INLINE void arrive_expecting(u32 bytes) {

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from gemmcore._codec import NAN_SCALE
 from gemmcore._formats import MX_BLOCK
 from gemmcore._quantized import Quantized, assembled
 
@@ -66,11 +67,20 @@ PACKINGS: dict[str, Packing] = {"fragments": Packing(16, 128, _to_fragments, _fr
 class Repacked(Quantized):
     """Its tensors are [..., groups of rows, bytes]. Only `_plain` and the kernels understand them."""
 
-    __slots__ = ("_k", "_rows", "layout")
+    __slots__ = ("_k", "_rows", "largest_scale", "layout")
 
-    def __init__(self, data: torch.Tensor, scale: torch.Tensor, layout: str, rows: range, k: int) -> None:
+    def __init__(
+        self,
+        data: torch.Tensor,
+        scale: torch.Tensor,
+        layout: str,
+        rows: range,
+        k: int,
+        largest_scale: int = NAN_SCALE,
+    ) -> None:
+        """No scale byte is above `largest_scale`."""
         self._data, self._scale, self._format, self._scaling = data, scale, "mxfp4", None
-        self.layout, self._rows, self._k = layout, rows, k
+        self.layout, self._rows, self._k, self.largest_scale = layout, rows, k, largest_scale
 
     @classmethod
     def of(cls, matrix: Quantized, layout: str) -> Repacked:
@@ -81,7 +91,7 @@ class Repacked(Quantized):
             for tensor, values in ((matrix.data, 2), (matrix.scale, MX_BLOCK))
         )
         data, scale = (each.unflatten(0, (*batch, -1)) for each in packing.pack(*padded))
-        return cls(data, scale, layout, range(n), k)
+        return cls(data, scale, layout, range(n), k, int(matrix.scale.max()))
 
     @property
     def shape(self) -> torch.Size:
@@ -91,10 +101,12 @@ class Repacked(Quantized):
         """Rows only by slices, which copy nothing until `_plain`."""
         index, dims = index if isinstance(index, tuple) else (index,), self._data.dim() - 2
         members, rows = index[:dims], self._rows[index[dims]] if len(index) > dims else self._rows
-        return Repacked(self._data[members], self._scale[members], self.layout, rows, self._k)
+        return Repacked(
+            self._data[members], self._scale[members], self.layout, rows, self._k, self.largest_scale
+        )
 
     def _rebuilt(self, data: torch.Tensor, scale: torch.Tensor) -> Repacked:
-        return Repacked(data, scale, self.layout, self._rows, self._k)
+        return Repacked(data, scale, self.layout, self._rows, self._k, self.largest_scale)
 
     def _plain(self) -> Quantized:
         packing, rows, batch = PACKINGS[self.layout], self._rows, self._data.shape[:-2]

@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 
 import gemmcore
 from gemmcore import CompileError, Operand, Problem, Target
+from gemmcore._problem import plain_problem
 from gemmcore._target import PRESETS
-from gemmcore.backends.cuda import decode, floor, hopper, tiled, tiled_launch
+from gemmcore.backends.cuda import decode, floor, hopper, quantizer, tiled, tiled_launch
 from gemmcore.backends.cuda.compiler import Program, compile_cubin
+from gemmcore.backends.cuda.scheme import Scheme
 from gemmcore.testing import configs
+from gemmcore.testing._subject import nearest_problem, scale_variants
 
 RUNS = [
     (name, arch)
@@ -50,7 +53,9 @@ def test_configs_compile_without_spills(name, arch):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 def test_the_small_kernels_compile(arch):
-    for program in (floor.PROGRAM, *map(tiled_launch.sum_program, ("fp16", "int8"))):
+    schemes = (Scheme(name, name, scaled) for name in ("fp16", "int8") for scaled in (False, True))
+    encoders = [*map(quantizer.program, quantizer.ENCODERS), *[quantizer.EXPAND] * (arch != "sm_75")]
+    for program in (floor.PROGRAM, *encoders, *map(tiled_launch.sum_program, schemes)):
         assert compile_cubin(program, arch)[0].startswith(b"\x7fELF")
 
 
@@ -63,12 +68,17 @@ def test_a_compile_error_carries_the_log():
     st.sampled_from([run for run in RUNS if run[0].startswith("cuda.decode")]),
     st.integers(1, 16),
     st.integers(1, 8000) | st.integers(1, 300_000),
-    st.integers(1, 5000),
+    st.integers(1, 40_000),
     st.booleans(),
+    st.data(),
 )
-def test_a_decode_partition_fits_its_target(run, m, n, k_vectors, prepared):
-    target, problem = Target.preset(run[1]), Problem(m=m, n=n, k=8 * k_vectors, prepared=prepared)
-    config = gemmcore.kernels()[run[0]].config(problem, target)
+def test_a_decode_partition_fits_its_target(run, m, n, k, prepared, data):
+    kernel, target = gemmcore.kernels()[run[0]], Target.preset(run[1])
+    plain = nearest_problem(kernel.support, m, n, k, data.draw(st.sampled_from(kernel.support.formats)))
+    problem = data.draw(st.sampled_from(list(scale_variants(kernel.support, plain)))).replace(
+        prepared=prepared
+    )
+    config = kernel.config(problem, target)
     share = decode.share_out(config.ring, problem, target)
     cuts = decode.partition(config, share, prepared)
     static_bytes = config.group_tiles * 8 * 1024 + 512  # the partial sums and the barriers
@@ -102,13 +112,28 @@ def problems(draw):
     )
 
 
-@given(problems(), st.sampled_from(["sm_75", "sm_80", "sm_86", "sm_90"]))
-@settings(max_examples=1000)
+@st.composite
+def quantized_problems(draw):
+    support = gemmcore.kernels()["cuda.tiled_quant"].support
+    sizes = (round(2 ** draw(st.floats(0, top))) for top in (12, 15, 15))
+    plain = nearest_problem(support, *sizes, draw(st.sampled_from(support.formats)))
+    problem = draw(st.sampled_from(list(scale_variants(support, plain))))
+    problem = problem.replace(split_k=draw(st.sampled_from([None, None, None, 1, 3, 8])))
+    if problem.b.format == "mxfp4" and draw(st.booleans()):
+        return problem.replace(prepared=True, b=problem.b.replace(layout="fragments"))
+    return problem
+
+
+@given(problems() | quantized_problems(), st.sampled_from(["sm_75", "sm_80", "sm_86", "sm_90"]))
+@settings(max_examples=2000)
 def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem, arch):
     target = Target.preset(arch)
     ours = {name: kernel for name, kernel in gemmcore.kernels().items() if name.startswith("cuda.")}
     ours = {name: kernel for name, kernel in ours.items() if not kernel.support.refusals(problem, target)}
-    assert ours or (arch, problem.a.format) == ("sm_75", "bf16")
+    if Scheme.of(problem).scaled:
+        assert ours or arch == "sm_75" or (problem.b.layout == "fragments" and arch != "sm_90")
+    else:
+        assert ours or (arch, problem.a.format) == ("sm_75", "bf16")
     for name, kernel in ours.items():
         assert kernel.config(problem, target) in configs_in_the_suite(name, "sm_90")
         if name.startswith("cuda.hopper"):
@@ -141,6 +166,9 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
         (Problem(m=4096, n=4096, k=4096), "sm_90", "cuda.hopper"),
         (Problem(m=385, n=6144, k=4096), "sm_90", "torch.cublaslt"),
         (Problem(m=4096, n=4096, k=4096), "sm_100", "torch.cublaslt"),
+        (plain_problem(1, 4096, 4096, ("bf16", "mxfp4", "bf16")), "sm_90", "cuda.decode_quant"),
+        (plain_problem(16, 28672, 4096, ("bf16", "mxfp4", "bf16")), "sm_90", "cuda.hopper_quant"),
+        (plain_problem(16, 4096, 4096, ("bf16", "mxfp4", "bf16")), "sm_80", "cuda.decode_quant_sm80"),
     ],
 )
 def test_the_cost_model_takes_the_library_where_that_is_faster(problem, arch, kernel):

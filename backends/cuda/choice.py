@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from gemmcore import Kernel, Problem, Target
 from gemmcore.backends.cuda import costs, cublaslt, decode, hopper, quantized, tiled
+from gemmcore.backends.cuda.scheme import Scheme
 
 # The library takes over only where it is this much faster.
 MARGIN = 1.03
@@ -13,6 +14,13 @@ MARGIN = 1.03
 
 def decode_us(problem: Problem, target: Target) -> float:
     return 1 + costs.Work.of(problem).memory_us(target)
+
+
+def quantized_decode_us(problem: Problem, target: Target) -> float:
+    """Decoding takes about as long as reading."""
+    each = (38e-6 if problem.m <= 8 else 49e-6) * (1.4 if Scheme.of(problem).block else 1)
+    decoding = each * problem.n * problem.k / target.multiprocessors
+    return 2.8 + max(1.05 * costs.Work.of(problem).memory_us(target), decoding)
 
 
 def cublaslt_us(problem: Problem, target: Target) -> float:
@@ -46,8 +54,8 @@ ESTIMATES: dict[str, Callable[[Problem, Target], float]] = {
     hopper.INT8.name: hopper.estimate_us,
     tiled.AMPERE.name: functools.partial(tiled.estimate_us, False),
     tiled.TURING.name: functools.partial(tiled.estimate_us, True),
-    quantized.DECODE.name: functools.partial(quantized.estimate_us, decode_us),
-    quantized.DECODE_AMPERE.name: functools.partial(quantized.estimate_us, decode_us),
+    quantized.DECODE.name: functools.partial(quantized.estimate_us, quantized_decode_us),
+    quantized.DECODE_AMPERE.name: functools.partial(quantized.estimate_us, quantized_decode_us),
     quantized.HOPPER.name: functools.partial(quantized.estimate_us, hopper.estimate_us),
     quantized.TILED.name: functools.partial(
         quantized.estimate_us, functools.partial(tiled.estimate_us, False)

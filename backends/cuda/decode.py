@@ -28,6 +28,7 @@ MAX_STAGES = 16
 # Weights in flight per block, by tokens. Less leaves memory idle while the warps multiply; with more,
 # the activations queue behind them.
 RING_BYTES = {8: 64 * 1024, 16: 96 * 1024}
+MXFP4_RING_BYTES = 40 * 1024  # its scales queue there too
 # Fetched into L2 while the previous kernel ends: about what memory delivers in the gap between two kernels.
 PREFETCH_BYTES = 64 * 1024
 # Up to this share of the weights, a block's start and end count for more than its steady rate.
@@ -120,7 +121,7 @@ def partition(config: Config, share: Share, prepared: bool) -> Partition:
     def stages_in(size: int, at_least: int) -> int:
         return min(MAX_STAGES, max(at_least, round(size / (tile_rows * pitch))))
 
-    stages = stages_in(RING_BYTES[config.tokens], 2)
+    stages = stages_in(MXFP4_RING_BYTES if config.scheme.b == "mxfp4" else RING_BYTES[config.tokens], 2)
     # A ring filled to the brim beforehand would make the first activations wait behind all of it.
     early_stages = math.ceil(stages / 2) if prepared else 0
     prefetch_stages = stages_in(min(PREFETCH_BYTES, share.weight_bytes // 3), 1)

@@ -3,13 +3,16 @@
 import torch
 
 from gemmcore import Problem, Quantized
-from gemmcore._codec import MX_HEADROOM
+from gemmcore._codec import MX_HEADROOM, ROUNDING_CARRY
+from gemmcore._formats import Rounding
+from gemmcore._repacked import Repacked
 
 MATRIX = "Pqqi 0P "  # and a Scale
 LAYOUT = 2 * MATRIX
-LAYOUTS = {False: LAYOUT, True: f"{6 * MATRIX} f 0P"}
+LAYOUTS = {False: LAYOUT, True: f"{6 * MATRIX} f i I 0P"}
 """By whether it is scaled."""
 FORMAT_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.int32: 3}
+LARGEST_USUAL_SCALE = 130  # as in csrc_cuda/decoders.cuh
 _NONE = (0, 0, 0, 0)
 
 
@@ -39,7 +42,9 @@ def scale(matrix: Quantized) -> tuple[int, ...]:
     return tensor.data_ptr(), size * rows, size * blocks, 7 * (scaling == "block")
 
 
-def scales(a: object, b: object, gain: float, partial: bool = False) -> tuple[float, ...]:
+def scales(
+    a: object, b: object, gain: float, partial: bool = False, rounding: Rounding = "even"
+) -> tuple[float, ...]:
     """What ScaledEpilogue has after the bias. Partial sums get only the scales that change along K."""
     outer: tuple[int, ...] = ()
     inner: tuple[int, ...] = ()
@@ -50,4 +55,6 @@ def scales(a: object, b: object, gain: float, partial: bool = False) -> tuple[fl
             outer, inner = outer + scale(matrix), inner + _NONE
         else:
             outer, inner = outer + _NONE, inner + scale(matrix)
-    return (*_NONE, *_NONE, *inner, 1) if partial else (*outer, *inner, gain)
+    usual = isinstance(b, Repacked) and b.largest_scale <= LARGEST_USUAL_SCALE
+    outer, gain = (2 * _NONE, 1) if partial else (outer, gain)
+    return *outer, *inner, gain, usual, ROUNDING_CARRY[rounding]

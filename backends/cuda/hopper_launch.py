@@ -35,8 +35,8 @@ OUTPUT_BUFFER_BYTES = 2048
 MAX_STAGES = 16
 RESERVED_BYTES = 2048  # the barriers, and room to align the ring
 
-# By a tile's rows: the registers of a thread that multiplies, before and after the loaders give up theirs.
-REGISTERS = {64: (248, 0), 128: (168, 232), 192: (128, 152), 256: (96, 112)}
+# By the warps that multiply: the registers of each thread, before and after the loaders give up theirs.
+REGISTERS = {4: (248, 0), 8: (168, 232), 12: (128, 152), 16: (96, 112)}
 
 
 class Config(NamedTuple):
@@ -51,25 +51,33 @@ class Config(NamedTuple):
     """Unless 0, the copy engine stores the result: in the operands' format, or in bf16 if it is scaled."""
     fragments: bool = False
     """Whether b is repacked."""
+    teams: int = 1
+    quantizes: bool = False
+    """Whether it rounds `a` to MXFP4 itself."""
 
     @property
     def decodes(self) -> bool:
         return self.scheme.a != self.scheme.b
 
     @property
+    def warps(self) -> int:
+        """That multiply."""
+        return self.teams * self.rows // 16
+
+    @property
     def line_k(self) -> int:
-        return 128 if self.decodes else int(LINE_BYTES / BYTES[self.scheme.a])
+        return self.teams * (128 if self.decodes else int(LINE_BYTES / BYTES[self.scheme.a]))
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Bytes in a line of one row of a, and of b."""
-        a, b = (int(self.line_k * BYTES[name]) for name in (self.scheme.a, self.scheme.b))
-        return a, b + self.fragments * self.line_k // MX_BLOCK
+        """Bytes in a team's part of a line, for one row of a and of b."""
+        k = self.line_k // self.teams
+        return int(k * BYTES[self.scheme.a]), int(k * BYTES[self.scheme.b]) + self.fragments * k // MX_BLOCK
 
     @property
     def line_bytes(self) -> int:
         (a_rows, b_rows), (a_width, b_width) = self.in_order(self.rows, self.columns), self.widths
-        return a_rows * a_width + 1024 * math.ceil(b_rows * b_width / 1024)
+        return self.teams * (a_rows * a_width + 1024 * math.ceil(b_rows * b_width / 1024))
 
     def in_order(self, first: T, second: T) -> tuple[T, T]:
         """From those of a and b to those of the rows and columns, or back."""
@@ -77,9 +85,9 @@ class Config(NamedTuple):
 
     def other_bytes(self, splits: int) -> int:
         """Shared memory besides the ring."""
-        warps = self.rows // 16
-        inboxes = math.ceil(warps / splits) * (splits - 1) * 16 * self.columns * 4
-        return RESERVED_BYTES + warps * max(1, self.copy_buffers) * OUTPUT_BUFFER_BYTES + inboxes
+        inboxes = math.ceil(self.rows / 16 / splits) * (splits - 1) * 16 * self.columns * 4
+        buffers = self.copy_buffers or 1 + (self.teams > 1 and self.columns > 32)
+        return RESERVED_BYTES + self.warps * buffers * OUTPUT_BUFFER_BYTES + inboxes
 
     def lines_that_fit(self, splits: int, target: Target) -> int:
         return (target.shared_memory - self.other_bytes(splits)) // self.line_bytes
@@ -95,17 +103,18 @@ class Config(NamedTuple):
                 else f"PlainWeights<{decoder}, {queue}ScaleQueue>"
             )
             policy = f"DecodingMath<{weights}, {scheme.block}, {tile}>"
+            policy = f"QuantizingMath<{policy}>" if self.quantizes else policy
             needed = sums * (2 if scheme.block else 1) + 110
         elif scheme.a == "e4m3":
-            policy, needed = f"PromotingMath<{tile}>", 2 * sums + 48
+            policy, needed = f"PromotingMath<{tile}, {+scheme.blocked}>", 2 * sums + 48
         else:
             transposed = ", ".join(map(str, self.in_order(0, +self.transposed_b)))
             policy, needed = f"SharedMath<{scheme.a.capitalize()}, {tile}, {transposed}>", sums + 100
-        own, traded = REGISTERS[self.rows]
+        own, traded = REGISTERS[self.warps]
         registers = traded if needed > own else 0
-        numbers = f"{tile}, {+self.swapped}, {self.copy_buffers}, {registers}"
+        numbers = f"{tile}, {+self.swapped}, {self.copy_buffers}, {registers}, {self.teams}"
         name = f"Hopper<{policy}, {scheme.epilogue}, {'Fp16' if scheme.a == 'fp16' else 'Bf16'}, {numbers}>"
-        threads = 2 * self.rows + (128 if registers else 64)
+        threads = 32 * self.warps + (128 if registers else 64)
         return Program("hopper.cu", name, threads, ARGUMENTS[scheme.scaled], arch_suffix="a")
 
 
@@ -166,7 +175,7 @@ def build(config: Config, schedule: Schedule, problem: Problem, target: Target) 
             _map(_view(out), (LINE_BYTES, 16)) if config.copy_buffers else b"",
             *epilogue.matrix(out),
             *epilogue.matrix(bias),
-            *(epilogue.scales(spec.a, spec.b, gain) if scheme.scaled else ()),
+            *(epilogue.scales(spec.a, spec.b, gain, rounding=problem.rounding) if scheme.scaled else ()),
         )
         strides = (
             (*epilogue.batch_strides(out, 1), *epilogue.batch_strides(bias, 1)) if problem.batch else (0, 0)

@@ -11,8 +11,6 @@ from gemmcore._formats import ALL_SCALINGS, FLOATS, Format, Formats
 from gemmcore.backends.cuda import decode, hopper, quantizer, tiled
 from gemmcore.backends.cuda.batches import member_by_member
 
-Build = Callable[[Problem, Target], Launch]
-
 _PAIRS: tuple[tuple[Format, Format], ...] = (
     ("bf16", "mxfp4"),
     ("fp16", "mxfp4"),
@@ -33,8 +31,14 @@ def estimate_us(of_member: Callable[[Problem, Target], float], problem: Problem,
     return math.prod(problem.batch) * of_member(member(problem), target)
 
 
-def build(build_member: Build, problem: Problem, target: Target) -> Launch:
-    multiply, first = build_member(member(problem), target), quantizer.activations(problem, target)
+def config(dense: Kernel, problem: Problem, target: Target) -> Hashable:
+    return dense.config and dense.config(member(problem), target)
+
+
+def build(dense: Kernel, problem: Problem, target: Target) -> Launch:
+    multiply = dense.build(member(problem), target)
+    needs_nothing = getattr(config(dense, problem, target), "quantizes", False)
+    first = None if needs_nothing else quantizer.activations(problem, target)
 
     def both(spec: GemmSpec, out: torch.Tensor) -> None:
         assert first is not None
@@ -61,16 +65,13 @@ def _sibling(name: str, dense: Kernel, summary: str, **limits: object) -> Kernel
     }
     support: Support = dense.support.replace(**clauses | limits)
 
-    def config(problem: Problem, target: Target) -> Hashable:
-        return dense.config and dense.config(member(problem), target)
-
     return Kernel(
         name,
         support,
-        functools.partial(build, dense.build),
+        functools.partial(build, dense),
         dense.priority,
         summary=summary,
-        config=config,
+        config=functools.partial(config, dense),
         check_available=dense.check_available,
         verified=dense.verified,
     )

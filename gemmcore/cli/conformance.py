@@ -20,7 +20,9 @@ MAX_FAILURES_SHOWN = 20
 def test(
     kernels: KernelsOption = None,
     device: Annotated[str | None, typer.Option(help="Default: one of each kind present.")] = None,
-    case: Annotated[str, typer.Option(help="Only cases with this in their name.")] = "",
+    case: Annotated[
+        list[str] | None, typer.Option(help="Only cases with this in their name. Repeatable.")
+    ] = None,
     large: Annotated[bool, typer.Option("--large", help="Also the cases that need gigabytes.")] = False,
     guard_bands: Annotated[bool, typer.Option(help="Turn them off under a memory checker.")] = True,
     simulate: Annotated[str | None, typer.Option(help=f"Use a simulated GPU: {', '.join(ARCHS)}.")] = None,
@@ -30,11 +32,17 @@ def test(
         raise SpecError(f"--simulate runs on the CPU, but --device is {device}")
     with contextlib.nullcontext() if simulate is None else testing.simulate(simulate):
         device = "cpu" if simulate else device
-        _test(kernels, [resolve_device(device)] if device else _one_of_each_kind(), case, large, guard_bands)
+        _test(
+            kernels,
+            [resolve_device(device)] if device else _one_of_each_kind(),
+            case or [""],
+            large,
+            guard_bands,
+        )
 
 
 def _test(
-    kernels: list[str] | None, devices: list[torch.device], case: str, large: bool, guard_bands: bool
+    kernels: list[str] | None, devices: list[torch.device], parts: list[str], large: bool, guard_bands: bool
 ) -> None:
     totals: collections.Counter[str] = collections.Counter()
     for kernel in matching_kernels(kernels):
@@ -48,7 +56,9 @@ def _test(
                 print(f"{kernel.name}: not tested; {error}")
                 totals["failed"] += bool(kernels)  # it was asked for by name
             else:
-                totals += _run(kernel, each, [found for found in cases if case in found.name])
+                totals += _run(
+                    kernel, each, [found for found in cases if any(part in found.name for part in parts)]
+                )
     for name, failure in plugin_status().items():
         if failure:
             print(f"plugin {name}: not tested; {failure}")

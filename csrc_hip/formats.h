@@ -3,6 +3,7 @@
 
 #define INLINE __device__ __forceinline__
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;
@@ -20,6 +21,10 @@ INLINE To bit_cast(From value) {
 }
 
 constexpr INLINE int min(int x, int y) { return x < y ? x : y; }
+constexpr INLINE int max(int x, int y) { return x < y ? y : x; }
+
+// Each byte of the selector names one of the eight.
+INLINE u32 permute(u32 low, u32 high, u32 selector) { return __builtin_amdgcn_perm(high, low, selector); }
 
 struct Fp16 {
   static INLINE float to_float(u16 bits) { return bit_cast<_Float16>(bits); }
@@ -34,4 +39,19 @@ struct Bf16 {
 template <class Format>
 INLINE float element(Vector vector, int index) {
   return Format::to_float(vector[index / 2] >> index % 2 * 16);
+}
+
+// Kernels count FP8 in pairs, and so move it as they do the 16-bit formats.
+struct E4m3 {};
+struct E4m3fnuz {};
+struct Mxfp4 {};
+
+// The nearest magnitude of a small float, ties to even. Adding a large power of two pushes the unwanted bits
+// off the end.
+template <int kMantissaBits, int kBias>
+INLINE u32 small_float_code(float magnitude) {
+#pragma clang fp contract(off)
+  const u32 exponent = max(bit_cast<u32>(magnitude) & 0x7f800000, (128 - kBias) << 23);
+  const float large = bit_cast<float>(exponent + ((23 - kMantissaBits) << 23));
+  return bit_cast<u32>((magnitude + large - large) * bit_cast<float>(kBias << 23)) >> (23 - kMantissaBits);
 }

@@ -1,4 +1,6 @@
-// What every kernel is given, and how a sum becomes a result: add the bias, round once, store.
+// What every kernel is given, and how a sum becomes a result: scale, add the bias, round once, store.
+//
+// Config: kScaled.
 #pragma once
 #include "formats.h"
 
@@ -35,22 +37,38 @@ struct Matrix {
   }
 };
 
+// One for each row, or with a stride of 0 for the tensor; null for none.
+struct Scale {
+  const float* data;
+  i64 stride;
+
+  INLINE float at(int row) const { return data ? data[row * stride] : 1; }
+};
+
 struct Gemm {
   Rows a, b;
   Matrix out, bias;  // the bias's data is null for none
+  Scale a_scale, b_scale;
+  float gain;  // undoes what decoding divides by
   int m, n, k;
 
   INLINE void finish(int token, int row, float sum) const {
+#pragma clang fp contract(off)
+    if (kScaled) sum = sum * gain * a_scale.at(token) * b_scale.at(row);
     out.write(token, row, bias.data ? sum + bias.read(token, row) : sum);
   }
 };
 
 // One parameter for each field, so that a code object's metadata lists them all, and the compiler module can
-// check each against what operands.py packs.
+// check each against what gemm.py packs.
 #define MATRIX_PARAMETERS(name) void *name, i64 name##_row, i64 name##_column, Matrix::Format name##_format
 #define MATRIX_FROM_PARAMETERS(name) {name, name##_row, name##_column, name##_format}
-#define GEMM_PARAMETERS                                                                                    \
-  const u16 *a, i64 a_stride, const u16 *b, i64 b_stride, MATRIX_PARAMETERS(out), MATRIX_PARAMETERS(bias), \
-      int m, int n, int k
-#define GEMM_FROM_PARAMETERS \
-  Gemm { {a, a_stride}, {b, b_stride}, MATRIX_FROM_PARAMETERS(out), MATRIX_FROM_PARAMETERS(bias), m, n, k }
+#define GEMM_PARAMETERS                                                                                      \
+  const u16 *a, i64 a_stride, const u16 *b, i64 b_stride, MATRIX_PARAMETERS(out), MATRIX_PARAMETERS(bias),   \
+      const float *a_scale, i64 a_scale_stride, const float *b_scale, i64 b_scale_stride, float gain, int m, \
+      int n, int k
+#define GEMM_FROM_PARAMETERS                                                                 \
+  Gemm {                                                                                     \
+    {a, a_stride}, {b, b_stride}, MATRIX_FROM_PARAMETERS(out), MATRIX_FROM_PARAMETERS(bias), \
+        {a_scale, a_scale_stride}, {b_scale, b_scale_stride}, gain, m, n, k                  \
+  }

@@ -7,6 +7,12 @@
 
 using Float4 = Vec<float, 4>;
 
+#ifdef __gfx90a__
+constexpr bool kMfmaFlushes = true;
+#else
+constexpr bool kMfmaFlushes = false;
+#endif
+
 #define DEFINE_MFMA(name, Format, Operand, builtin)                     \
   template <class Bits>                                                 \
   INLINE Float4 name(Format, Bits a, Bits b, Float4 c) {                \
@@ -20,6 +26,35 @@ DEFINE_MFMA(mfma_16x16x16, Bf16, short, __builtin_amdgcn_mfma_f32_16x16x16bf16_1
 DEFINE_MFMA(mfma_16x16x32, Fp16, _Float16, __builtin_amdgcn_mfma_f32_16x16x32_f16)
 DEFINE_MFMA(mfma_16x16x32, Bf16, __bf16, __builtin_amdgcn_mfma_f32_16x16x32_bf16)
 #undef DEFINE_MFMA
+
+template <class Format>
+INLINE Float4 mfma_16x16(Format format, Vector a, Vector b, Float4 c) {
+#ifdef __gfx950__
+  return mfma_16x16x32(format, a, b, c);
+#else
+  return mfma_16x16x16(format, a.hi, b.hi, mfma_16x16x16(format, a.lo, b.lo, c));
+#endif
+}
+
+#ifndef __gfx90a__
+// In the hardware's own FP8: fnuz on gfx942.
+INLINE Float4 mfma_16x16(E4m3fnuz, Vector a, Vector b, Float4 c) {
+  c = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(bit_cast<long>(a.lo), bit_cast<long>(b.lo), c, 0, 0, 0);
+  return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(bit_cast<long>(a.hi), bit_cast<long>(b.hi), c, 0, 0, 0);
+}
+
+// Read as fnuz, a code means half as much. But there 0x80 is the one NaN, and 0x7f and 0xff are numbers.
+INLINE Float4 mfma_16x16(E4m3, Vector a, Vector b, Float4 c) {
+#ifdef __gfx942__
+  const auto as_fnuz = [](Vector codes) {
+    const Vector magnitudes = codes & 0x7f7f7f7f, nans = (magnitudes + 0x01010101) & 0x80808080;
+    return (codes & ((magnitudes + 0x7f7f7f7f) | 0x7f7f7f7f) & ~(nans - (nans >> 7))) | nans;
+  };
+  a = as_fnuz(a), b = as_fnuz(b);
+#endif
+  return mfma_16x16(E4m3fnuz{}, a, b, c);
+}
+#endif
 
 // A dot product whose terms are spread over the wave.
 //
@@ -57,17 +92,27 @@ struct Tile16x16 {
   static INLINE int b_row(int lane) { return lane % 16; }
 
   INLINE void add(Vector a, Vector b) {
-#if defined(__gfx950__)
-    sums = mfma_16x16x32(Format{}, a, b, sums);
-#elif defined(__gfx90a__)
+    if constexpr (kMfmaFlushes) {
 #pragma unroll
-    for (int i = 0; i < kPerVector; ++i) {
-      sums =
-          __builtin_amdgcn_mfma_f32_16x16x4f32(element<Format>(a, i), element<Format>(b, i), sums, 0, 0, 0);
+      for (int i = 0; i < kPerVector; ++i) {
+        sums =
+            __builtin_amdgcn_mfma_f32_16x16x4f32(element<Format>(a, i), element<Format>(b, i), sums, 0, 0, 0);
+      }
+    } else {
+      add_normal(a, b);
     }
-#else
-    sums = mfma_16x16x16(Format{}, a.lo, b.lo, sums);
-    sums = mfma_16x16x16(Format{}, a.hi, b.hi, sums);
-#endif
+  }
+
+  // Where no operand and no sum is subnormal.
+  INLINE void add_normal(Vector a, Vector b) { sums = mfma_16x16(Format{}, a, b, sums); }
+};
+
+// The diagonal of a tile.
+template <class Format>
+  requires(__is_same(Format, E4m3) || __is_same(Format, E4m3fnuz))
+struct WaveDot<Format> : Tile16x16<Format> {
+  INLINE float total() const {
+    const int lane = lane_index();
+    return wave_sum(lane % 16 / 4 == lane / 16 ? this->sums[lane % 4] : 0);
   }
 };

@@ -4,17 +4,15 @@
 // shards. Its eight waves split the shard into steps of one cache line. A wave loads whole lines, eight lanes
 // to a row, and turns them into MFMA's order through its own corner of LDS, so the main loop has no barrier.
 //
-// At the end the waves' sums are added in LDS, in order. With several shards, which is how a small N fills
-// the chip, they go to `partials`, and sum_shards.hip adds those in order. Nothing is atomic, so the bits
-// never vary.
+// The sums meet as in wave_sums.h. Several shards are how a small N fills the chip.
 //
 // Config: Format, kTokenTiles, kRowTiles.
-#include "gemm.h"
 #include "mfma.h"
+#include "wave_sums.h"
 
 using Tile = Tile16x16<Format>;
 
-constexpr int kWaves = 8;
+constexpr int kWaves = kMaxWaves;
 constexpr int kLineVectors = 8;
 constexpr int kStep = kLineVectors * kPerVector;
 constexpr int kTilesInFlight = kTokenTiles < 4 ? 4 : 2;  // of weights; the activations need registers too
@@ -27,7 +25,7 @@ struct Fragment {
 
 union Corner {
   Vector lines[16][kLineVectors + 1];  // the padding spreads a column over the banks
-  float sums[2][4][kWaveSize];         // [tile][e][lane]
+  decltype(WaveSums::sums) sums;
 
   // From rows lane / 8 and 8 + lane / 8, to the two halves of the step in row lane % 16.
   INLINE Fragment rearrange(const Fragment& loaded) {
@@ -52,7 +50,7 @@ extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void split_k(GEMM_PAR
                                                                         int shard) {
   __shared__ Corner corners[kWaves];
   const Gemm gemm = GEMM_FROM_PARAMETERS;
-  const int wave = wave_index(), lane = lane_index();
+  const int wave = wave_index();
   const int first_row = blockIdx.x * kRowTiles * 16;
   const int k_begin = blockIdx.y * shard, k_end = min(k, k_begin + shard);
   Corner& corner = corners[wave];
@@ -86,27 +84,5 @@ extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void split_k(GEMM_PAR
       }
     }
   }
-
-  // Two tiles at a time, of which each wave finishes one element in every lane.
-  constexpr int kTiles = kTokenTiles * kRowTiles;
-#pragma unroll
-  for (int first = 0; first < kTiles; first += 2) {
-    if (first > 0) __syncthreads();
-#pragma unroll
-    for (int i = 0; i < min(2, kTiles) * 4; ++i)
-      corner.sums[i / 4][i % 4][lane] = tiles[first + i / 4].sums[i % 4];
-    __syncthreads();
-    const int tile = first + wave / 4;
-    const int token = tile / kRowTiles * 16 + Tile::a_row(lane, wave % 4);
-    const int row = first_row + tile % kRowTiles * 16 + Tile::b_row(lane);
-    if (token >= m || row >= n) continue;
-    float sum = 0;
-#pragma unroll
-    for (const Corner& each : corners) sum += each.sums[wave / 4][wave % 4][lane];
-    if (partials) {
-      partials[(i64(blockIdx.y) * m + token) * n + row] = sum;
-    } else {
-      gemm.finish(token, row, sum);
-    }
-  }
+  finish_tiles<kRowTiles>(tiles, corners, kWaves, gemm, partials, 0, first_row);
 }

@@ -33,7 +33,7 @@ INLINE Vector load_once(const u16* from, bool inside) {
 #endif
 
 // Past the registers. `to` is the same in every lane, and lane l's bytes land l * LDS_LOAD_BYTES after it.
-INLINE void load_to_lds(u16* to, const u16* from) {
+INLINE void load_to_lds(void* to, const u16* from) {
   __builtin_amdgcn_global_load_lds((__attribute__((address_space(1))) void*)from,
                                    (__attribute__((address_space(3))) void*)to, LDS_LOAD_BYTES, 0, 0);
 }

@@ -3,7 +3,7 @@
 The public interface is `__all__`: here, in `gemmcore.testing` and in `gemmcore.backends.rocm`.
 """
 
-from gemmcore._aiter import from_aiter, to_aiter
+from gemmcore._aiter import from_aiter, prepare_aiter, to_aiter
 from gemmcore._calls import Plan, linear, matmul, plan, run
 from gemmcore._checkpoints import load_weight, save_weights
 from gemmcore._errors import (
@@ -62,6 +62,7 @@ __all__ = [
     "matmul",
     "plan",
     "prepare",
+    "prepare_aiter",
     "quantize",
     "register",
     "run",

@@ -7,6 +7,7 @@ from gemmcore._errors import SpecError
 from gemmcore._formats import MX_BLOCK
 from gemmcore._prepared import Prepared, unwrap
 from gemmcore._quantized import Quantized, plain
+from gemmcore._repacked import Repacked
 from gemmcore._validate import check_memory
 
 N_MULTIPLE, K_MULTIPLE = 16, 64
@@ -21,15 +22,23 @@ def to_aiter(weight: Quantized | Prepared) -> tuple[torch.Tensor, torch.Tensor]:
         found = matrix.format if isinstance(matrix, Quantized) else f"a {type(matrix).__name__}"
         raise SpecError(f"weight is {found}; AITER's layout is for a Quantized in mxfp4")
     n, k = _sizes(matrix.data)
-    data = matrix.data.reshape(n // 16, 16, k // 32, 16).transpose(1, 2)
-    scale = F.pad(matrix.scale, (0, -(k // MX_BLOCK) % SCALE_COLUMNS, 0, -n % PADDED_SCALE_ROWS))
-    rows, columns = scale.shape
-    tiles = scale.reshape(rows // SCALE_ROWS, 2, 16, columns // SCALE_COLUMNS, 2, 4).permute(0, 3, 5, 2, 4, 1)
-    return _copied(data, n, k // 2), _copied(tiles, rows, columns)
+    shuffled = Repacked.of(matrix, "shuffled")
+    scale = shuffled.scale.view(n + -n % SCALE_ROWS, -1)
+    return shuffled.data.view(n, k // 2), F.pad(scale, (0, 0, 0, -len(scale) % PADDED_SCALE_ROWS))
 
 
 def from_aiter(data: torch.Tensor, scale: torch.Tensor) -> Quantized:
     """The plain layout of shuffled data [N, K / 2] and scales. Their padding is never read."""
+    matrix = _shuffled(data, scale)._plain()
+    return Quantized(_copied(matrix.data), _copied(matrix.scale), "mxfp4")
+
+
+def prepare_aiter(data: torch.Tensor, scale: torch.Tensor) -> Prepared:
+    """`prepare(from_aiter(data, scale))`, but with no copy where the kernels read that layout."""
+    return Prepared(_shuffled(data, scale))
+
+
+def _shuffled(data: torch.Tensor, scale: torch.Tensor) -> Repacked:
     for name, tensor, alias in (
         ("data", data, torch.float4_e2m1fn_x2),
         ("scale", scale, torch.float8_e8m0fnu),
@@ -47,21 +56,23 @@ def from_aiter(data: torch.Tensor, scale: torch.Tensor) -> Quantized:
     if scale.shape not in shapes:
         wanted = " or ".join(str([rows, columns]) for rows in heights)
         raise SpecError(f"scale has shape {list(scale.shape)}; for N = {n} and K = {k} it must be {wanted}")
-    rows = heights[shapes.index(tuple(scale.shape)) // 2]
-    plain = data.view(torch.uint8).reshape(n // 16, k // 32, 16, 16).transpose(1, 2)
-    tiles = scale.view(torch.uint8).reshape(rows // SCALE_ROWS, columns // SCALE_COLUMNS, 4, 16, 2, 2)
-    scales = tiles.permute(0, 5, 3, 1, 4, 2).reshape(rows, columns)[:n, : k // MX_BLOCK]
-    return Quantized(_copied(plain, n, k // 2), _copied(scales, *scales.shape), "mxfp4")
+    if data.device != scale.device:
+        raise SpecError(f"scale is on {scale.device} but data is on {data.device}")
+    groups = (
+        data.view(torch.uint8).reshape(n // 16, 8 * k),
+        scale.view(torch.uint8).reshape(-1, SCALE_ROWS * columns),
+    )
+    return Repacked(*groups, "shuffled", range(n), k)
 
 
 def _sizes(data: torch.Tensor) -> tuple[int, int]:
-    if data.dim() != 2 or data.shape[0] % N_MULTIPLE or 2 * data.shape[1] % K_MULTIPLE:
+    if data.dim() != 2 or not data.numel() or data.shape[0] % N_MULTIPLE or 2 * data.shape[1] % K_MULTIPLE:
         raise SpecError(
             f"data has shape {list(data.shape)}; AITER's layout needs [N, K / 2], "
-            f"with N a multiple of {N_MULTIPLE} and K of {K_MULTIPLE}"
+            f"with N a multiple of {N_MULTIPLE} and K of {K_MULTIPLE}, neither 0"
         )
     return data.shape[0], 2 * data.shape[1]
 
 
-def _copied(view: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    return view.clone(memory_format=torch.contiguous_format).view(rows, columns)
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -33,10 +33,14 @@ class Prepared:
             self._hold(weight, _best_layout(weight))
 
     def _hold(self, weight: Matrix, layout: Layout) -> None:
-        if isinstance(weight, Quantized) and layout in REPACKED:
-            self._matrix: Matrix = Repacked.of(weight, layout)
-        else:
-            self._matrix = each_tensor(_packed, weight)
+        if getattr(weight, "layout", None) != layout:
+            weight = plain(weight)
+            weight = (
+                Repacked.of(weight, layout)
+                if isinstance(weight, Quantized) and layout in REPACKED
+                else weight
+            )
+        self._matrix = each_tensor(_packed, weight)
         # Kernels may start to read a prepared weight before earlier work on the stream has finished.
         synchronize(weight.device)
 
@@ -59,7 +63,7 @@ class Prepared:
 
     def to(self, device: torch.device | str | int) -> "Prepared":
         """The same weight, prepared on another device."""
-        return Prepared(plain(self._matrix.to(device=device)))
+        return Prepared(self._matrix.to(device=device))
 
     def __reduce__(self) -> tuple[object, ...]:
         return prepare, (plain(self._matrix),)

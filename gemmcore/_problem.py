@@ -19,7 +19,7 @@ from gemmcore._formats import (
     can_be_dense,
 )
 
-Layout = Literal["packed", "row", "column", "strided", "vector", "fragments"]
+Layout = Literal["packed", "row", "column", "strided", "vector", "fragments", "shuffled"]
 """How a matrix lies in memory; the first that applies.
 
 packed:  contiguous, batch dimensions included

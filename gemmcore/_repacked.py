@@ -20,21 +20,20 @@ MAX_GROWTH, SMALL_BYTES = 1.05, 2**18
 
 
 class Packing(NamedTuple):
-    """Both functions take whole groups of rows, with K padded."""
-
-    rows: int
-    k: int
-    """What N and K are padded to."""
+    groups: tuple[tuple[int, int], tuple[int, int]]
+    """For the data and for the scales: what N and K are padded to. The first is the rows of a group."""
     pack: Callable[[torch.Tensor, torch.Tensor], Pair]
-    """To [groups, bytes] each."""
+    """From whole groups to [groups, bytes] each."""
     unpack: Callable[[torch.Tensor, torch.Tensor], Pair]
 
-    def padded(self, n: int, k: int) -> tuple[int, int]:
-        return n + -n % self.rows, k + -k % self.k
+    def padded(self, n: int, k: int) -> list[tuple[int, int]]:
+        """The shapes of the plain data and scales."""
+        sizes = zip(self.groups, (2, MX_BLOCK), strict=True)
+        return [(n + -n % rows, (k + -k % columns) // values) for (rows, columns), values in sizes]
 
     def suits(self, n: int, k: int) -> bool:
-        rows, columns = self.padded(n, k)
-        return 0 < rows * columns <= max(MAX_GROWTH * n * k, 2 * SMALL_BYTES)
+        size = sum(rows * columns for rows, columns in self.padded(n, k))
+        return size <= max(MAX_GROWTH * n * (k // 2 + k // MX_BLOCK), SMALL_BYTES)
 
 
 def _exchange_nibbles(pairs: torch.Tensor, dim: int) -> list[torch.Tensor]:
@@ -61,7 +60,22 @@ def _from_fragments(both: torch.Tensor, _: torch.Tensor) -> Pair:
     return data.reshape(16 * groups, -1), scale.reshape(16 * groups, -1)
 
 
-PACKINGS: dict[str, Packing] = {"fragments": Packing(16, 128, _to_fragments, _from_fragments)}
+def _shuffle(data: torch.Tensor, scale: torch.Tensor) -> Pair:
+    codes = data.view(len(data) // 16, 16, -1, 16).transpose(1, 2)
+    scales = scale.view(len(scale) // 32, 2, 16, -1, 2, 4).permute(0, 3, 5, 2, 4, 1)
+    return codes.flatten(1), scales.flatten(1)
+
+
+def _unshuffle(data: torch.Tensor, scale: torch.Tensor) -> Pair:
+    codes = data.unflatten(1, (-1, 16, 16)).transpose(1, 2)
+    scales = scale.unflatten(1, (-1, 4, 16, 2, 2)).permute(0, 5, 3, 1, 4, 2)
+    return codes.reshape(16 * len(data), -1), scales.reshape(32 * len(scale), -1)
+
+
+PACKINGS = {
+    "fragments": Packing(((16, 128), (16, 128)), _to_fragments, _from_fragments),
+    "shuffled": Packing(((16, 32), (32, 256)), _shuffle, _unshuffle),
+}
 
 
 class Repacked(Quantized):
@@ -85,10 +99,9 @@ class Repacked(Quantized):
     @classmethod
     def of(cls, matrix: Quantized, layout: str) -> Repacked:
         packing, (*batch, n, k) = PACKINGS[layout], matrix.shape
-        rows, columns = packing.padded(n, k)
         padded = (
-            F.pad(tensor, (0, (columns - k) // values, 0, rows - n)).flatten(0, -2).contiguous()
-            for tensor, values in ((matrix.data, 2), (matrix.scale, MX_BLOCK))
+            F.pad(tensor, (0, columns - tensor.shape[-1], 0, rows - n)).flatten(0, -2).contiguous()
+            for tensor, (rows, columns) in zip((matrix.data, matrix.scale), packing.padded(n, k), strict=True)
         )
         data, scale = (each.unflatten(0, (*batch, -1)) for each in packing.pack(*padded))
         return cls(data, scale, layout, range(n), k, int(matrix.scale.max()))
@@ -110,10 +123,13 @@ class Repacked(Quantized):
 
     def _plain(self) -> Quantized:
         packing, rows, batch = PACKINGS[self.layout], self._rows, self._data.shape[:-2]
-        groups = slice(rows.start // packing.rows, -(-rows.stop // packing.rows))
-        tensors = packing.unpack(*(each[..., groups, :].flatten(0, -2) for each in (self._data, self._scale)))
+        heights = [height for height, _ in packing.groups]
+        covering = (
+            each[..., rows.start // height : -(-rows.stop // height), :].flatten(0, -2)
+            for each, height in zip((self._data, self._scale), heights, strict=True)
+        )
         data, scale = (
-            each.unflatten(0, (*batch, -1)).narrow(-2, rows.start % packing.rows, len(rows))
-            for each in tensors
+            each.unflatten(0, (*batch, -1)).narrow(-2, rows.start % height, len(rows))
+            for each, height in zip(packing.unpack(*covering), heights, strict=True)
         )
         return assembled(data[..., : self._k // 2], scale[..., : self._k // MX_BLOCK], "mxfp4", None)

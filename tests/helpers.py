@@ -1,8 +1,20 @@
 import torch
 
-from gemmcore import Kernel, Support, Verified
+from gemmcore import Kernel, Support, Verified, kernels
 
 BF16 = ("bf16", "bf16", "bf16")
+ROCM_RUNS = [
+    (name, arch)
+    for name, kernel in kernels().items()
+    if name.startswith("rocm.")
+    for arch in kernel.support.archs
+]
+
+
+def padded(matrix):
+    """By 256 bytes of NaN to a row."""
+    extra = 256 // matrix.itemsize
+    return matrix.new_full((len(matrix), matrix.shape[1] + extra), torch.nan)[:, :-extra].copy_(matrix)
 
 
 def integers(*shape, dtype=torch.bfloat16, device="cpu"):

@@ -13,7 +13,7 @@ import gemmcore
 from gemmcore import Access, GemmSpec, Quantized, dequantize, prepare, quantize, run
 from gemmcore._prepared import prepare_as, unwrap
 from gemmcore._problem import REPACKED
-from gemmcore.bench.suites import GPU_MODE
+from gemmcore.bench.suites import GPU_MODE, GPU_MODE_TESTS
 from gemmcore.testing import check_result, oracle
 
 MXFP4 = (("bf16", "mxfp4", "bf16"),)
@@ -91,9 +91,7 @@ def test_prepare_follows_the_kernel_that_would_run(add_kernels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "sizes", [*GPU_MODE, (8, 2112, 7168), (16, 3072, 1536), (64, 3072, 1536), (256, 2880, 512)]
-)
+@pytest.mark.parametrize("sizes", GPU_MODE + GPU_MODE_TESTS)
 def test_the_gpu_mode_task_is_within_its_tolerance(sizes):
     m, n, k = sizes
     torch.manual_seed(m + n + k)

@@ -8,15 +8,26 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import integers
+from helpers import ROCM_RUNS, integers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gemmcore
 from gemmcore import BackendUnavailableError, CompileError, GemmWarning, Problem, SpecError, Target
-from gemmcore.backends.rocm import Program, check_available, compiler, launcher, skinny, split_k, toolchain
+from gemmcore.backends.rocm import (
+    Program,
+    check_available,
+    compiler,
+    fp8,
+    launcher,
+    shards,
+    skinny,
+    split_k,
+    toolchain,
+)
 from gemmcore.backends.rocm.gemm import ARCHS
 from gemmcore.testing import configs, simulate
+from gemmcore.testing._subject import nearest_problem, scale_variants
 
 KERNELS = ("rocm.gemv", "rocm.skinny", "rocm.split_k")
 DOT = {
@@ -59,28 +70,52 @@ def inspected(program, arch):
     return "\n".join(re.findall(r"^\t[a-z].*", text, re.MULTILINE))
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("name", KERNELS)
+def intended_products(name, config, arch):
+    if name.startswith("rocm.skinny_f"):
+        return ["v_mfma_f32_16x16x32_fp8_fp8"]
+    if not name.startswith("rocm.mxfp4"):
+        return [(TILE if name == "rocm.split_k" else DOT)[arch].format(config.format.replace("fp", "f"))]
+    if arch == "gfx950" and (config.quantizes or config.format == "mxfp4"):
+        return ["v_mfma_scale_f32_16x16x128_f8f6f4"]
+    return [TILE[arch].format("bf16"), *["v_mfma_f32_16x16x16bf16_1k"] * (arch == "gfx90a")]
+
+
+@pytest.mark.parametrize(("name", "arch"), ROCM_RUNS)
 def test_the_machine_code_of_every_config(name, arch):
     for program, config in {config.program(): config for config in configs_in_the_suite(name, arch)}.items():
-        code = inspected(program, arch)
-        intended = (TILE if name == "rocm.split_k" else DOT)[arch].format(config.format.replace("fp", "f"))
-        assert re.search(intended, code), config
-        assert all(re.fullmatch(intended, used) for used in re.findall(r"v_(?:mfma|dot)\w+", code)), config
+        code, intended = inspected(program, arch), intended_products(name, config, arch)
+        assert all(re.search(each, code) for each in intended), config
+        assert all(
+            re.fullmatch("|".join(intended), used) for used in re.findall(r"v_(?:mfma|dot)\w+", code)
+        ), config
         assert not re.search(r"flat_|scratch_|atomic", code), config
+        if arch == "gfx950" and getattr(config, "quantizes", False) and config.format == "bf16":
+            assert "v_cvt_scalef32_pk_fp4_bf16" in code, config
+        if program.entry in ("skinny", "mxfp4_tiled"):
+            assert re.search(LOAD_TO_LDS[arch], code), config
+        if program.entry == "mxfp4_tiled":
+            continue
 
         # Only weights are loaded as non-temporal: all of them 16 bytes wide, and none before its wait alone.
         streamed = r"global_load_(\w+) .* (?:nt|slc)$"
         batches = [re.findall(streamed, part, re.MULTILINE) for part in re.split(r"s_waitcnt.*vmcnt", code)]
         assert {width for batch in batches for width in batch} == {"dwordx4"}, config
-        assert min(len(batch) for batch in batches if batch) >= 4, config
-        if name == "rocm.skinny":
-            assert re.search(LOAD_TO_LDS[arch], code), config
+        assert min(len(batch) for batch in batches if batch) >= (2 if name == "rocm.mxfp4" else 4), config
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_the_second_pass_has_no_atomics(arch):
-    assert "atomic" not in inspected(split_k.sum_shards_program(), arch)
+def test_the_small_kernels_have_no_atomics(arch):
+    for program in (shards.program(), fp8.quantizer_program("bf16", "fp8_e4m3")):
+        assert "atomic" not in inspected(program, arch)
+
+
+@given(st.sampled_from([run for run in ROCM_RUNS if run[0] not in KERNELS]), st.data())
+def test_the_suite_knows_every_quantised_config(run, data):
+    kernel = gemmcore.kernels()[run[0]]
+    sizes = (round(2 ** data.draw(st.floats(0, top))) for top in (10, 17, 16))
+    plain = nearest_problem(kernel.support, *sizes, data.draw(st.sampled_from(kernel.support.formats)))
+    problem = data.draw(st.sampled_from(list(scale_variants(kernel.support, plain))))
+    assert kernel.config(problem, Target.preset(run[1])) in configs_in_the_suite(*run)
 
 
 @given(
@@ -106,8 +141,8 @@ def test_there_is_no_gap_and_the_suite_knows_every_config(arch, m, n, k_vectors)
 def test_work_fits_any_part(m, n, k_vectors, cus, lds_kib):
     problem = Problem(m=m, n=n, k=8 * k_vectors)
     target = Target.preset("gfx942").replace(multiprocessors=cus, shared_memory=lds_kib * 1024)
-    shards = math.ceil(problem.k / split_k.shard_length(problem, target))
-    assert shards == 1 or shards * m * n * 4 <= cus * 8192
+    count = math.ceil(problem.k / split_k.shard_length(problem, target))
+    assert count == 1 or count * m * n * 4 <= cus * 8192
 
     problem = problem.replace(m=m % 4 + 1)
     work = skinny.schedule(skinny.choose_config(problem, target), problem, target)

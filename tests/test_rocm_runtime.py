@@ -94,6 +94,7 @@ def test_a_launch_is_as_the_code_object_expects(hip, machine, arch):
     assert found == [
         *(SPEC.a.data_ptr(), 80, SPEC.b.data_ptr(), 64),
         *(out.data_ptr(), 100, 1, 1, SPEC.bias.data_ptr(), 0, 1, 2),
+        *(0, 0, 0, 0, 0x3F800000),
         *(3, 100, 64, *skinny.schedule(config, SPEC.problem, target)),
     ]
     assert hip.argument_bytes == compiler.number(metadata, "kernarg_segment_size")

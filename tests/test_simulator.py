@@ -74,7 +74,11 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
             id="read between rows",
         ),
         pytest.param(
-            "split_k", "token >= m ||", "token > m ||", "out of bounds: it writes", id="write past the end"
+            "split_k",
+            "token >= gemm.m ||",
+            "token > gemm.m ||",
+            "out of bounds: it writes",
+            id="write past the end",
         ),
         pytest.param(
             "skinny",

@@ -147,7 +147,7 @@ def build(config: Config, schedule: Schedule, problem: Problem, target: Target) 
 
     a_extent, b_extent = in_order(config.rows, config.columns)
     # Along N a tile starts at a whole vector, or a whole group of repacked rows.
-    group = PACKINGS["fragments"].rows if config.fragments else 1
+    group = PACKINGS["fragments"].groups[0][0] if config.fragments else 1
     whole_n = problem.n + -problem.n % max(8, group)
     lasts = in_order(max(0, problem.m - a_extent), max(0, whole_n - b_extent))
     if problem.b.scale == "block" and not config.swapped:

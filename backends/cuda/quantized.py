@@ -8,8 +8,8 @@ import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target
 from gemmcore._formats import ALL_SCALINGS, FLOATS, Format, Formats
+from gemmcore.backends.batches import member_by_member
 from gemmcore.backends.cuda import decode, hopper, quantizer, tiled
-from gemmcore.backends.cuda.batches import member_by_member
 
 _PAIRS: tuple[tuple[Format, Format], ...] = (
     ("bf16", "mxfp4"),

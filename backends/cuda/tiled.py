@@ -5,8 +5,8 @@ import math
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
 from gemmcore._formats import FLOATS, own_or_fp32
+from gemmcore.backends.batches import member_by_member
 from gemmcore.backends.cuda import costs, tiled_launch
-from gemmcore.backends.cuda.batches import member_by_member
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, check_available
 from gemmcore.backends.cuda.scheme import BYTES, Scheme
 from gemmcore.backends.cuda.tiled_launch import Config, Tile, is_transposed

@@ -5,8 +5,8 @@ The names in `__all__` are public: with them a plugin's HIP runs on the GPU and 
 
 import torch
 
-from gemmcore import Kernel, Target, hookimpl
-from gemmcore.backends.rocm import gemv, skinny, split_k
+from gemmcore import Kernel, Problem, Target, hookimpl
+from gemmcore.backends.rocm import fp8, gemv, mxfp4, skinny, split_k
 from gemmcore.backends.rocm.launch import check_available, launcher
 from gemmcore.backends.rocm.program import Program
 
@@ -15,7 +15,13 @@ __all__ = ["Program", "check_available", "launcher"]
 
 @hookimpl
 def gemmcore_kernels() -> list[Kernel]:
-    return [gemv.KERNEL, skinny.KERNEL, split_k.KERNEL]
+    return [gemv.KERNEL, skinny.KERNEL, split_k.KERNEL, fp8.E4M3, fp8.FNUZ, mxfp4.SPLIT, mxfp4.TILED]
+
+
+@hookimpl(trylast=True)
+def gemmcore_select(problem: Problem, target: Target, candidates: list[Kernel]) -> Kernel | None:
+    both = candidates[0] is mxfp4.SPLIT and mxfp4.TILED in candidates
+    return mxfp4.TILED if both and mxfp4.fills_large_tiles(problem, target) else None
 
 
 @hookimpl(trylast=True)

@@ -1,39 +1,80 @@
-"""What the ROCm kernels share: their first arguments (csrc_hip/gemm.h), and all of their `Support` but M."""
+"""What the ROCm kernels share: their first arguments (csrc_hip/gemm.h), and most of their `Support`."""
 
 from collections.abc import Callable, Hashable
 
 import torch
 
-from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
+from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Quantized, Support, Target, Verified
+from gemmcore._codec import MX_HEADROOM
 from gemmcore._formats import FLOATS, own_or_fp32
+from gemmcore._quantized import Matrix, stored
 from gemmcore.backends.rocm.launch import check_available
 from gemmcore.backends.rocm.program import SOURCES, WAVE_SIZE, Argument, Program
 from gemmcore.jit.sources import read_source
 
 ARCHS = ("gfx90a", "gfx942", "gfx950")
-PARAMETERS = "Pq Pq Pqqi Pqqi iii"
+PARAMETERS = "Pq Pq Pqqi Pqqi Pq Pq f iii"
 FORMAT_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 
 
-def program(
-    entry: str, waves: int, own_parameters: str, operand_format: str = "", **constants: int
-) -> Program:
+def source(entry: str, operand_format: str, **constants: int) -> str:
     """The kernel in the file of that name, after the config that it expects."""
-    config = [f"constexpr int {name} = {value};\n" for name, value in constants.items()]
-    if operand_format:
-        config.append(f"using Format = struct {operand_format.capitalize()};\n")
-    source = "".join(config) + read_source(SOURCES, f"{entry}.hip")
-    return Program(source, entry, waves * WAVE_SIZE, f"{PARAMETERS} {own_parameters}")
+    config = [f"constexpr int {name} = {value:d};\n" for name, value in constants.items()]
+    config.append(f"using Format = struct {operand_format.removeprefix('fp8_').capitalize()};\n")
+    return "".join(config) + read_source(SOURCES, f"{entry}.hip")
 
 
-def arguments(spec: GemmSpec, out: torch.Tensor) -> tuple[Argument, ...]:
-    a, b, bias = spec.a, spec.b, spec.bias
-    # A vector has no row stride: every row reads the same values.
-    bias_matrix: tuple[Argument, ...] = (
-        (None, 0, 0, 0) if bias is None else (bias, *(0, *bias.stride())[-2:], FORMAT_CODES[bias.dtype])
+def program(entry: str, waves: int, own_parameters: str, operand_format: str, **constants: int) -> Program:
+    text = source(entry, operand_format, **{"kScaled": operand_format not in FLOATS} | constants)
+    return Program(text, entry, waves * WAVE_SIZE, f"{PARAMETERS} {own_parameters}")
+
+
+def length(problem: Problem) -> int:
+    """K as the kernels count it: FP8 goes in pairs."""
+    return problem.k // 2 if problem.b.format.startswith("fp8") else problem.k
+
+
+def arguments(problem: Problem, target: Target) -> Callable[[GemmSpec, torch.Tensor], tuple[Argument, ...]]:
+    operands = problem.formats[:2]
+    if target.arch == "gfx950" and operands == ("mxfp4", "mxfp4"):
+        gain = 1
+    else:
+        gain = MX_HEADROOM ** operands.count("mxfp4") * 2 ** (
+            operands.count("fp8_e4m3") * (target.arch == "gfx942")
+        )
+
+    def of(spec: GemmSpec, out: torch.Tensor) -> tuple[Argument, ...]:
+        tensors = (
+            *_rows(spec.a),
+            *_rows(spec.b),
+            *_matrix(out),
+            *_matrix(spec.bias),
+            *_scale(spec.a),
+            *_scale(spec.b),
+        )
+        return *tensors, gain, problem.m, problem.n, length(problem)
+
+    return of
+
+
+def _rows(matrix: Matrix) -> tuple[Argument, ...]:
+    tensor = stored(matrix)
+    return tensor, tensor.stride(0) * tensor.itemsize // 2
+
+
+def _matrix(tensor: torch.Tensor | None) -> tuple[Argument, ...]:
+    """A vector has no row stride: every row reads the same values."""
+    return (
+        (None, 0, 0, 0)
+        if tensor is None
+        else (tensor, *(0, *tensor.stride())[-2:], FORMAT_CODES[tensor.dtype])
     )
-    result: tuple[Argument, ...] = out, *out.stride(), FORMAT_CODES[out.dtype]
-    return a, a.stride(0), b, b.stride(0), *result, *bias_matrix, a.shape[0], *b.shape
+
+
+def _scale(matrix: Matrix) -> tuple[Argument, ...]:
+    if not isinstance(matrix, Quantized) or not matrix.scaling:
+        return None, 0
+    return matrix.scale, matrix.scale.stride(0) if matrix.scaling == "row" else 0
 
 
 def kernel(
@@ -43,6 +84,7 @@ def kernel(
     summary: str,
     config: Callable[[Problem, Target], Hashable],
     build: Callable[[Problem, Target], Launch],
+    **clauses: object,
 ) -> Kernel:
     rows = Access(layouts=("packed", "row"))
     support = Support(
@@ -57,9 +99,9 @@ def kernel(
         bias=Access.any(),
         bias_formats=FLOATS,
         fp16_sums=True,
-    )
+    ).replace(**clauses)
     verified = tuple(
-        Verified(arch, "simulated", "its machine code is compiled and inspected") for arch in ARCHS
+        Verified(arch, "simulated", "its machine code is compiled and inspected") for arch in support.archs
     )
     return Kernel(
         name,

@@ -30,7 +30,8 @@ def choose_config(problem: Problem, target: Target) -> Config:
 def build(problem: Problem, target: Target) -> Launch:
     config = choose_config(problem, target)
     start = launcher(config.program(), target, [math.ceil(problem.n / config.rows)])
-    return lambda spec, out: start(*gemm.arguments(spec, out))
+    common = gemm.arguments(problem, target)
+    return lambda spec, out: start(*common(spec, out))
 
 
 KERNEL = gemm.kernel(

@@ -44,11 +44,13 @@ def choose_config(problem: Problem, target: Target) -> Config:
     def busiest_cu(rows: int) -> float:
         return math.ceil(problem.n / rows / target.multiprocessors) * (rows + ACTIVATION_COST)
 
-    overflow = problem.k / _capacity(problem, target)
+    overflow = gemm.length(problem) / _capacity(problem, target)
     return Config(
-        problem.a.format,
+        problem.b.format,
         2 if problem.m <= 2 else 4,
-        min((1, 2, 4), key=busiest_cu),
+        min(
+            (1, 2) if problem.is_quantized and problem.m > 2 else (1, 2, 4), key=busiest_cu
+        ),  # scales take registers
         target.shared_memory,
         "fits" if overflow <= 1 else "overflows" if overflow <= MAX_OVERFLOW else "chunked",
     )
@@ -62,7 +64,9 @@ def schedule(config: Config, problem: Problem, target: Target) -> Schedule:
     staged = _capacity(problem, target)
     if config.regime == "chunked":
         staged -= staged % CHUNK_MULTIPLE
-    return Schedule(workgroups, active_waves, staged if config.regime == "chunked" else problem.k, staged)
+    return Schedule(
+        workgroups, active_waves, staged if config.regime == "chunked" else gemm.length(problem), staged
+    )
 
 
 def _capacity(problem: Problem, target: Target) -> int:
@@ -74,7 +78,8 @@ def build(problem: Problem, target: Target) -> Launch:
     config = choose_config(problem, target)
     work = schedule(config, problem, target)
     start = launcher(config.program(), target, [work.workgroups])
-    return lambda spec, out: start(*gemm.arguments(spec, out), *work)
+    common = gemm.arguments(problem, target)
+    return lambda spec, out: start(*common(spec, out), *work)
 
 
 KERNEL = gemm.kernel(

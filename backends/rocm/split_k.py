@@ -3,10 +3,8 @@
 import math
 from typing import NamedTuple
 
-import torch
-
-from gemmcore import GemmSpec, Launch, Problem, Target
-from gemmcore.backends.rocm import gemm
+from gemmcore import Launch, Problem, Target
+from gemmcore.backends.rocm import gemm, shards
 from gemmcore.backends.rocm.launch import launcher
 from gemmcore.backends.rocm.program import Program
 
@@ -31,14 +29,10 @@ class Config(NamedTuple):
         return gemm.program("split_k", WAVES, "Pi", self.format, **constants)
 
 
-def sum_shards_program() -> Program:
-    return gemm.program("sum_shards", 4, "Pi")
-
-
 def shard_length(problem: Problem, target: Target) -> int:
     """As many shards as there are CUs to spare. So the partial sums are at most 8 KB for each CU."""
-    shards = max(1, target.multiprocessors // math.ceil(problem.n / TILE))
-    return math.ceil(problem.k / shards / SHARD_MULTIPLE) * SHARD_MULTIPLE
+    count = max(1, target.multiprocessors // math.ceil(problem.n / TILE))
+    return math.ceil(gemm.length(problem) / count / SHARD_MULTIPLE) * SHARD_MULTIPLE
 
 
 def choose_config(problem: Problem, target: Target) -> Config:
@@ -49,25 +43,18 @@ def choose_config(problem: Problem, target: Target) -> Config:
         return workgroups * (row_tiles + ACTIVATION_COST * token_tiles)
 
     row_tiles = min((tiles for tiles in (1, 2, 4) if tiles * token_tiles <= MAX_TILES), key=busiest_cu)
-    return Config(problem.a.format, token_tiles, row_tiles, shard_length(problem, target) < problem.k)
+    return Config(
+        problem.b.format, token_tiles, row_tiles, shard_length(problem, target) < gemm.length(problem)
+    )
 
 
 def build(problem: Problem, target: Target) -> Launch:
     config, shard = choose_config(problem, target), shard_length(problem, target)
-    m, n, shards = problem.m, problem.n, math.ceil(problem.k / shard)
-    multiply = launcher(config.program(), target, [math.ceil(n / (config.row_tiles * TILE)), shards])
-    if not config.sharded:
-        return lambda spec, out: multiply(*gemm.arguments(spec, out), None, shard)
-
-    second_pass = sum_shards_program()
-    add_up = launcher(second_pass, target, [math.ceil(n / second_pass.threads), m])
-
-    def launch(spec: GemmSpec, out: torch.Tensor) -> None:
-        common, partials = gemm.arguments(spec, out), out.new_empty((shards, m, n), dtype=torch.float32)
-        multiply(*common, partials, shard)
-        add_up(*common, partials, shards)
-
-    return launch
+    grid = math.ceil(problem.n / (config.row_tiles * TILE)), math.ceil(gemm.length(problem) / shard)
+    multiply, common = launcher(config.program(), target, grid), gemm.arguments(problem, target)
+    return shards.summed(
+        lambda spec, out, partials: multiply(*common(spec, out), partials, shard), grid[1], problem, target
+    )
 
 
 KERNEL = gemm.kernel(

@@ -51,6 +51,14 @@ SIM_WHOLE_WAVE unsigned long __builtin_amdgcn_ballot_w64(bool value);
 SIM_WHOLE_WAVE int sim_update_dpp(int old, int value, int pattern, int rows, int banks, bool zero);
 
 SIM_FOR_EACH_MFMA(SIM_DECLARE_MFMA)
+SIM_WHOLE_WAVE sim::Float4 __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(sim::Vec<int, 8> a,
+                                                                            sim::Vec<int, 8> b, sim::Float4 c,
+                                                                            int a_format, int b_format,
+                                                                            int a_byte, int a_scales,
+                                                                            int b_byte, int b_scales);
+SIM_PER_LANE_CONSTANT unsigned __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(unsigned old,
+                                                                         sim::Vec<__bf16, 2> pair,
+                                                                         float scale, int byte);
 float __builtin_amdgcn_fdot2(sim::Vec<_Float16, 2> a, sim::Vec<_Float16, 2> b, float sum, bool clamp);
 
 [[noreturn]] void sim_trap();
@@ -62,6 +70,20 @@ __attribute__((always_inline)) Value __builtin_amdgcn_update_dpp(decltype(Value(
                                                                  bool zero) {
   const int old_bits = __builtin_bit_cast(int, old), bits = __builtin_bit_cast(int, value);
   return __builtin_bit_cast(Value, sim_update_dpp(old_bits, bits, pattern, rows, banks, zero));
+}
+
+// A selector of 8 to 11 repeats the sign of an odd byte, 12 gives zeros, and more gives ones.
+inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selector) {
+  const unsigned long bytes = static_cast<unsigned long>(high) << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 32; i += 8) {
+    const unsigned at = selector >> i & 0xff;
+    const unsigned byte = at < 8    ? bytes >> 8 * at
+                          : at < 12 ? -(bytes >> (16 * (at - 8) + 15) & 1)
+                                    : -(at > 12);
+    result |= (byte & 0xff) << i;
+  }
+  return result;
 }
 
 #define __builtin_amdgcn_mov_dpp(value, ...) __builtin_amdgcn_update_dpp(-1, value, __VA_ARGS__)

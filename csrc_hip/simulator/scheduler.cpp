@@ -7,7 +7,7 @@
 //
 // This file is linked into each kernel's module, and is not instrumented itself. It is not safe for threads.
 #include "cross_lane.h"
-#include "matrix.h"
+#include "fp4.h"
 #include "memory.h"
 
 extern "C" void sim_kernel(const char* arguments);

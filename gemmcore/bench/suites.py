@@ -55,7 +55,7 @@ _SWEEP_TOKENS = (
 )
 
 
-# The benchmark of GPU MODE's task amd-mxfp4-mm, as (M, N, K).
+# The benchmark and the tests of GPU MODE's task amd-mxfp4-mm, as (M, N, K).
 GPU_MODE = (
     (4, 2880, 512),
     (16, 2112, 7168),
@@ -64,6 +64,7 @@ GPU_MODE = (
     (64, 7168, 2048),
     (256, 3072, 1536),
 )
+GPU_MODE_TESTS = ((8, 2112, 7168), (16, 3072, 1536), (64, 3072, 1536), (256, 2880, 512))
 
 _MXFP4: Formats = ("bf16", "mxfp4", "bf16")
 _FP8: Formats = ("fp8_e4m3", "fp8_e4m3", "bf16")

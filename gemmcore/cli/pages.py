@@ -20,7 +20,8 @@ _LAYOUTS = """\
 | column | each column contiguous, likewise |
 | strided | anything else, broadcasts included |
 | vector | for a bias: N contiguous values that every row shares |
-| fragments | for `b`: MXFP4 as `prepare` repacks it for Hopper; "any layout" does not include it |
+| fragments | for `b`: MXFP4 as `prepare` repacks it for Hopper |
+| shuffled | the same for AMD GPUs, in AITER's layout; "any layout" includes neither |
 
 `a` is M × K, `b` is N × K, and `out` is M × N. An alignment applies to the address and, unless the layout is
 packed, to the leading and batch strides. For a quantised operand both speak of its data; its scales may lie

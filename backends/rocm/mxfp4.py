@@ -1,0 +1,168 @@
+"""MXFP4 weights, at any M. csrc_hip/mxfp4_split.hip and mxfp4_tiled.hip say how they work."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+
+from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Quantized, Target
+from gemmcore._codec import ROUNDING_CARRY
+from gemmcore._formats import MX_BLOCK
+from gemmcore.backends.rocm import gemm, shards
+from gemmcore.backends.rocm.launch import launcher
+from gemmcore.backends.rocm.program import Argument, Program
+
+PARAMETERS = "Pqq Pqq iI"
+TILE = 16
+STEP = 256  # values of k that a wave takes at a time
+MAX_WAVES = 8
+LARGE_TILE = (64, 128)
+# What a tile of activations costs, in tiles of weights: it comes from L2, but is four times the size.
+ACTIVATION_COST = 1
+
+
+class SplitConfig(NamedTuple):
+    format: str
+    quantizes: bool
+    row_tiles: int
+    waves: int
+    shuffled: bool
+    sharded: bool
+    """These three are set by the arguments, so they cost no compilation; but each is checked apart."""
+
+    def program(self) -> Program:
+        constants = {"kScaled": True, "kQuantizes": self.quantizes, "kRowTiles": self.row_tiles}
+        return gemm.program("mxfp4_split", self.waves, f"{PARAMETERS} iPi", self.format, **constants)
+
+
+class TiledConfig(NamedTuple):
+    format: str
+    quantizes: bool
+    waves_down: int
+    shuffled: bool
+
+    def program(self) -> Program:
+        constants = {"kScaled": True, "kQuantizes": self.quantizes, "kWavesDown": self.waves_down}
+        return gemm.program("mxfp4_tiled", 4, PARAMETERS, self.format, **constants)
+
+
+def shard_length(problem: Problem, target: Target) -> int:
+    """As many shards as there are CUs to spare, so the partial sums are at most 1 KB for each CU."""
+    count = max(1, target.multiprocessors // (math.ceil(problem.n / TILE) * math.ceil(problem.m / TILE)))
+    return math.ceil(problem.k / count / (MAX_WAVES * STEP)) * MAX_WAVES * STEP
+
+
+def split_config(problem: Problem, target: Target) -> SplitConfig:
+    shard = shard_length(problem, target)
+
+    def busiest_cu(row_tiles: int) -> float:
+        workgroups = math.ceil(problem.n / (row_tiles * TILE)) * math.ceil(problem.m / TILE)
+        return math.ceil(workgroups / target.multiprocessors) * (row_tiles + ACTIVATION_COST)
+
+    # Each width costs a compilation, so only the usual activations have a choice.
+    row_tiles = min((1, 2, 4), key=busiest_cu) if problem.a.format == "bf16" else 2
+    waves = 2 if problem.k <= 2 * STEP else MAX_WAVES
+    shuffled = problem.b.layout == "shuffled"
+    return SplitConfig(
+        problem.a.format, bool(problem.quantize_a), row_tiles, waves, shuffled, shard < problem.k
+    )
+
+
+def tiled_config(problem: Problem, target: Target) -> TiledConfig:
+    """Only bf16 activations need no converting, and weights need none where the hardware has FP4."""
+    if problem.formats[0] == "bf16":
+        waves_down = 1
+    else:
+        waves_down = 4 if problem.quantize_a and target.arch == "gfx950" else 2
+    return TiledConfig(problem.a.format, bool(problem.quantize_a), waves_down, problem.b.layout == "shuffled")
+
+
+def large_tiles(problem: Problem) -> int:
+    return math.ceil(problem.m / LARGE_TILE[0]) * math.ceil(problem.n / LARGE_TILE[1])
+
+
+def fills_large_tiles(problem: Problem, target: Target) -> bool:
+    return problem.m > LARGE_TILE[0] // 2 and 2 * large_tiles(problem) >= target.multiprocessors
+
+
+def _arguments(problem: Problem, target: Target) -> Callable[[GemmSpec, torch.Tensor], tuple[Argument, ...]]:
+    common, options = (
+        gemm.arguments(problem, target),
+        (problem.b.layout == "shuffled", ROUNDING_CARRY[problem.rounding]),
+    )
+
+    def scales(matrix: object) -> tuple[Argument, ...]:
+        return (matrix.scale, *matrix.scale.stride()) if isinstance(matrix, Quantized) else (None, 0, 0)
+
+    return lambda spec, out: (*common(spec, out), *scales(spec.a), *scales(spec.b), *options)
+
+
+def build_split(problem: Problem, target: Target) -> Launch:
+    config, shard, common = (
+        split_config(problem, target),
+        shard_length(problem, target),
+        _arguments(problem, target),
+    )
+    grid = (
+        math.ceil(problem.n / (config.row_tiles * TILE)),
+        math.ceil(problem.k / shard),
+        math.ceil(problem.m / TILE),
+    )
+    start = launcher(config.program(), target, grid)
+    return shards.summed(
+        lambda spec, out, partials: start(*common(spec, out), config.waves, partials, shard),
+        grid[1],
+        problem,
+        target,
+    )
+
+
+def build_tiled(problem: Problem, target: Target) -> Launch:
+    start = launcher(tiled_config(problem, target).program(), target, [large_tiles(problem)])
+    common = _arguments(problem, target)
+    return lambda spec, out: start(*common(spec, out))
+
+
+def _kernel(
+    name: str,
+    max_m: int,
+    priority: int,
+    summary: str,
+    config: Callable[[Problem, Target], Hashable],
+    build: Callable[[Problem, Target], Launch],
+) -> Kernel:
+    return gemm.kernel(
+        name,
+        max_m,
+        priority,
+        summary,
+        config,
+        build,
+        formats=tuple(
+            (a, "mxfp4", result) for a in ("bf16", "fp16", "mxfp4") for result in ("bf16", "fp16", "fp32")
+        ),
+        n=Dim(max=2**26),
+        k=Dim(max=2**28, multiple_of=MX_BLOCK),
+        b=Access(layouts=("packed", "row", "shuffled")),
+        fp16_sums=False,
+        quantizes=("fp16", "bf16"),
+    )
+
+
+SPLIT = _kernel(
+    "rocm.mxfp4",
+    2**19,
+    50,
+    "MXFP4 weights in small tiles, whose waves split K; for a small N, CUs split it too.",
+    split_config,
+    build_split,
+)
+TILED = _kernel(
+    "rocm.mxfp4_tiled",
+    2**29,
+    40,
+    "MXFP4 weights in tiles of 64 × 128, through two buffers in LDS. Chosen where those fill half the chip.",
+    tiled_config,
+    build_tiled,
+)

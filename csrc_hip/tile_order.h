@@ -1,0 +1,28 @@
+// Which tile a workgroup takes, so that those which share an L2 share their operands.
+#pragma once
+#include "formats.h"
+
+// The hardware deals workgroups to the dies in turn.
+#if defined(__gfx942__) || defined(__gfx950__)
+constexpr u32 kDies = 8;
+#else
+constexpr u32 kDies = 1;
+#endif
+constexpr u32 kBandTiles = 8;
+
+// Renumbers `count` workgroups so that each die has a run of them.
+INLINE u32 die_by_die(u32 workgroup, u32 count) {
+  const u32 die = workgroup % kDies;
+  return die * (count / kDies) + min(die, count % kDies) + workgroup / kDies;
+}
+
+struct TilePlace {
+  int down, across;
+};
+
+// Band after band, and in each column after column.
+INLINE TilePlace tile_at(u32 index, u32 tiles_down, u32 tiles_across) {
+  const u32 first = index / tiles_across / kBandTiles * kBandTiles, within = index - first * tiles_across;
+  const u32 height = min(kBandTiles, tiles_down - first);
+  return {int(first + within % height), int(within / height)};
+}

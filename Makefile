@@ -18,7 +18,7 @@ lint:
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
-	.venv/bin/python -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(wildcard csrc_*/*.* csrc_*/*/*.* examples/*/*.hip)
+	.venv/bin/python -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(wildcard csrc_*/*.* csrc_*/*/*.* gemmcore/jit/*.h examples/*/*.hip)
 	$(RUN) gemmcore docs --check
 
 docs:

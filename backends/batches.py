@@ -12,6 +12,7 @@ def member_by_member(launch: Launch) -> Launch:
         bias = spec.bias
         for index, part in enumerate(out):
             own_bias = bias if bias is None or bias.dim() == 1 else bias[index]
-            launch(GemmSpec(spec.a[index], spec.b[index], own_bias), part)
+            epilogue = spec.epilogue and spec.epilogue[index]
+            launch(GemmSpec(spec.a[index], spec.b[index], own_bias, epilogue=epilogue), part)
 
     return launch_each

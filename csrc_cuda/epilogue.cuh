@@ -1,58 +1,37 @@
-// From a sum to an element of the result: add the bias, round once, store.
+// From a sum to an element of the result: add the bias, apply EpilogueFunction, round once, store.
 #pragma once
-#include "formats.cuh"
+#include "matrix.cuh"
 
-// Chosen at run time: it costs a few instructions per result, and saves a compilation per combination.
-enum class ElementFormat : int { kFp16, kBf16, kFp32, kInt32 };
-
-template <class Sum>
-constexpr bool kIsInteger = Sum(1) / 2 == 0;
-
-struct Matrix {
-  char* data;
-  i64 row_stride, column_stride;  // in elements
-  ElementFormat format;
-
-  INLINE bool is_wide() const { return format >= ElementFormat::kFp32; }
-
-  template <class Element>
-  INLINE Element& at(int row, int column) const {
-    return reinterpret_cast<Element*>(data)[row * row_stride + column * column_stride];
-  }
-
-  // Integer sums go only with int32, and float sums only with the float formats.
-  template <class Sum>
-  INLINE Sum decode(u32 bits) const {
-    if (kIsInteger<Sum> || is_wide()) return bit_cast<Sum>(bits);
-    return format == ElementFormat::kFp16 ? Fp16::to_float(bits) : Bf16::to_float(bits);
-  }
-};
-
-// Eight neighbours in a row of the result.
-template <class Sum>
-struct alignas(16) Run {
-  Sum value[8];
-};
-
-struct BiasEpilogue {
+struct BiasEpilogue : Tensors<EpilogueFunction::kTensors> {
   static constexpr bool kScales = false;
+  static constexpr int kTensors = EpilogueFunction::kTensors;
 
   Matrix out;
   Matrix bias;  // null for none
 
-  // Still in its stored format, so that nothing waits for the load until `store`.
+  // The bias and then the tensors, still in their stored formats, so that nothing waits for them until
+  // `store`.
   struct Fetched {
-    u32 bias = 0;
+    u32 bits[1 + kTensors];
   };
 
   INLINE Fetched fetch(int m, int n) const {
-    if (!bias.data) return {};
-    return {bias.is_wide() ? bias.at<volatile u32>(m, n) : bias.at<volatile u16>(m, n)};
+    Fetched fetched = {bias.data ? bias.bits_at(m, n) : 0};
+#pragma unroll
+    for (int i = 0; i < kTensors; ++i) fetched.bits[1 + i] = tensor(i, {}).bits_at(m, n);
+    return fetched;
   }
 
   template <class Sum>
   INLINE void store(int m, int n, Sum sum, Fetched fetched) const {
-    put(m, n, sum + bias.decode<Sum>(fetched.bias));
+    sum += bias.decode<Sum>(fetched.bits[0]);
+    if constexpr (EpilogueFunction::kIsGiven) {
+      float values[1 + kTensors] = {float(sum)};
+#pragma unroll
+      for (int i = 0; i < kTensors; ++i) values[1 + i] = tensor(i, {}).decode<float>(fetched.bits[1 + i]);
+      sum = EpilogueFunction::of(values);
+    }
+    put(m, n, sum);
   }
 
   // The first `count` of a run. A whole one takes 16-byte stores, if it is contiguous and aligned.
@@ -67,6 +46,17 @@ struct BiasEpilogue {
 #pragma unroll
       for (int i = 0; i < 8; ++i) run.value[i] += bias.decode<Sum>(bits[i]);
     }
+    if constexpr (EpilogueFunction::kIsGiven) {
+      float values[8][1 + kTensors];
+#pragma unroll
+      for (int i = 0; i < kTensors; ++i) {
+        const Run<float> own = tensor(i, {}).load(m, n, count);
+#pragma unroll
+        for (int e = 0; e < 8; ++e) values[e][1 + i] = own.value[e];
+      }
+#pragma unroll
+      for (int e = 0; e < 8; ++e) values[e][0] = run.value[e], run.value[e] = EpilogueFunction::of(values[e]);
+    }
     char* const to = out.data + (m * out.row_stride + n) * (out.is_wide() ? 4 : 2);
     if (count < 8 || out.column_stride != 1 || u64(to) % kVectorBytes) {
 #pragma unroll 1
@@ -79,26 +69,21 @@ struct BiasEpilogue {
       *reinterpret_cast<Run<Sum>*>(to) = run;
     } else {
       *reinterpret_cast<uint4*>(to) =
-          out.format == ElementFormat::kFp16 ? rounded<Fp16>(run) : rounded<Bf16>(run);
+          out.format == ElementFormat::kFp16 ? Matrix::rounded<Fp16>(run) : Matrix::rounded<Bf16>(run);
     }
   }
 
   INLINE const BiasEpilogue& unscaled() const { return *this; }
 
   // The same for another member of a batch.
-  INLINE BiasEpilogue shifted(i64 out_bytes, i64 bias_bytes) const {
+  INLINE BiasEpilogue shifted(i64 out_bytes, i64 bias_bytes, Member member) const {
     BiasEpilogue other = *this;
+    other.move_to(member);
     other.out.data += out_bytes, other.bias.data += bias_bytes;
     return other;
   }
 
  private:
-  template <class Format, class Sum>
-  static INLINE uint4 rounded(const Run<Sum>& run) {
-    const auto pair = [&](int i) { return Format::round(run.value[i], run.value[i + 1]); };
-    return {pair(0), pair(2), pair(4), pair(6)};
-  }
-
   INLINE void put(int m, int n, int sum) const { out.at<int>(m, n) = sum; }
   INLINE void put(int m, int n, float sum) const {
     if (out.is_wide()) {
@@ -124,7 +109,7 @@ struct InterleavedInt8Epilogue {
     *reinterpret_cast<u64*>(out + n / 32 * slice_stride + i64(m) * 32 + n % 32) = bytes;
   }
 
-  INLINE InterleavedInt8Epilogue shifted(i64 out_bytes, i64 /*bias_bytes*/) const {
+  INLINE InterleavedInt8Epilogue shifted(i64 out_bytes, i64 /*bias_bytes*/, Member) const {
     return {out + out_bytes, slice_stride, scale};
   }
 };

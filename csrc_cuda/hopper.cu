@@ -14,20 +14,22 @@
 // Shared memory holds the ring, then each warp's output buffers, then what other blocks send.
 //
 // Policies: Math (hopper_math.cuh, hopper_decoding.cuh) multiplies a line, and Epilogue stores the result.
+#include "hopper_copied.cuh"
 #include "hopper_decoding.cuh"
-#include "hopper_output.cuh"
 #include "hopper_sums.cuh"
 
 // If the copy engine stores the result, Result is its format and kCopyBuffers the number of output buffers of
 // each warp; else that is 0. Unless kRegisters is 0, the loaders are a whole warpgroup, and give up theirs so
-// that the other threads have that many.
+// that the other threads have that many. With kStreams, a's rows come with flags (hopper_ready.cuh).
 template <class Math, class Epilogue, class Result, int kRows, int kColumns, bool kSwapped, int kCopyBuffers,
-          int kRegisters, int kTeams>
+          int kRegisters, int kTeams, int kEarlyTensors, bool kStreams>
 struct Hopper {
   using Rows = typename Math::Rows;
   using Columns = typename Math::Columns;
-  using Schedule = HopperSchedule<kRows, kColumns, Rows::kBytes + Columns::kBytes, kTeams>;
+  using Schedule = HopperSchedule<kRows, kColumns, Rows::kBytes + Columns::kBytes, kTeams, kStreams>;
   using Sums = typename Math::Sums;
+  using Copied = Either<kCopyBuffers != 0, CopiedOutput<Result, kCopyBuffers, kColumns / 8, kEarlyTensors>,
+                        NoCopiedOutput>;
 
   struct Arguments {
     Rows rows;
@@ -87,6 +89,8 @@ struct Hopper {
       if constexpr (Math::kPromotes) memset(sums, 0, sizeof sums);
       wait_for_previous_kernel();
       const TileScales<kSwapped, kColumns> scales(arguments.epilogue, tile);
+      const BiasEpilogue& rest = arguments.epilogue.unscaled();
+      const Copied copied(rest, tile, at.batch);
       multiply_tile(schedule, Policy(arguments.epilogue, tile), sums, warp);
       if (tile.row >= tile.rows) continue;
       if constexpr (kTeams > 1) {
@@ -96,15 +100,13 @@ struct Hopper {
           !add_across_cluster(sums, warp, inboxes, schedule.barriers.landed[warp]))
         continue;
       const auto fragment = [&](int j) { return scales.apply(arguments.epilogue, sums[j], j); };
-      const BiasEpilogue& rest = arguments.epilogue.unscaled();
       if constexpr (kCopyBuffers > 0) {
-        store_by_copy_engine<Result, kCopyBuffers, kColumns / 8>(
-            fragment, own_buffers, turn, arguments.out, reinterpret_cast<const u16*>(rest.bias.data),
-            {tile.column, tile.row, at.batch}, tile.columns);
+        copied.store(fragment, own_buffers, turn, arguments.out);
       } else {
         store_by_warp<kSwapped, decltype(+fragment(0).value[0]), kColumns / 8>(
             fragment, own_buffers,
-            rest.shifted(at.batch * arguments.out_batch_stride, at.batch * arguments.bias_batch_stride),
+            rest.shifted(at.batch * arguments.out_batch_stride, at.batch * arguments.bias_batch_stride,
+                         {0, u32(at.batch)}),
             tile.row, tile.column, tile.rows, tile.columns);
       }
     }
@@ -119,7 +121,7 @@ struct Hopper {
     const u32 ring = uniform((dynamic_shared_address() + 1023) & ~1023u);  // as the swizzle needs
     const Schedule schedule{arguments.plan, barriers, ring};
     const int warp = warp_index(), lane = lane_index();
-    let_next_kernel_start();
+    if (!kStreams) let_next_kernel_start();  // whose blocks would take the producer's room
     if (warp == 0) {
       if (lane < arguments.plan.stages) {
         barriers.full[lane].init(2);

@@ -69,10 +69,7 @@ struct QuantizingMath : Math {
     for (int i = 0; i < kCount; ++i) vectors[i] = load_shared(own + i * kStep);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const u32 pairs[] = {vectors[i].x, vectors[i].y, vectors[i].z, vectors[i].w};
-      Run<float> run;
-#pragma unroll
-      for (int e = 0; e < 8; ++e) run.value[e] = Bf16::to_float(pairs[e / 2] >> e % 2 * 16);
+      const Run<float> run = Matrix::widened<Bf16>(vectors[i]);
       u32 largest = largest_magnitude(run);
       for (int lanes = 1; lanes < 4; lanes *= 2) largest = max(largest, __shfl_xor_sync(~0u, largest, lanes));
       store_shared(own + i * kStep, MxEncoder<true>(largest, ElementFormat::kBf16, rule).as_bf16(run));

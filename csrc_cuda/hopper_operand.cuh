@@ -54,6 +54,7 @@ struct HopperOperand {
 
     for (u32 tile = schedule.first_tile(); tile < plan.tiles;
          at = schedule.corner(tile += schedule.tile_step())) {
+      if (kAlongRows && Schedule::kStreams) plan.ready.wait_for(at.row, kExtent);
 #pragma unroll 1
       for (int line = 0; line < lines; schedule.advance()) {
         const int end = min(line + plan.stage_lines, lines);

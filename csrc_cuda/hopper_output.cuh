@@ -1,9 +1,8 @@
-// How a warp of the Hopper kernel gets rid of its 16 x kColumns sums, with no barrier and no help. Both ways
-// take a function that gives each fragment of 8 columns.
+// How a warp of the Hopper kernel gets rid of its 16 x kColumns sums, with no barrier and no help.
+// hopper_copied.cuh has the quicker way. Both take a function that gives each fragment of 8 columns.
 #pragma once
 #include "hopper_math.cuh"
 #include "output_tile.cuh"
-#include "tensor_copy.cuh"
 
 constexpr int kOutputBufferBytes = 2048;
 
@@ -83,45 +82,5 @@ INLINE void store_by_warp(Fragments fragment, u32 buffer, const BiasEpilogue& ep
       if (m < (kSwapped ? columns : rows) && left > 0) epilogue.store(m, n, totals[i], left);
     }
     __syncwarp();
-  }
-}
-
-// A result in a 16-bit format, through the copy engine, which writes it while the warp multiplies
-// its next tile. Each of kBuffers takes 64 columns. The bias is null or a vector in that format, and
-// `columns` is even.
-template <class Format, int kBuffers, int kFragments, class Fragments>
-INLINE void store_by_copy_engine(Fragments fragment, u32 buffers, int& turn, const TensorMap& out,
-                                 const u16* bias, TensorMap::Corner corner, int columns) {
-  const int lane = lane_index();
-#pragma unroll
-  for (int piece = 0; piece < kFragments; piece += 8) {
-    const int first = min(piece, kFragments - 8);  // a last piece overlaps the one before it
-    const TensorMap::Corner at = {corner.x + 8 * first, corner.y, corner.z};
-    u32 pairs[8] = {};
-    if (bias) {
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        const int column = at.x + 8 * j + Accumulator<float>::column(lane, 0);
-        if (column < columns) pairs[j] = load_element<4>(bias + column);
-      }
-    }
-    const auto packed = [&](int j) {
-      const Accumulator<float> sums = fragment(first + j);
-      const float low = Format::to_float(pairs[j]), high = Format::to_float(pairs[j] >> 16);
-      return uint2{Format::round(sums.value[0] + low, sums.value[1] + high),
-                   Format::round(sums.value[2] + low, sums.value[3] + high)};
-    };
-    const u32 buffer = buffers + turn++ % kBuffers * kOutputBufferBytes;
-    if (lane == 0) wait_until_stores_are_read<kBuffers - 1>();
-    __syncwarp();
-#pragma unroll
-    for (int j = 0; j < 8; j += 2) {
-      const u32 to = buffer + lane % 16 * 128 + ((j + lane / 16) ^ lane % 8) * kVectorBytes;
-      const uint2 left = packed(j), right = packed(j + 1);
-      store_matrices(to, {left.x, left.y, right.x, right.y});
-    }
-    fence_for_copy_engine();
-    __syncwarp();
-    if (lane == 0) out.store(buffer, at);
   }
 }

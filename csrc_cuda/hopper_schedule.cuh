@@ -8,6 +8,7 @@
 // until it ends at the edge, and stores some of its neighbour's results again, with the same bits.
 #pragma once
 #include "cluster.cuh"
+#include "hopper_ready.cuh"
 #include "sync.cuh"
 #include "tile_order.cuh"
 
@@ -21,11 +22,13 @@ struct HopperPlan {
   int last_row, last_column;  // at which a tile starts
   int lines, longer_shares;   // of K: in each share at least one line, and in the first few one more
   int stage_lines, stages;
+  Ready ready;
 };
 
-template <int kRows, int kColumns, int kBytesPerTeam, int kTeamCount>
+template <int kRows, int kColumns, int kBytesPerTeam, int kTeamCount, bool kIsStreamed>
 struct HopperSchedule {
   static constexpr int kMaxStages = 16, kTeams = kTeamCount, kPartBytes = kBytesPerTeam;
+  static constexpr bool kStreams = kIsStreamed;
   static constexpr int kLineStep = kTeams * kPartBytes;
 
   struct Barriers {
@@ -49,7 +52,8 @@ struct HopperSchedule {
 
   // In elements.
   INLINE TileOrder::Place corner(u32 tile) const {
-    const auto [batch, row, column] = plan.order[tile];
+    auto [batch, row, column] = plan.order[tile];
+    if (kStreams) row = (row + plan.ready.first_tile_row) % plan.order.rows;
     return {batch, min(((row << plan.paired) + place_in_pair()) * kRows, plan.last_row),
             min(column * kColumns, plan.last_column)};
   }

@@ -20,32 +20,6 @@ struct Quantize {
     int team;  // threads: a power of two up to a warp's, or a block's, or the grid's
   };
 
-  // Zeros stand in for what lies past `count`.
-  static INLINE Run<float> load(const Matrix& x, int row, int column, int count) {
-    const int bytes = x.is_wide() ? 4 : 2;
-    const char* const from = x.data + (row * x.row_stride + column * x.column_stride) * bytes;
-    u32 bits[8] = {};
-    if (count < 8 || x.column_stride != 1 || u64(from) % kVectorBytes) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const char* const element = from + i * x.column_stride * bytes;
-        if (i < count) bits[i] = x.is_wide() ? load_element<4>(element) : load_element<2>(element);
-      }
-    } else if (x.is_wide()) {
-      const uint4 both[2] = {load_global(from), load_global(from + kVectorBytes)};
-      memcpy(bits, both, sizeof bits);
-    } else {
-      const uint4 v = load_global(from);
-      const u32 pairs[4] = {v.x, v.y, v.z, v.w};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) bits[i] = pairs[i / 2] >> i % 2 * 16;
-    }
-    Run<float> run;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) run.value[i] = x.decode<float>(bits[i]);
-    return run;
-  }
-
   static INLINE u32 largest_of_team(u32 largest, const Arguments& arguments) {
     for (int lanes = 1; lanes < min(arguments.team, kWarpSize); lanes *= 2)
       largest = max(largest, __shfl_xor_sync(~0u, largest, lanes));
@@ -87,7 +61,7 @@ struct Quantize {
     const auto for_each_run = [&](auto visit) {
       for (u32 row = own_row, at = own_run; row < end_row;) {
         const int k = first_k + 8 * at, count = length - 8 * at;
-        visit(load(x, row, k, count), (member * arguments.rows + row) * arguments.k + k, count);
+        visit(x.load(row, k, count), (member * arguments.rows + row) * arguments.k + k, count);
         row += row_step, at += run_step;
         if (at >= runs) ++row, at -= runs;
       }

@@ -61,7 +61,7 @@ struct ScaledEpilogue {
 
   INLINE const BiasEpilogue& unscaled() const { return rest; }
 
-  INLINE ScaledEpilogue shifted(i64 out_bytes, i64 bias_bytes) const {
-    return {rest.shifted(out_bytes, bias_bytes), scales};
+  INLINE ScaledEpilogue shifted(i64 out_bytes, i64 bias_bytes, Member member) const {
+    return {rest.shifted(out_bytes, bias_bytes, member), scales};
   }
 };

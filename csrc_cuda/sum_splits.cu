@@ -21,8 +21,8 @@ struct SumSplits {
     const i64 rows = index / arguments.n;
     const int column = index % arguments.n, row = rows % arguments.m, member = rows / arguments.m;
     const Batch& batch = arguments.batch;
-    const Epilogue epilogue =
-        arguments.epilogue.shifted(batch.offset(batch.out, member), batch.offset(batch.bias, member));
+    const Epilogue epilogue = arguments.epilogue.shifted(
+        batch.offset(batch.out, member), batch.offset(batch.bias, member), batch.member(member));
     const auto fetched = epilogue.fetch(row, column);
     Sum sum = 0;
 #pragma unroll 8

@@ -59,7 +59,7 @@ struct Barrier {
 
   // Returns once the phase of this parity has ended. A new barrier counts as having ended one of parity 1.
   INLINE void wait(u32 parity) {
-    constexpr u32 kTries = 1u << 28;  // seconds at the least: a lost arrival becomes an error, not a hung GPU
+    constexpr u32 kTries = ~0u;  // over a minute: a lost arrival becomes an error, not a hung GPU
     for (u32 tries = 0; !try_wait(parity); ++tries) {
       if (tries == kTries) __trap();
     }

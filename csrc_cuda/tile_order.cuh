@@ -1,6 +1,6 @@
 // Which tile of the result comes when, and where a member of a batch lies.
 #pragma once
-#include "formats.cuh"
+#include "matrix.cuh"
 
 // Within each member of the batch, tiles go in bands of `band` tile rows, column by column. So those that are
 // worked on at one time make a near square, and share their operands in L2.
@@ -26,6 +26,8 @@ struct Batch {
   };
   Strides a, b, out, bias;
   u32 inner_size;
+
+  INLINE Member member(u32 index) const { return {index / inner_size, index % inner_size}; }
 
   INLINE i64 offset(Strides of, u32 index) const {
     return index / inner_size * of.outer + index % inner_size * of.inner;

@@ -11,8 +11,10 @@
 //
 // Policies: Math (mma.cuh) multiplies, Warps lays the warps out, Epilogue stores the result. DecoderA and
 // DecoderB (decoders.cuh) are for quantised operands. With kBlock, a stage's sums are scaled by those of its
-// block of that many values of k, and then added to the totals.
+// block of that many values of k, and then added to the totals. FunctionA and FunctionB make
+// fused operands (fused_tile.cuh).
 #include "decoded_tile.cuh"
+#include "fused_tile.cuh"
 #include "mma.cuh"
 #include "output_tile.cuh"
 #include "tile_order.cuh"
@@ -20,7 +22,7 @@
 template <class Math, class Warps, class Epilogue, int kRows, int kColumns, int kDepthBytes, int kStages,
           bool kTransposedA, bool kTransposedB, bool kRagged, class DecoderA, class DecoderB, int kBlock>
 struct Tiled {
-  struct Arguments {
+  struct Arguments : Tensors<FunctionA::kTensors + FunctionB::kTensors> {
     Lines a, b;
     Epilogue epilogue;
     Batch batch;
@@ -32,13 +34,15 @@ struct Tiled {
   static constexpr int kElementBytes = Math::Operand::kBytes;
   static constexpr Loads kLoads = Math::kTuring ? (kRagged ? Loads::kRaggedByRegisters : Loads::kByRegisters)
                                                 : (kRagged ? Loads::kRagged : Loads::kAsync);
-  template <class Decoder, int kExtent, bool kTransposed>
+  template <class Decoder, class Function, int kExtent, bool kTransposed>
   using Operand =
-      Either<Decoder::kRuns == 1,
-             OperandTile<kExtent, kDepthBytes, kElementBytes, kTransposed, Warps::kThreads, kLoads>,
-             DecodedTile<Decoder, kExtent, kDepthBytes, Warps::kThreads>>;
-  using A = Operand<DecoderA, kRows, kTransposedA>;
-  using B = Operand<DecoderB, kColumns, kTransposedB>;
+      Either<Function::kIsGiven,
+             FusedTile<Function, typename Math::Operand, kExtent, kDepthBytes, Warps::kThreads>,
+             Either<Decoder::kRuns == 1,
+                    OperandTile<kExtent, kDepthBytes, kElementBytes, kTransposed, Warps::kThreads, kLoads>,
+                    DecodedTile<Decoder, kExtent, kDepthBytes, Warps::kThreads>>>;
+  using A = Operand<DecoderA, FunctionA, kRows, kTransposedA>;
+  using B = Operand<DecoderB, FunctionB, kColumns, kTransposedB>;
   static constexpr int kStageBytes = A::kBytes + B::kBytes;
   using Output = BlockOutput<typename Math::Sum, kRows, kColumns, Warps, kStages * kStageBytes>;
 
@@ -90,6 +94,8 @@ struct Tiled {
     if constexpr (kHasDependentLaunch) wait_for_previous_kernel(), let_next_kernel_start();
     if constexpr (Epilogue::kScales)
       a.start(arguments.epilogue.scales.inner_a), b.start(arguments.epilogue.scales.inner_b);
+    if constexpr (FunctionA::kIsGiven) a.start(arguments, 0, batch.member(place.batch));
+    if constexpr (FunctionB::kIsGiven) b.start(arguments, FunctionA::kTensors, batch.member(place.batch));
 #pragma unroll 1
     for (int i = 0; i < kStages - 1; ++i) copy(0, 1), finish_stage();
     wait_for_stage();
@@ -132,7 +138,7 @@ struct Tiled {
 
     const Epilogue epilogue =
         arguments.epilogue.shifted(batch.offset(batch.out, place.batch) + blockIdx.y * arguments.share_stride,
-                                   batch.offset(batch.bias, place.batch));
+                                   batch.offset(batch.bias, place.batch), batch.member(place.batch));
     const bool in_cluster = !arguments.share_stride;
     Output::finish(
         ring, in_cluster ? blockIdx.y : 0, in_cluster ? gridDim.y : 1,

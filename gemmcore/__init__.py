@@ -6,6 +6,7 @@ The public interface is `__all__`: here, in `gemmcore.testing` and in `gemmcore.
 from gemmcore._aiter import from_aiter, prepare_aiter, to_aiter
 from gemmcore._calls import Plan, linear, matmul, plan, run
 from gemmcore._checkpoints import load_weight, save_weights
+from gemmcore._elementwise import Bound, Elementwise, elementwise
 from gemmcore._errors import (
     BackendUnavailableError,
     CompileError,
@@ -23,6 +24,7 @@ from gemmcore._prepared import Prepared, prepare
 from gemmcore._problem import Operand, Problem
 from gemmcore._quantize import dequantize, quantize
 from gemmcore._quantized import Quantized
+from gemmcore._ready import Ready
 from gemmcore._registry import kernels, register, unregister
 from gemmcore._spec import GemmSpec
 from gemmcore._support import Access, Dim, Support
@@ -33,8 +35,10 @@ __version__ = "0.1.0"
 __all__ = [
     "Access",
     "BackendUnavailableError",
+    "Bound",
     "CompileError",
     "Dim",
+    "Elementwise",
     "Explanation",
     "GemmError",
     "GemmSpec",
@@ -47,12 +51,14 @@ __all__ = [
     "Prepared",
     "Problem",
     "Quantized",
+    "Ready",
     "SpecError",
     "Support",
     "Target",
     "UnsupportedError",
     "Verified",
     "dequantize",
+    "elementwise",
     "explain",
     "from_aiter",
     "hookimpl",

@@ -9,11 +9,13 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from gemmcore._dispatch import execute, route_for
+from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
 from gemmcore._geometry import named_tensors
 from gemmcore._prepared import unwrap
 from gemmcore._quantize import dequantize, quantize
 from gemmcore._quantized import Matrix, Quantized, stored
+from gemmcore._ready import as_ready, wait_on_host
 from gemmcore._spec import GemmSpec
 
 
@@ -47,8 +49,24 @@ def _record(spec: GemmSpec) -> torch.Tensor:
         raise SpecError("a requires grad, but quantize_a has no gradient; use torch.no_grad(), or detach a")
     if spec.out is not None:
         return execute(spec)
+    if any(isinstance(each, Bound) for each in (spec.a, spec.b, spec.epilogue)):
+        tracked = torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values())
+        return _unfused(spec) if tracked else execute(spec)
     result: torch.Tensor = _Gemm.apply(spec, spec.a, unwrap(spec.b), spec.bias)
     return result
+
+
+def _unfused(spec: GemmSpec) -> torch.Tensor:
+    """The same numbers from steps that autograd knows, since it would have to keep their results anyway."""
+    if spec.ready is not None:
+        wait_on_host(as_ready(spec.ready))
+    a, b = (each._evaluated() if isinstance(each, Bound) else each for each in (spec.a, spec.b))
+    plain = spec.replace(a=a, b=b, epilogue=None, ready=None)
+    if spec.epilogue is None:
+        return _record(plain)
+    return spec.epilogue._applied(_record(plain.replace(out_dtype=torch.float32, kernel=None))).to(
+        route_for(spec).dtype
+    )
 
 
 # torch.compile breaks its graph here and runs the call as it is. Unlike torch.compiler.disable, this

@@ -4,9 +4,11 @@ import torch
 
 from gemmcore._autograd import execute_tracked, is_tracked
 from gemmcore._dispatch import bound_token, check_spec, execute, route_for
+from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
 from gemmcore._prepared import Prepared, alias, unwrap
 from gemmcore._quantized import Matrix
+from gemmcore._ready import Ready
 from gemmcore._spec import GemmSpec
 from gemmcore._validate import check_tensor
 
@@ -15,7 +17,7 @@ def run(spec: GemmSpec) -> torch.Tensor:
     """Multiply, on the operands' device and its current stream. Returns `spec.out`, or a new tensor."""
     if not isinstance(spec, GemmSpec):
         check_spec(spec)
-    if is_tracked(spec.a, unwrap(spec.b), spec.bias, spec.out):
+    if is_tracked(spec.a, unwrap(spec.b), spec.bias, spec.out, spec.epilogue):
         return execute_tracked(spec)
     return execute(spec)
 
@@ -46,6 +48,7 @@ class Plan:
         "_acc_dtype",
         "_b",
         "_bias",
+        "_epilogue",
         "_kernel",
         "_key",
         "_out_dtype",
@@ -66,14 +69,25 @@ class Plan:
         self._out_dtype = route.dtype if spec.out is not None else spec.out_dtype
         self._acc_dtype, self._split_k, self._pinned = spec.acc_dtype, spec.split_k, spec.kernel
         self._quantize_a, self._rounding = spec.quantize_a, spec.rounding
-        self._key = bound_token(spec.replace(b=self._b, bias=self._bias, out_dtype=self._out_dtype))
+        self._epilogue = spec.epilogue
+        bound = spec.replace(b=self._b, bias=self._bias, out_dtype=self._out_dtype, epilogue=None, ready=None)
+        self._key = bound_token(bound)
 
     @property
     def kernel(self) -> str:
         """The name of the kernel chosen for the spec that was planned. Another M may get another."""
         return self._kernel
 
-    def __call__(self, a: Matrix, out: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(
+        self,
+        a: Matrix | Bound,
+        out: torch.Tensor | None = None,
+        *,
+        epilogue: Bound | None = None,
+        ready: Ready | None = None,
+    ) -> torch.Tensor:
+        """`epilogue` takes the place of the spec's. `ready` goes with `a`, so the spec's is not kept."""
+        epilogue = self._epilogue if epilogue is None else epilogue
         spec = GemmSpec(
             a,
             self._b,
@@ -85,11 +99,13 @@ class Plan:
             rounding=self._rounding,
             split_k=self._split_k,
             kernel=self._pinned,
+            epilogue=epilogue,
+            ready=ready,
         )
         b, bias = self._sources
-        if is_tracked(a, unwrap(b), bias, out):
+        if is_tracked(a, unwrap(b), bias, out, epilogue):
             return execute_tracked(spec.replace(b=b, bias=bias))
-        return execute(spec, self._key)
+        return execute(spec, self._key if epilogue is None and ready is None else None)
 
 
 def plan(spec: GemmSpec) -> Plan:

@@ -1,7 +1,7 @@
 """The hot path: one key, one lookup, one allocation, one launch. All else happens on a miss."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.autograd.graph import increment_version
@@ -9,6 +9,7 @@ from torch.autograd.graph import increment_version
 from gemmcore._build import build_best, launch_failed
 from gemmcore._caches import LOCK, Cache
 from gemmcore._devices import allocator, is_one_of_several
+from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
 from gemmcore._formats import DTYPES
 from gemmcore._geometry import View, measure, named_tensors
@@ -16,7 +17,8 @@ from gemmcore._kernel import Launch
 from gemmcore._overlap import check_disjoint, extent
 from gemmcore._prepared import unwrap
 from gemmcore._problem import MAX_ALIGNMENT
-from gemmcore._quantized import Matrix, Quantized
+from gemmcore._quantized import Quantized
+from gemmcore._ready import Ready, as_ready
 from gemmcore._registry import kernel_named
 from gemmcore._repacked import Repacked
 from gemmcore._spec import GemmSpec
@@ -35,7 +37,7 @@ class Route:
         self.device_index = spec.a.device.index if is_one_of_several(spec.a.device) else None
         self.extents = {name: extent(tensor) for name, tensor in named_tensors(spec).items()}
         self.kernel, self.launch, self.final = build_best(self.problem, spec.a.device, spec.kernel)
-        if geometry.views or self.problem.prepared:
+        if geometry.views or self.problem.prepared or self.problem.ready_rows:
             self.launch = _on_views(self.launch, geometry.views)
         if 0 in geometry.result_shape:
             self.launch = lambda spec, out: None
@@ -53,6 +55,8 @@ def signature(tensor: Any) -> tuple[object, ...] | None:
         scale = tensor._scale
         kind = (tensor.layout, tensor._rows, tensor._k) if type(tensor) is Repacked else tensor._scaling
         return signature(tensor._data), scale.shape, scale.stride(), kind
+    if type(tensor) is Bound:
+        return tensor.function, *map(signature, tensor.tensors)
     alignment = tensor.data_ptr() % MAX_ALIGNMENT
     return (
         type(tensor),
@@ -76,8 +80,15 @@ def bound_key(spec: GemmSpec) -> tuple[object, ...]:
         spec.split_k,
         spec.kernel,
         type(spec.kernel),
+        signature(spec.epilogue),
+        None if spec.ready is None else _ready_key(spec.ready),
     )
     return type(b), signature(unwrap(b)), signature(spec.bias), options
+
+
+def _ready_key(given: object) -> tuple[object, ...]:
+    flags, *numbers = as_ready(given)
+    return signature(flags), *numbers, *map(type, numbers)
 
 
 def bound_token(spec: GemmSpec) -> Hashable:
@@ -134,7 +145,7 @@ def execute(spec: GemmSpec, bound: Hashable = None) -> torch.Tensor:
 def _check_overlap(spec: GemmSpec, out: torch.Tensor, extents: dict[str, int]) -> None:
     start = out.data_ptr()
     operands: Any = ("a", spec.a), ("b", unwrap(spec.b)), ("bias", spec.bias)
-    if "a.scale" in extents or "b.scale" in extents:
+    if len(extents) > 3 + (spec.bias is not None) or "a" not in extents or "b" not in extents:
         operands = (each for each in named_tensors(spec).items() if each[0] != "out")
     for name, operand in operands:
         if operand is not None and -extents[name] < operand.data_ptr() - start < extents["out"]:
@@ -142,28 +153,27 @@ def _check_overlap(spec: GemmSpec, out: torch.Tensor, extents: dict[str, int]) -
 
 
 def _on_views(launch: Launch, views: dict[str, View]) -> Launch:
-    a_views, b_views = ((views.get(name), views.get(f"{name}.scale")) for name in "ab")
-    views_a, views_b, bias_view, out_view = any(a_views), any(b_views), views.get("bias"), views.get("out")
+    changed, out_view = {name.partition(".")[0] for name in views}, views.get("out")
 
     def launch_on_views(spec: GemmSpec, out: torch.Tensor) -> None:
-        a, b, bias = spec.a, unwrap(spec.b), spec.bias
-        if views_a:
-            a = _viewed(a, *a_views)
-        if views_b:
-            b = _viewed(b, *b_views)
-        if bias_view and bias is not None:
-            bias = bias.as_strided(*bias_view)
-        launch(GemmSpec(a, b, bias), out.as_strided(*out_view) if out_view else out)
+        a, b, bias, epilogue = operands = cast(Any, (spec.a, unwrap(spec.b), spec.bias, spec.epilogue))
+        if changed:
+            a, b, bias, epilogue = (
+                _viewed(role, operand, views) if role in changed else operand
+                for role, operand in zip(("a", "b", "bias", "epilogue"), operands, strict=True)
+            )
+        plain = GemmSpec(a, b, bias, epilogue=epilogue, ready=spec.ready and Ready(*spec.ready))
+        launch(plain, out.as_strided(*out_view) if out_view else out)
 
     return launch_on_views
 
 
-def _viewed(matrix: Any, view: View | None, scale_view: View | None) -> Matrix:
-    if isinstance(matrix, Quantized):
-        data, scale = matrix.data, matrix.scale
-        return matrix._rebuilt(
-            data.as_strided(*view) if view else data,
-            scale.as_strided(*scale_view) if scale_view else scale,
-        )
-    tensor: torch.Tensor = matrix.as_strided(*view or ())
-    return tensor
+def _viewed(role: str, operand: Any, views: dict[str, View]) -> Any:
+    def view(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.as_strided(*views[name]) if name in views else tensor
+
+    if isinstance(operand, Quantized):
+        return operand._rebuilt(view(role, operand.data), view(f"{role}.scale", operand.scale))
+    if isinstance(operand, Bound):
+        return operand.function.bind(*(view(f"{role}.{i}", each) for i, each in enumerate(operand.tensors)))
+    return view(role, operand)

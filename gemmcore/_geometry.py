@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from pydantic import ValidationError
 
+from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
 from gemmcore._formats import FORMATS, QUANTIZED, ROUNDINGS, Format, default_result
 from gemmcore._overlap import check_disjoint, check_writable
 from gemmcore._prepared import Prepared, unwrap
 from gemmcore._problem import MAX_ALIGNMENT, Layout, Problem
 from gemmcore._quantized import Quantized
+from gemmcore._ready import as_ready, check_ready
 from gemmcore._repacked import Repacked
 from gemmcore._validate import as_spec_error, check_choice, check_tensor
 
@@ -23,8 +25,6 @@ if TYPE_CHECKING:
     from gemmcore._spec import GemmSpec
 
 Shape = tuple[int, ...]
-
-_OF_A, _OF_B = ("a", "a.scale"), ("b", "b.scale")
 
 
 class View(NamedTuple):
@@ -47,49 +47,91 @@ class Geometry:
     """How to view each operand that does not already have the shape that kernels are promised."""
 
 
+def _role(name: str) -> str:
+    return name.partition(".")[0]
+
+
 def _named_operands(spec: GemmSpec) -> dict[str, Any]:
-    optional = {"bias": spec.bias, "out": spec.out}
+    optional = {"bias": spec.bias, "out": spec.out, "epilogue": spec.epilogue}
     return {"a": spec.a, "b": unwrap(spec.b)} | {name: t for name, t in optional.items() if t is not None}
 
 
 def named_tensors(spec: GemmSpec) -> dict[str, torch.Tensor]:
-    """A quantised operand gives its data under its own name, and "a.scale" or "b.scale"."""
+    """Quantised operands give "b" and "b.scale", functions "b.0", "b.1" and so on, and `ready` "flags"."""
     tensors: dict[str, torch.Tensor] = {}
     for name, operand in _named_operands(spec).items():
-        is_quantized = isinstance(operand, Quantized)
-        tensors |= {name: operand.data, f"{name}.scale": operand.scale} if is_quantized else {name: operand}
-    return tensors
+        if isinstance(operand, Bound):
+            tensors |= {f"{name}.{index}": each for index, each in enumerate(operand.tensors)}
+        elif isinstance(operand, Quantized):
+            tensors |= {name: operand.data, f"{name}.scale": operand.scale}
+        else:
+            tensors[name] = operand
+    return tensors if spec.ready is None else tensors | {"flags": spec.ready[0]}
+
+
+def _described(name: str, operand: Any) -> dict[str, Any]:
+    """What is known of an `Operand` before the views are."""
+    if isinstance(operand, Repacked):
+        return {"format": operand.format, "layout": operand.layout}
+    if isinstance(operand, Quantized) and name in ("a", "b"):
+        Quantized(operand.data, operand.scale, operand.format)  # they may have been reshaped in place
+        return {"format": operand.format, "scale": operand.scaling}
+    if isinstance(operand, Bound) and name in ("a", "b"):
+        operand._check(name)
+    else:
+        check_tensor(name, operand)
+    return {"format": FORMATS[operand.dtype]}
 
 
 def measure(spec: GemmSpec) -> Geometry:
     named = _named_operands(spec)
-    operands: dict[str, Any] = {}
-    for name, operand in named.items():
-        if isinstance(operand, Repacked):
-            operands[name] = {"format": operand.format, "layout": operand.layout}
-        elif isinstance(operand, Quantized) and name in ("a", "b"):
-            Quantized(operand.data, operand.scale, operand.format)  # they may have been reshaped in place
-            operands[name] = {"format": operand.format, "scale": operand.scaling}
-        else:
-            check_tensor(name, operand)
-            operands[name] = {"format": FORMATS[operand.dtype]}
-        if operand.device != spec.a.device:
-            raise SpecError(f"{name} is on {operand.device} but a is on {spec.a.device}")
-    operands["out"] = {"format": _result_format(spec, operands["a"]["format"])}
-    result_shape = _result_shape({name: list(operand.shape) for name, operand in named.items()})
-
+    bound = {name: each for name, each in named.items() if isinstance(each, Bound)}
+    if named.pop("epilogue", None) is not None:
+        if "epilogue" not in bound:
+            raise SpecError(
+                f"epilogue is {spec.epilogue!r:.60}; it must be elementwise(function).bind(*tensors)"
+            )
+        bound["epilogue"]._check("epilogue")
+    operands: dict[str, Any] = {name: _described(name, operand) for name, operand in named.items()}
+    ready = None if spec.ready is None else as_ready(spec.ready)
+    if ready:
+        check_ready(ready, math.prod(spec.a.shape[:-1]))
     tensors = named_tensors(spec)
-    given = {name: View(tuple(tensor.shape), tensor.stride()) for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        if tensor.device != spec.a.device:
+            raise SpecError(f"{name} is on {tensor.device} but a is on {spec.a.device}")
+    operands["out"] = {"format": _result_format(spec, operands["a"]["format"])}
+    added = {name: each for name, each in tensors.items() if _role(name) == "epilogue"}
+    result_shape = _result_shape({name: list(operand.shape) for name, operand in (named | added).items()})
+
+    given = {
+        name: View(tuple(each.shape), each.stride()) for name, each in tensors.items() if name != "flags"
+    }
     given.setdefault("out", View(result_shape, _contiguous_strides(result_shape)))
     single = [f"{name}.scale" for name in "ab" if operands[name].get("scale") == "tensor"]
-    matrices = _broadcast({name: view for name, view in given.items() if name not in single}, result_shape)
+    whole = {
+        name: _expand(view, tuple(bound[_role(name)].shape))
+        if _role(name) in bound.keys() & {"a", "b"}
+        else view
+        for name, view in given.items()
+        if name not in single
+    }
+    matrices = _broadcast(whole, result_shape, len(spec.a.shape) == 1)
     views = _fold(matrices, operands["a"].get("scale") == "block") | dict.fromkeys(single, View((), ()))
+    operands |= {name: {"format": FORMATS[tensors[name].dtype]} for name in given if _role(name) in bound}
     for name, fields in operands.items():
-        layout = _layout(view := views[name])
+        own = f"{name}.0" if name in bound else name
+        layout = _layout(view := views[own])
         if name == "bias" and _is_vector(view):
             layout, views[name] = "vector", View(view.shape[-1:], (1,))
+        elif _role(name) == "epilogue" and _is_vector(view):
+            layout = "vector"
         fields.setdefault("layout", layout)
-        fields["alignment"] = _alignment(views[name], layout, tensors.get(name))
+        fields["alignment"] = _alignment(views[own], layout, tensors.get(own))
+    for name, each in bound.items():
+        own_tensors = [operands.pop(f"{name}.{index}") for index in range(len(each.tensors))]
+        fusion = {"expression": each.function.expression, "tensors": own_tensors}
+        operands[name if name == "epilogue" else f"fused_{name}"] = fusion
 
     check_choice("quantize_a", spec.quantize_a, (None, *QUANTIZED))
     if spec.quantize_a == "mxfp4":
@@ -103,6 +145,7 @@ def measure(spec: GemmSpec) -> Geometry:
         "split_k": spec.split_k,
         "quantize_a": spec.quantize_a,
         "rounding": spec.rounding or "even",
+        "ready_rows": ready and ready.rows,
     }
     try:
         problem = Problem(m=m, n=n, k=spec.a.shape[-1], batch=tuple(batch), **options, **operands)
@@ -150,8 +193,9 @@ def _result_shape(shapes: dict[str, list[int]]) -> Shape:
     if batch is None:
         raise SpecError(f"the batch dimensions of a, {a[:-2]}, and of b, {b[:-2]}, do not broadcast")
     result = [*batch, *a[-2:-1], b[-2]]
-    if _broadcast_shapes(shapes.get("bias", []), result) != result:
-        raise SpecError(f"bias has shape {shapes['bias']}, which does not broadcast to the result's {result}")
+    for name, shape in shapes.items():
+        if _role(name) in ("bias", "epilogue") and _broadcast_shapes(shape, result) != result:
+            raise SpecError(f"{name} has shape {shape}, which does not broadcast to the result's {result}")
     if shapes.get("out", result) != result:
         raise SpecError(f"out has shape {shapes['out']} but the result has shape {result}")
     return tuple(result)
@@ -167,16 +211,15 @@ def _broadcast_shapes(left: list[int], right: list[int]) -> list[int] | None:
     return [y if x == 1 else x for x, y in pairs]
 
 
-def _broadcast(given: dict[str, View], result_shape: Shape) -> dict[str, View]:
+def _broadcast(given: dict[str, View], result_shape: Shape, vector: bool) -> dict[str, View]:
     """Every operand as [*batch, rows, columns], with one batch shape."""
-    vector = len(given["a"].shape) == 1
     batch = result_shape[: -1 if vector else -2]
     views = {}
     for name, view in given.items():
-        if name in _OF_B:
+        if _role(name) == "b":
             views[name] = _expand(view, batch + view.shape[-2:])
             continue
-        shape, strides = _expand(view, batch + view.shape[-2:] if name in _OF_A else result_shape)
+        shape, strides = _expand(view, batch + view.shape[-2:] if _role(name) == "a" else result_shape)
         if vector:
             shape, strides = (*batch, 1, shape[-1]), (*strides[:-1], 0, strides[-1])
         views[name] = View(shape, strides)
@@ -190,7 +233,7 @@ def _expand(view: View, shape: Shape) -> View:
 
 def _fold(views: dict[str, View], rows_share_scales: bool) -> dict[str, View]:
     """Merge neighbouring batch dimensions, and those into M, wherever every operand's strides allow."""
-    sizes, of_b = views["out"].shape[:-1], [name for name in _OF_B if name in views]
+    sizes, of_b = views["out"].shape[:-1], [name for name in views if _role(name) == "b"]
     with_own_rows = of_b + ["a.scale"] * rows_share_scales
     axes: list[_Axis] = []
     for index, size in enumerate(sizes):

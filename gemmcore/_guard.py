@@ -50,15 +50,17 @@ def standing(kernel: Kernel, target: Target) -> str:
 
 def variant(kernel: Kernel, problem: Problem, target: Target) -> str:
     """What one check speaks for."""
+    functions = ((name, fusion.expression) for name, fusion in problem.fusions.items())
     try:
-        return repr((problem.formats, kernel.config and kernel.config(problem, target)))
+        return repr((problem.formats, kernel.config and kernel.config(problem, target), *functions))
     except Exception as error:
         raise CompileError(f"choosing a config of {kernel.name} raised {summarise(error)}") from error
 
 
 def outcome(kernel: Kernel, problem: Problem, target: Target) -> str | None:
     """PASSED, or what went wrong, or None if the check is still to come."""
-    if is_trusted(kernel, target):
+    # Nobody has run the machine code of a user's own function.
+    if kernel.name == REFERENCE or (is_trusted(kernel, target) and not problem.fusions):
         return PASSED
     try:
         key = kernel.name, variant(kernel, problem, target), target

@@ -24,6 +24,14 @@ def extent(tensor: torch.Tensor) -> int:
 
 
 def check_disjoint(out: torch.Tensor, name: str, operand: torch.Tensor) -> None:
+    """A tensor of the epilogue may be `out` itself: each element is read just before it is written."""
+    if name.startswith("epilogue") and (
+        operand.data_ptr(),
+        operand.dtype,
+        operand.shape,
+        operand.stride(),
+    ) == (out.data_ptr(), out.dtype, out.shape, out.stride()):
+        return
     if extent(out) and extent(operand) and _share(_addresses(out), _addresses(operand), name):
         offset = out.data_ptr() - operand.data_ptr()
         raise SpecError(

@@ -1,13 +1,16 @@
 """Weights that no longer change."""
 
+from typing import Any
+
 import torch
 
 from gemmcore._devices import is_capturing, made_current, synchronize
+from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
-from gemmcore._formats import DENSE, FORMATS
-from gemmcore._problem import MAX_ALIGNMENT, REPACKED, Layout, plain_problem
+from gemmcore._formats import DENSE, FORMATS, default_result
+from gemmcore._problem import MAX_ALIGNMENT, REPACKED, Layout, can_repack, plain_problem
 from gemmcore._quantized import Matrix, Quantized, each_tensor, plain, stored
-from gemmcore._repacked import PACKINGS, Repacked
+from gemmcore._repacked import Repacked, packing
 from gemmcore._validate import check_tensor
 
 MANY_TOKENS = 1024
@@ -18,7 +21,7 @@ class Prepared:
 
     __slots__ = ("_matrix",)
 
-    def __init__(self, weight: Matrix) -> None:
+    def __init__(self, weight: Matrix, many_tokens: bool = False) -> None:
         if not isinstance(weight, Quantized):
             check_tensor("weight", weight)
             if FORMATS[weight.dtype] not in DENSE:
@@ -30,16 +33,12 @@ class Prepared:
                 "prepare was called during graph capture; call it once, when the weight is loaded"
             )
         with made_current(weight.device):
-            self._hold(weight, _best_layout(weight))
+            self._hold(weight, _best_layout(weight, many_tokens))
 
     def _hold(self, weight: Matrix, layout: Layout) -> None:
         if getattr(weight, "layout", None) != layout:
             weight = plain(weight)
-            weight = (
-                Repacked.of(weight, layout)
-                if isinstance(weight, Quantized) and layout in REPACKED
-                else weight
-            )
+            weight = Repacked.of(weight, layout) if layout in REPACKED else weight
         self._matrix = each_tensor(_packed, weight)
         # Kernels may start to read a prepared weight before earlier work on the stream has finished.
         synchronize(weight.device)
@@ -63,7 +62,8 @@ class Prepared:
 
     def to(self, device: torch.device | str | int) -> "Prepared":
         """The same weight, prepared on another device."""
-        return Prepared(self._matrix.to(device=device))
+        dense = isinstance(self._matrix, Repacked) and self.format != "mxfp4"
+        return Prepared((plain(self._matrix) if dense else self._matrix).to(device=device), dense)
 
     def __reduce__(self) -> tuple[object, ...]:
         return prepare, (plain(self._matrix),)
@@ -74,13 +74,15 @@ class Prepared:
         return f"Prepared(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
-def prepare(weight: Matrix | Prepared) -> Prepared:
+def prepare(weight: Matrix | Prepared, *, many_tokens: bool = False) -> Prepared:
     """Promise that a weight no longer changes, which lets kernels read it sooner.
 
     The result shares the weight's memory if that is contiguous and aligned, and no kernel wants it repacked.
     Otherwise it holds a copy. Waits for the current stream, so call it at load time.
+
+    With `many_tokens` a dense weight may be repacked too, at the cost of the kernels for a few.
     """
-    return weight if isinstance(weight, Prepared) else Prepared(weight)
+    return weight if isinstance(weight, Prepared) else Prepared(weight, many_tokens)
 
 
 def prepare_as(weight: Matrix, layout: Layout) -> Prepared:
@@ -90,25 +92,34 @@ def prepare_as(weight: Matrix, layout: Layout) -> Prepared:
     return prepared
 
 
-def _best_layout(weight: Matrix) -> Layout:
+def _best_layout(weight: Matrix, many_tokens: bool) -> Layout:
     """A repacked one, if the kernel that would take this weight with many tokens asks for it."""
     from gemmcore import _guard, _registry, _select  # which all know specs, and so this module
 
-    if not (isinstance(weight, Quantized) and weight.format == "mxfp4" and weight.shape.numel()):
+    if isinstance(weight, Quantized):
+        formats: Any = ("bf16", "mxfp4", "bf16") if weight.format == "mxfp4" else None
+    elif many_tokens and not weight.requires_grad:  # a copy would get no gradient
+        formats = (*[FORMATS[weight.dtype]] * 2, default_result(FORMATS[weight.dtype], quantized=False))
+    else:
+        formats = None
+    if not formats or not weight.shape.numel():
         return "packed"
     (n, k), target = weight.shape[-2:], _registry.target_of(weight.device)
-    problem = plain_problem(MANY_TOKENS, n, k, ("bf16", "mxfp4", "bf16")).replace(prepared=True)
+    problem = plain_problem(MANY_TOKENS, n, k, formats).replace(prepared=True)
     name = _select.select(problem, target, None, here=True).kernel
     layouts = () if name in (None, _guard.REFERENCE) else _registry.kernels()[str(name)].support.b.layouts
-    return next((each for each in layouts if each in REPACKED and PACKINGS[each].suits(n, k)), "packed")
+    wanted = (each for each in layouts if each in REPACKED and can_repack(problem.b.replace(layout=each)))
+    return next((each for each in wanted if packing(each, formats[1]).suits(n, k)), "packed")
 
 
 def unwrap(weight: Matrix | Prepared) -> Matrix:
     return weight._matrix if isinstance(weight, Prepared) else weight
 
 
-def alias(weight: Matrix | Prepared) -> Matrix | Prepared:
+def alias(weight: Matrix | Prepared | Bound) -> Matrix | Prepared | Bound:
     """Another handle on the same memory, outside autograd."""
+    if isinstance(weight, Bound):
+        return weight._each(torch.Tensor.detach)
     if not isinstance(weight, Prepared):
         return each_tensor(torch.Tensor.detach, weight)
     other = object.__new__(Prepared)

@@ -1,9 +1,10 @@
 """A multiplication without its tensors: what kernels, `explain` and stored files speak."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
+from gemmcore._expression import Expression
 from gemmcore._formats import (
     DTYPES,
     FLOATS,
@@ -18,6 +19,7 @@ from gemmcore._formats import (
     bias_formats,
     can_be_dense,
 )
+from gemmcore._frozen import Frozen
 
 Layout = Literal["packed", "row", "column", "strided", "vector", "fragments", "shuffled"]
 """How a matrix lies in memory; the first that applies.
@@ -26,9 +28,9 @@ packed:  contiguous, batch dimensions included
 row:     each row contiguous, with any leading dimension and batch strides
 column:  each column contiguous, likewise
 strided: anything else, broadcasts included
-vector:  for a bias only: N contiguous values that every row shares
+vector:  for a bias or an epilogue: N contiguous values that every row shares
 
-The rest are those to which `prepare` repacks MXFP4; see docs/formats.md.
+The rest are those to which `prepare` repacks weights; see docs/formats.md.
 """
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)[:5]
 REPACKED: tuple[Layout, ...] = get_args(Layout)[5:]
@@ -40,14 +42,6 @@ MAX_ALIGNMENT: Alignment = 16
 MAX_SPLIT_K = 1024
 
 Size = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    def replace(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed."""
-        return type(self)(**{**dict(self), **changes})
 
 
 class Operand(Frozen):
@@ -81,6 +75,13 @@ class Operand(Frozen):
         return " ".join(filter(None, words))
 
 
+class Fusion(Frozen):
+    """An element-wise function, and the tensors that it is bound to."""
+
+    expression: Expression
+    tensors: tuple[Operand, ...] = ()
+
+
 class Problem(Frozen):
     """out[*batch, m, n] = a[*batch, m, k] @ b[*batch, n, k].T + bias."""
 
@@ -104,6 +105,18 @@ class Problem(Frozen):
     quantize_a: QuantizedFormat | None = None
     """`a` holds floats, which are quantised to this first: by `rounding`, or with a scale per row."""
     rounding: Rounding = "even"
+    epilogue: Fusion | None = None
+    """Takes the sum, after the scales and the bias, and then its tensors."""
+    fused_a: Fusion | None = None
+    fused_b: Fusion | None = None
+    """The operand is this function of some tensors. `a` or `b` then describes the first of them."""
+    ready_rows: Annotated[int, Field(ge=1, lt=2**31, strict=True)] | None = None
+    """`a` arrives in chunks of so many rows, each with a flag."""
+
+    @property
+    def fusions(self) -> dict[str, Fusion]:
+        named = {"a": self.fused_a, "b": self.fused_b, "epilogue": self.epilogue}
+        return {name: fusion for name, fusion in named.items() if fusion is not None}
 
     @property
     def multiplied_a(self) -> Operand:
@@ -147,16 +160,43 @@ class Problem(Frozen):
             _require("b", b, ("fp16",), " to be summed in fp16")
         if self.bias is not None:
             _require("bias", self.bias.format, bias_formats(out), f" for a {out} result")
+        self._check_fusions()
         for name, operand in self.operands.items():
             if operand.layout == "vector" and name != "bias":
                 raise ValueError(f"{name} has the layout 'vector', which only a bias can have")
-            if operand.layout in REPACKED and (name, operand.format, self.prepared) != ("b", "mxfp4", True):
+            if operand.layout in REPACKED and not (name == "b" and self.prepared and can_repack(operand)):
                 raise ValueError(
-                    f"{name} has the layout {operand.layout!r}, which only a prepared b in mxfp4 can have"
+                    f"{name} is {operand}; only a prepared b has that layout, and not in every format"
                 )
             if operand.alignment < DTYPES[operand.format].itemsize:
                 raise ValueError(f"{name} is aligned to {operand.alignment} bytes, less than one element")
         return self
+
+    def _check_fusions(self) -> None:
+        if self.epilogue:
+            _require("the result", self.out.format, FLOATS, " for an epilogue; give out_dtype")
+        if self.fused_b and self.prepared:
+            raise ValueError("a fused b cannot be prepared")
+        if self.ready_rows and self.batch:
+            raise ValueError("ready= takes no batch: b must be one matrix, and a's rows evenly spaced")
+        if self.ready_rows and self.split_k:
+            raise ValueError("ready= takes no split_k, whose blocks might leave no room for the producer")
+        for name, fusion in self.fusions.items():
+            if len(fusion.tensors) != fusion.expression.inputs - (name == "epilogue"):
+                raise ValueError(
+                    f"{name} has {len(fusion.tensors)} tensors, which does not suit its function"
+                )
+            for each in fusion.tensors:
+                _require(f"a tensor of {name}", each.format, FLOATS, "")
+                if name != "epilogue":
+                    _require(
+                        f"a tensor of {name}", each.format, (self.operands[name].format,), f", as {name} is"
+                    )
+                if (
+                    each.layout not in (LAYOUTS if name == "epilogue" else MATRIX_LAYOUTS)
+                    or each.alignment < DTYPES[each.format].itemsize
+                ):
+                    raise ValueError(f"a tensor of {name} cannot be {each}")
 
     def __str__(self) -> str:
         batch = f"batch {'×'.join(map(str, self.batch))}, " if self.batch else ""
@@ -165,12 +205,20 @@ class Problem(Frozen):
         options += f", split_k {self.split_k}" if self.split_k else ""
         options += f", a quantised to {self.quantize_a}" if self.quantize_a else ""
         options += f" by {self.rounding}" if self.rounding != "even" else ""
+        for name, fusion in self.fusions.items():
+            options += f", {name} {fusion.expression} of [{', '.join(map(str, fusion.tensors))}]"
+        options += f", ready by {self.ready_rows} rows" if self.ready_rows else ""
         return f"{batch}M={self.m} N={self.n} K={self.k} ({operands}{options})"
 
 
 def _require(name: str, found: Format, allowed: tuple[Format, ...], why: str) -> None:
     if found not in allowed:
         raise ValueError(f"{name} is {found} ({DTYPES[found]}); it must be {' or '.join(allowed)}{why}")
+
+
+def can_repack(operand: Operand) -> bool:
+    dense = operand.format in ("fp16", "bf16", "int8") and not operand.scale
+    return operand.format == "mxfp4" or (dense and operand.layout == "shuffled")
 
 
 def scaled(name: Format, scale: Scaling = "row") -> Operand:

@@ -17,7 +17,7 @@ from gemmcore._formats import (
     Scaling,
 )
 from gemmcore._prepared import Prepared, unwrap
-from gemmcore._quantized import Matrix, Quantized
+from gemmcore._quantized import Matrix, Quantized, plain
 from gemmcore._registry import quantizer_for
 from gemmcore._validate import check_choice, check_memory
 
@@ -57,6 +57,8 @@ def dequantize(q: Matrix | Prepared, dtype: torch.dtype = torch.float32) -> torc
     if not isinstance(q, Quantized | Prepared):
         raise SpecError(f"q is a {type(q).__name__}; it must be a Quantized, or the result of prepare")
     matrix = unwrap(q)
+    if q.format != "mxfp4":  # which is unpacked piece by piece
+        matrix = plain(matrix)
     if not isinstance(matrix, Quantized):
         return matrix.to(dtype, copy=True)
     values = torch.empty(matrix.shape, dtype=dtype, device=matrix.device)

@@ -1,4 +1,4 @@
-"""MXFP4 as `prepare` repacks it for one family of kernels. docs/formats.md has the layouts."""
+"""Weights as `prepare` repacks them for one family of kernels. docs/formats.md has the layouts."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from gemmcore._codec import NAN_SCALE
-from gemmcore._formats import MX_BLOCK
-from gemmcore._quantized import Quantized, assembled
+from gemmcore._formats import FORMATS, MX_BLOCK
+from gemmcore._quantized import Matrix, Quantized, assembled
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 """Data and scales."""
@@ -25,15 +25,17 @@ class Packing(NamedTuple):
     pack: Callable[[torch.Tensor, torch.Tensor], Pair]
     """From whole groups to [groups, bytes] each."""
     unpack: Callable[[torch.Tensor, torch.Tensor], Pair]
+    values: tuple[int, int] = (2, MX_BLOCK)
+    """Of k, to an element of each."""
 
     def padded(self, n: int, k: int) -> list[tuple[int, int]]:
         """The shapes of the plain data and scales."""
-        sizes = zip(self.groups, (2, MX_BLOCK), strict=True)
+        sizes = zip(self.groups, self.values, strict=True)
         return [(n + -n % rows, (k + -k % columns) // values) for (rows, columns), values in sizes]
 
     def suits(self, n: int, k: int) -> bool:
         size = sum(rows * columns for rows, columns in self.padded(n, k))
-        return size <= max(MAX_GROWTH * n * (k // 2 + k // MX_BLOCK), SMALL_BYTES)
+        return size <= max(MAX_GROWTH * n * sum(k // each for each in self.values), SMALL_BYTES)
 
 
 def _exchange_nibbles(pairs: torch.Tensor, dim: int) -> list[torch.Tensor]:
@@ -60,26 +62,43 @@ def _from_fragments(both: torch.Tensor, _: torch.Tensor) -> Pair:
     return data.reshape(16 * groups, -1), scale.reshape(16 * groups, -1)
 
 
+def _shuffle_data(data: torch.Tensor) -> torch.Tensor:
+    return data.view(len(data) // 16, 16, -1, 16 // data.itemsize).transpose(1, 2).flatten(1)
+
+
+def _unshuffle_data(data: torch.Tensor) -> torch.Tensor:
+    return data.reshape(len(data), -1, 16, 16 // data.itemsize).transpose(1, 2).reshape(16 * len(data), -1)
+
+
 def _shuffle(data: torch.Tensor, scale: torch.Tensor) -> Pair:
-    codes = data.view(len(data) // 16, 16, -1, 16).transpose(1, 2)
-    scales = scale.view(len(scale) // 32, 2, 16, -1, 2, 4).permute(0, 3, 5, 2, 4, 1)
-    return codes.flatten(1), scales.flatten(1)
+    return _shuffle_data(data), scale.view(len(scale) // 32, 2, 16, -1, 2, 4).permute(
+        0, 3, 5, 2, 4, 1
+    ).flatten(1)
 
 
 def _unshuffle(data: torch.Tensor, scale: torch.Tensor) -> Pair:
-    codes = data.unflatten(1, (-1, 16, 16)).transpose(1, 2)
     scales = scale.unflatten(1, (-1, 4, 16, 2, 2)).permute(0, 5, 3, 1, 4, 2)
-    return codes.reshape(16 * len(data), -1), scales.reshape(32 * len(scale), -1)
+    return _unshuffle_data(data), scales.reshape(32 * len(scale), -1)
 
 
-PACKINGS = {
-    "fragments": Packing(((16, 128), (16, 128)), _to_fragments, _from_fragments),
-    "shuffled": Packing(((16, 32), (32, 256)), _shuffle, _unshuffle),
-}
+def packing(layout: str, name: str = "mxfp4") -> Packing:
+    if layout == "fragments":
+        return Packing(((16, 128), (16, 128)), _to_fragments, _from_fragments)
+    if name == "mxfp4":
+        return Packing(((16, 32), (32, 256)), _shuffle, _unshuffle)
+    return Packing(
+        ((16, 16), (16, 1)),
+        lambda data, none: (_shuffle_data(data), none[::16]),
+        lambda data, none: (_unshuffle_data(data), none.new_empty(16 * len(data), 0)),
+        (1, 2**63),  # a dense weight has no scales
+    )
 
 
 class Repacked(Quantized):
-    """Its tensors are [..., groups of rows, bytes]. Only `_plain` and the kernels understand them."""
+    """Its tensors are [..., groups of rows, bytes]. Only `_plain` and the kernels understand them.
+
+    It may stand for a dense weight too, and then has no scales.
+    """
 
     __slots__ = ("_k", "_rows", "largest_scale", "layout")
 
@@ -93,18 +112,23 @@ class Repacked(Quantized):
         largest_scale: int = NAN_SCALE,
     ) -> None:
         """No scale byte is above `largest_scale`."""
-        self._data, self._scale, self._format, self._scaling = data, scale, "mxfp4", None
+        name: Any = FORMATS.get(data.dtype, "mxfp4")
+        self._data, self._scale, self._format, self._scaling = data, scale, name, None
         self.layout, self._rows, self._k, self.largest_scale = layout, rows, k, largest_scale
 
     @classmethod
-    def of(cls, matrix: Quantized, layout: str) -> Repacked:
-        packing, (*batch, n, k) = PACKINGS[layout], matrix.shape
+    def of(cls, matrix: Matrix, layout: str) -> Repacked:
+        is_dense, (*batch, n, k) = isinstance(matrix, torch.Tensor), matrix.shape
+        tensors = (
+            (matrix, matrix[..., :0]) if isinstance(matrix, torch.Tensor) else (matrix.data, matrix.scale)
+        )
+        way = packing(layout, "dense" if is_dense else "mxfp4")
         padded = (
             F.pad(tensor, (0, columns - tensor.shape[-1], 0, rows - n)).flatten(0, -2).contiguous()
-            for tensor, (rows, columns) in zip((matrix.data, matrix.scale), packing.padded(n, k), strict=True)
+            for tensor, (rows, columns) in zip(tensors, way.padded(n, k), strict=True)
         )
-        data, scale = (each.unflatten(0, (*batch, -1)) for each in packing.pack(*padded))
-        return cls(data, scale, layout, range(n), k, int(matrix.scale.max()))
+        data, scale = (each.unflatten(0, (*batch, -1)) for each in way.pack(*padded))
+        return cls(data, scale, layout, range(n), k, 0 if is_dense else int(tensors[1].max()))
 
     @property
     def shape(self) -> torch.Size:
@@ -121,15 +145,17 @@ class Repacked(Quantized):
     def _rebuilt(self, data: torch.Tensor, scale: torch.Tensor) -> Repacked:
         return Repacked(data, scale, self.layout, self._rows, self._k, self.largest_scale)
 
-    def _plain(self) -> Quantized:
-        packing, rows, batch = PACKINGS[self.layout], self._rows, self._data.shape[:-2]
-        heights = [height for height, _ in packing.groups]
+    def _plain(self) -> Any:
+        way, rows, batch = packing(self.layout, self._format), self._rows, self._data.shape[:-2]
+        heights = [height for height, _ in way.groups]
         covering = (
             each[..., rows.start // height : -(-rows.stop // height), :].flatten(0, -2)
             for each, height in zip((self._data, self._scale), heights, strict=True)
         )
         data, scale = (
             each.unflatten(0, (*batch, -1)).narrow(-2, rows.start % height, len(rows))
-            for each, height in zip(packing.unpack(*covering), heights, strict=True)
+            for each, height in zip(way.unpack(*covering), heights, strict=True)
         )
+        if self._format != "mxfp4":
+            return data[..., : self._k]
         return assembled(data[..., : self._k // 2], scale[..., : self._k // MX_BLOCK], "mxfp4", None)

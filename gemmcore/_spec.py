@@ -4,23 +4,27 @@ from typing import Any
 
 import torch
 
+from gemmcore._elementwise import Bound
 from gemmcore._formats import QuantizedFormat, Rounding
 from gemmcore._geometry import measure
 from gemmcore._prepared import Prepared
 from gemmcore._problem import Problem
 from gemmcore._quantized import Matrix
+from gemmcore._ready import Ready
 
 
 class GemmSpec:
     """`a @ b.T + bias`, as `F.linear`. Making one checks nothing, to keep calls cheap; using it does.
 
-    a:          [..., M, K] or [K]; a tensor or a `Quantized`
-    b:          [N, K], or [..., N, K] for a batch; a tensor, a `Quantized` or the result of `prepare`
+    a:          [..., M, K] or [K]; a tensor, a `Quantized` or a bound `elementwise` function
+    b:          [N, K], or [..., N, K] for a batch; the same, or the result of `prepare`
     bias:       anything that broadcasts to the result
-    out:        where to write the result; it may share no element with an operand
+    out:        where to write the result; a tensor of the epilogue, or one that overlaps no other
     out_dtype:  the result's type; by default `out`'s, or else `a`'s (int32 for int8, bf16 for a `Quantized`)
     acc_dtype:  torch.float16 allows fp16 operands to be summed in fp16, which some GPUs do twice as fast
     quantize_a: a format; the result is then that of `quantize(a, format, rounding=rounding)` in a's place
+    epilogue:   a bound `elementwise` function of the sum, after the scales and the bias, in fp32
+    ready:      a `Ready`, if the rows of `a` are still arriving
     split_k:    into how many parts K is cut, each summed apart; by default the kernel chooses
     kernel:     the name of the one kernel that may run
     """
@@ -30,18 +34,20 @@ class GemmSpec:
         "acc_dtype",
         "b",
         "bias",
+        "epilogue",
         "kernel",
         "out",
         "out_dtype",
         "quantize_a",
+        "ready",
         "rounding",
         "split_k",
     )
 
     def __init__(
         self,
-        a: Matrix,
-        b: Matrix | Prepared,
+        a: Matrix | Bound,
+        b: Matrix | Prepared | Bound,
         bias: torch.Tensor | None = None,
         *,
         out: torch.Tensor | None = None,
@@ -51,6 +57,8 @@ class GemmSpec:
         rounding: Rounding | None = None,
         split_k: int | None = None,
         kernel: str | None = None,
+        epilogue: Bound | None = None,
+        ready: Ready | None = None,
     ) -> None:
         self.a: Any = a  # a kernel knows from its problem what it finds here
         self.b: Any = b
@@ -62,6 +70,8 @@ class GemmSpec:
         self.rounding = rounding
         self.split_k = split_k
         self.kernel = kernel
+        self.epilogue = epilogue
+        self.ready = ready
 
     @property
     def problem(self) -> Problem:

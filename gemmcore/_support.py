@@ -11,7 +11,8 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from gemmcore._formats import SCALINGS, VALID_FORMATS, Format, Formats, Scaling, bias_formats, can_be_dense
-from gemmcore._problem import LAYOUTS, MAX_ALIGNMENT, Alignment, Frozen, Layout, Operand, Problem
+from gemmcore._frozen import Frozen
+from gemmcore._problem import LAYOUTS, MAX_ALIGNMENT, Alignment, Layout, Operand, Problem
 from gemmcore._target import Target, as_target
 
 
@@ -108,6 +109,11 @@ class Support(Frozen):
     """The fp32 scales that it applies to an operand in FP8 or int8. They may have any strides."""
     quantizes: tuple[Format, ...] = ()
     """The formats of `a` that it takes with `quantize_a`, by every rounding rule."""
+    epilogues: bool = False
+    fused_operands: bool = False
+    """Whether it takes any element-wise function there, with tensors of any strides."""
+    ready: bool = False
+    """Whether it waits for the flags of `ready=`."""
 
     @field_validator("bias", mode="before")
     @classmethod
@@ -160,6 +166,12 @@ class Support(Frozen):
                 yield f"{name} has a scale per {scale}; takes {_scales(scales)}"
         if problem.quantize_a and problem.a.format not in self.quantizes:
             yield f"quantize_a is asked for, from {problem.a.format}; takes {words['quantize_a']}"
+        if problem.epilogue and not self.epilogues:
+            yield "takes no epilogue"
+        if (problem.fused_a or problem.fused_b) and not self.fused_operands:
+            yield "takes no fused operands"
+        if problem.ready_rows and not self.ready:
+            yield "takes no ready="
         if problem.fp16_sums and not self.fp16_sums:
             yield "fp16 sums are asked for; takes only the contract's"
         if problem.split_k and not (self.split_k and self.split_k.admits(problem.split_k)):
@@ -194,6 +206,9 @@ class Support(Frozen):
             "quantize_a": f"a in {_either(self.quantizes)}" if self.quantizes else "no quantize_a",
             "split_k": str(self.split_k or "no forced count"),
             "fp16 sums": "on request" if self.fp16_sums else "no",
+            "epilogues": "any" if self.epilogues else "none",
+            "fused operands": "any" if self.fused_operands else "none",
+            "ready": "waits for its flags" if self.ready else "no",
         }
 
 

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from gemmcore._errors import SpecError
-from gemmcore._problem import Frozen
+from gemmcore._frozen import Frozen
 
 
 class Target(Frozen):

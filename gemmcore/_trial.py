@@ -25,12 +25,15 @@ def try_out(
     build: Callable[[Kernel, Problem], Launch],
 ) -> str:
     """`_guard.PASSED`, or what went wrong."""
-    from gemmcore.testing import ConformanceError, make_spec
+    from gemmcore.testing import ConformanceError, check_result, make_spec
     from gemmcore.testing._buffers import Snapshot
 
     problem = small_problem(kernel, like, target)
     made = make_spec(problem, device, data="integers")
-    spec, found = GemmSpec(made.a, unwrap(made.b), made.bias), made.out
+    spec, found = (
+        GemmSpec(made.a, unwrap(made.b), made.bias, epilogue=made.epilogue, ready=made.ready),
+        made.out,
+    )
     assert found is not None
     expected, snapshot, launch = torch.empty_like(found), Snapshot(made), build(kernel, problem)
     build(kernel_named(_guard.REFERENCE), problem)(spec, expected)
@@ -44,6 +47,9 @@ def try_out(
         ) from error
     try:
         snapshot.check()
+        if problem.fusions:  # exp and its kin need not give the same bits
+            check_result(found, made, exact=not (problem.fused_a or problem.fused_b))
+            return _guard.PASSED
     except ConformanceError as stray:
         finding = str(stray)
     else:

@@ -68,7 +68,7 @@ def test_the_enumeration_finds_the_conflicts_of_half_a_swizzle(part):
 def harness(warps, columns, name, sums, result):
     """Each warp has 32 rows, so the wider tiles take several passes."""
     layout, store = (
-        ("PPPqf 0P", "InterleavedInt8") if result == torch.int8 else (f"PP {epilogue.LAYOUT}", "Bias")
+        ("PPPqf 0P", "InterleavedInt8") if result == torch.int8 else (f"PP {epilogue.layout(False)}", "Bias")
     )
     policies = f"MmaMath<{name}, {sums}, 0>, WarpLayout<{str(warps)[1:-1]}>, {store}Epilogue"
     kernel = f"OutputHarness<{policies}, {32 * warps[0]}, {columns}, {ROOM_BYTES}>"

@@ -35,6 +35,8 @@ def torch_us(problem: Problem, target: Target) -> float:
     """The library as torch.matmul uses it: it asks for an fp32 result, and rounds that in a second pass."""
     if problem.is_quantized or problem.a.format == "int8" or target.arch == "sm_75" or problem.split_k:
         return math.inf  # it converts the operands, or makes a call for each split
+    if problem.fusions or problem.ready_rows:
+        return math.inf  # it makes temporaries, or blocks the host
     work, rates = costs.Work.of(problem), costs.rates(target)
     # With lines that are not aligned, its own result's among them, it is left with older kernels.
     alignments = (costs.line_alignment(operand, problem.k) for operand in (problem.a, problem.b))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from gemmcore import BackendUnavailableError, CompileError, Verified
+from gemmcore.jit.functions import PLAIN, Functions
 from gemmcore.jit.sources import read_source
 
 ENTRY_POINT = "gemmcore_kernel"
@@ -33,13 +34,18 @@ class Program:
     """How many blocks must fit the registers of a multiprocessor."""
     arch_suffix: str = ""
     """The letter a, for instructions that later architectures lack."""
+    functions: Functions = PLAIN
 
     def source(self) -> str:
-        return read_source("gemmcore.csrc_cuda", self.file) + (
-            f"using Kernel = {self.type};\n"
-            f'static_assert(sizeof(Kernel::Arguments) == {self.arguments.size}, "argument size");\n'
-            f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.resident_blocks})\n'
-            f"{ENTRY_POINT}(const __grid_constant__ Kernel::Arguments args) {{ Kernel::run(args); }}\n"
+        return (
+            self.functions.source()
+            + read_source("gemmcore.csrc_cuda", self.file)
+            + (
+                f"using Kernel = {self.type};\n"
+                f'static_assert(sizeof(Kernel::Arguments) == {self.arguments.size}, "argument size");\n'
+                f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.resident_blocks})\n'
+                f"{ENTRY_POINT}(const __grid_constant__ Kernel::Arguments args) {{ Kernel::run(args); }}\n"
+            )
         )
 
     def cache_key(self, arch: str) -> str:

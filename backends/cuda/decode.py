@@ -14,11 +14,9 @@ from gemmcore.backends.cuda import epilogue
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, Program, check_available
 from gemmcore.backends.cuda.driver import MAX_CLUSTER, launcher
 from gemmcore.backends.cuda.scheme import BYTES, Scheme
+from gemmcore.jit.functions import PLAIN, Functions
 
 Ring = Literal["BulkRing", "WarpRing"]
-
-# Decode::Arguments: the operands, the epilogue's result and bias, and the partition.
-ARGUMENTS = {scaled: struct.Struct(f"PPqq3i {layout} 7i 0P") for scaled, layout in epilogue.LAYOUTS.items()}
 
 WARPS = 8
 PRODUCER_WARPS = 2
@@ -45,6 +43,7 @@ class Config(NamedTuple):
     tokens: int
     max_chunk: int
     group_tiles: int
+    functions: Functions = PLAIN
 
     def program(self) -> Program:
         scheme, hopper = self.scheme, self.ring == "BulkRing"
@@ -55,7 +54,9 @@ class Config(NamedTuple):
             operands = f"{scheme.decoder(scheme.a, hopper)}, {scheme.decoder(scheme.b, hopper)}, {scales}"
         sizes = f"{WARPS}, {self.max_chunk}, {self.tokens}, {self.group_tiles}"
         name = f"Decode<{operands}, {self.ring}, {scheme.epilogue}, {sizes}>"
-        return Program("decode.cu", name, 32 * (WARPS + PRODUCER_WARPS * hopper), ARGUMENTS[scheme.scaled])
+        arguments = struct.Struct(f"PPqq3i {epilogue.layout(scheme.scaled, self.functions)} 7i 0P")
+        threads = 32 * (WARPS + PRODUCER_WARPS * hopper)
+        return Program("decode.cu", name, threads, arguments, functions=self.functions)
 
 
 class Partition(NamedTuple):
@@ -96,6 +97,10 @@ def share_out(ring: Ring, problem: Problem, target: Target) -> Share:
 
 
 def choose_config(ring: Ring, problem: Problem, target: Target) -> Config:
+    return _sizes(ring, problem, target)._replace(functions=Functions.of(problem))
+
+
+def _sizes(ring: Ring, problem: Problem, target: Target) -> Config:
     share, scheme = share_out(ring, problem, target), Scheme.of(problem)
     tokens, tiles = 8 * math.ceil(problem.m / 8), math.ceil(share.rows / TILE_ROWS)
     if scheme.scaled:
@@ -169,7 +174,8 @@ def build(ring: Ring, problem: Problem, target: Target) -> Launch:
         )
         operands = a.data_ptr(), b.data_ptr(), a_row, b_row, m, n, k
         result = out.data_ptr(), out_row, out_column, out_format
-        start(pack(*operands, *result, *epilogue.matrix(spec.bias), *scales, *cuts))
+        tensors = epilogue.tensors(spec.epilogue) if spec.epilogue else ()
+        start(pack(*operands, *tensors, *result, *epilogue.matrix(spec.bias), *scales, *cuts))
 
     return launch
 
@@ -188,6 +194,7 @@ def _kernel(name: str, ring: Ring, arch: str, priority: int, summary: str, *veri
         bias=Access.any(),
         bias_formats=FLOATS,
         fp16_sums=True,
+        epilogues=True,
     )
     return Kernel(
         name,

@@ -2,18 +2,27 @@
 
 import torch
 
-from gemmcore import Problem, Quantized
+from gemmcore import Bound, Problem, Quantized
 from gemmcore._codec import MX_HEADROOM, ROUNDING_CARRY
 from gemmcore._formats import Rounding
 from gemmcore._repacked import Repacked
+from gemmcore.jit.functions import PLAIN, Functions
 
 MATRIX = "Pqqi 0P "  # and a Scale
-LAYOUT = 2 * MATRIX
-LAYOUTS = {False: LAYOUT, True: f"{6 * MATRIX} f i I 0P"}
-"""By whether it is scaled."""
+TENSOR = f"{MATRIX} qq "
 FORMAT_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.int32: 3}
 LARGEST_USUAL_SCALE = 130  # as in csrc_cuda/decoders.cuh
 _NONE = (0, 0, 0, 0)
+
+
+def layout(scaled: bool, functions: Functions = PLAIN) -> str:
+    return TENSOR * functions.counts()[0] + (f"{6 * MATRIX} f i I 0P" if scaled else 2 * MATRIX)
+
+
+def tensors(*functions: object) -> list[int]:
+    """Those of the bound ones among them."""
+    bound = (tensor for each in functions if isinstance(each, Bound) for tensor in each.tensors)
+    return [field for tensor in bound for field in (*matrix(tensor), *batch_strides(tensor, 2))]
 
 
 def matrix(tensor: torch.Tensor | None) -> tuple[int, ...]:

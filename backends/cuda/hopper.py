@@ -25,7 +25,7 @@ def schedule(config: Config, splits: int, problem: Problem, target: Target) -> S
     # Each stage costs a round of the barriers, which a small tile must share among several lines.
     room = config.lines_that_fit(splits, target)
     stage_lines = 4 if room >= 16 else 2 if room >= (6 if config.decodes else 8) else 1
-    streams_b = problem.m <= MAX_STREAMING_M
+    streams_b = problem.m <= MAX_STREAMING_M and not problem.ready_rows
     b_line_bytes = config.in_order(config.rows, config.columns)[1] * config.widths[1] * config.teams
     # In a batch, each b has its own a, and fetching ahead pays only where b is most of the traffic.
     prefetches = streams_b and (not problem.batch or 4 * problem.m <= problem.n)
@@ -34,7 +34,7 @@ def schedule(config: Config, splits: int, problem: Problem, target: Target) -> S
         splits=splits,
         stage_lines=stage_lines,
         stages=min(MAX_STAGES, room // stage_lines),
-        band=costs.BAND_ROWS // (config.rows << paired),
+        band=max(1, min(costs.BAND_ROWS, problem.ready_rows or costs.BAND_ROWS) // (config.rows << paired)),
         prefetch_lines=prefetches * PREFETCH_BYTES // b_line_bytes,
         b_policy=hopper_launch.EVICT_FIRST if streams_b else hopper_launch.EVICT_NORMAL,
     )
@@ -65,6 +65,8 @@ def _kernel(name: str, formats: tuple[Formats, ...], summary: str) -> Kernel:
         bias_formats=FLOATS if is_float else (),
         fp16_sums=is_float,
         split_k=Dim(max=MAX_CLUSTER),
+        epilogues=True,
+        ready=True,
     )
     return Kernel(
         name,

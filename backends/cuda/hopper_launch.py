@@ -7,25 +7,19 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from gemmcore import GemmSpec, Launch, Problem, Target
+from gemmcore import GemmSpec, Launch, Problem, Ready, Target
 from gemmcore._formats import MX_BLOCK
 from gemmcore._quantized import stored
-from gemmcore._repacked import PACKINGS
+from gemmcore._repacked import packing
 from gemmcore.backends.cuda import epilogue
 from gemmcore.backends.cuda.compiler import Program
 from gemmcore.backends.cuda.driver import launcher, tensor_map
 from gemmcore.backends.cuda.scheme import BYTES, Scheme
+from gemmcore.jit.functions import PLAIN, Functions
 
 T = TypeVar("T")
 
 OPERAND = struct.Struct("128s Q 4i 40x")
-_FIELDS = {
-    scaled: f"{OPERAND.size}s {OPERAND.size}s 128s {layout} 2q 3i 4I 7i"
-    for scaled, layout in epilogue.LAYOUTS.items()
-}
-ARGUMENTS = {
-    scaled: struct.Struct(f"{each} {-struct.calcsize(each) % 64}x") for scaled, each in _FIELDS.items()
-}
 
 # L2 policies, with the values that CUTLASS gives them. createpolicy's own evict_normal is a fifth slower.
 EVICT_NORMAL, EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
@@ -33,6 +27,7 @@ EVICT_NORMAL, EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
 LINE_BYTES = 128
 OUTPUT_BUFFER_BYTES = 2048
 MAX_STAGES = 16
+PRODUCERS_SHARE = 1 / 16  # of the multiprocessors, with streamed input
 RESERVED_BYTES = 2048  # the barriers, and room to align the ring
 
 # By the warps that multiply: the registers of each thread, before and after the loaders give up theirs.
@@ -54,6 +49,8 @@ class Config(NamedTuple):
     teams: int = 1
     quantizes: bool = False
     """Whether it rounds `a` to MXFP4 itself."""
+    streams: bool = False
+    functions: Functions = PLAIN
 
     @property
     def decodes(self) -> bool:
@@ -111,11 +108,22 @@ class Config(NamedTuple):
             transposed = ", ".join(map(str, self.in_order(0, +self.transposed_b)))
             policy, needed = f"SharedMath<{scheme.a.capitalize()}, {tile}, {transposed}>", sums + 100
         own, traded = REGISTERS[self.warps]
+        # The registers that the sums leave hold the epilogue's first tensors.
+        tensors, working = (
+            self.functions.counts()[0] * bool(self.copy_buffers),
+            sums * (1 + (scheme.a == "e4m3")),
+        )
+        early = max(0, min(tensors, (max(own, traded) - working - 20 * tensors - 20) // (sums // 2)))
+        needed += early * sums // 2
         registers = traded if needed > own else 0
-        numbers = f"{tile}, {+self.swapped}, {self.copy_buffers}, {registers}, {self.teams}"
+        rest = +self.swapped, self.copy_buffers, registers, self.teams, early, +self.streams
+        numbers = f"{tile}, {str(rest)[1:-1]}"
         name = f"Hopper<{policy}, {scheme.epilogue}, {'Fp16' if scheme.a == 'fp16' else 'Bf16'}, {numbers}>"
         threads = 32 * self.warps + (128 if registers else 64)
-        return Program("hopper.cu", name, threads, ARGUMENTS[scheme.scaled], arch_suffix="a")
+        epilogue_layout = epilogue.layout(scheme.scaled, self.functions)
+        fields = f"{OPERAND.size}s {OPERAND.size}s 128s {epilogue_layout} 2q 3i 0P 4I 7i PQ3I"
+        arguments = struct.Struct(f"{fields} {-struct.calcsize(fields) % 64}x")
+        return Program("hopper.cu", name, threads, arguments, arch_suffix="a", functions=self.functions)
 
 
 class Schedule(NamedTuple):
@@ -135,7 +143,8 @@ def build(config: Config, schedule: Schedule, problem: Problem, target: Target) 
     paired, splits, counts = schedule.paired, schedule.splits, in_order(problem.m, problem.n)
     order = math.ceil(counts[0] / (config.rows << paired)), math.ceil(counts[1] / config.columns)
     tiles = math.prod(problem.batch) * math.prod(order)
-    blocks = tiles if splits > 1 else min(tiles, target.multiprocessors >> paired) << paired
+    processors = target.multiprocessors - config.streams * math.ceil(target.multiprocessors * PRODUCERS_SHARE)
+    blocks = tiles if splits > 1 else min(tiles, processors >> paired) << paired
     ring_bytes = schedule.stages * schedule.stage_lines * config.line_bytes
     # With over half of the shared memory, no block of the next kernel starts beside one of this.
     shared_bytes = max(
@@ -147,14 +156,16 @@ def build(config: Config, schedule: Schedule, problem: Problem, target: Target) 
 
     a_extent, b_extent = in_order(config.rows, config.columns)
     # Along N a tile starts at a whole vector, or a whole group of repacked rows.
-    group = PACKINGS["fragments"].groups[0][0] if config.fragments else 1
+    group = packing("fragments").groups[0][0] if config.fragments else 1
     whole_n = problem.n + -problem.n % max(8, group)
     lasts = in_order(max(0, problem.m - a_extent), max(0, whole_n - b_extent))
     if problem.b.scale == "block" and not config.swapped:
         lasts = lasts[0], problem.n  # the columns of a tile must stay within their block
     lines = max(splits, math.ceil(problem.k / config.line_k))
-    plan = *order, min(order[0], schedule.band), tiles, paired, *lasts, *divmod(lines, splits)
-    sizes = *counts, problem.k, *plan, schedule.stage_lines, schedule.stages
+    plan = *order, min(order[0], schedule.band), tiles, paired
+    ring = *divmod(lines, splits), schedule.stage_lines, schedule.stages
+    # Tiles that overlap would apply the epilogue twice to a tensor that is the result.
+    sizes, in_place_sizes = ((*counts, problem.k, *plan, *each, *ring) for each in (lasts, counts))
 
     # A pair shares its columns, and each of the two loads half of them.
     (a_width, b_width), (a_shared, b_shared) = config.widths, in_order(False, paired)
@@ -166,13 +177,14 @@ def build(config: Config, schedule: Schedule, problem: Problem, target: Target) 
         b_box = group * b_width, b_rows // group
     a_options = EVICT_NORMAL, a_rows * a_width, 0, False
     b_options = schedule.b_policy, b_rows * b_width, schedule.prefetch_lines, problem.prepared
-    pack, gain = ARGUMENTS[scheme.scaled].pack, epilogue.gain(problem, scheme.a)
+    pack, gain = config.program().arguments.pack, epilogue.gain(problem, scheme.a)
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
         a, b, bias = stored(spec.a), spec.b.mT if config.transposed_b else stored(spec.b), spec.bias
         operands = _operand(_view(a), a_box, a_options), _operand(_view(b), b_box, b_options)
         results = (
             _map(_view(out), (LINE_BYTES, 16)) if config.copy_buffers else b"",
+            *epilogue.tensors(spec.epilogue),
             *epilogue.matrix(out),
             *epilogue.matrix(bias),
             *(epilogue.scales(spec.a, spec.b, gain, rounding=problem.rounding) if scheme.scaled else ()),
@@ -180,9 +192,19 @@ def build(config: Config, schedule: Schedule, problem: Problem, target: Target) 
         strides = (
             (*epilogue.batch_strides(out, 1), *epilogue.batch_strides(bias, 1)) if problem.batch else (0, 0)
         )
-        start(pack(*in_order(*operands), *results, *strides, *sizes))
+        in_place = spec.epilogue and any(each.data_ptr() == out.data_ptr() for each in spec.epilogue.tensors)
+        ready = _ready(spec.ready, problem.m, config.rows << paired) if spec.ready else (0,) * 5
+        start(
+            pack(*in_order(*operands), *results, *strides, *(in_place_sizes if in_place else sizes), *ready)
+        )
 
     return launch
+
+
+def _ready(ready: Ready, m: int, tile_rows: int) -> tuple[int, ...]:
+    """Work starts at the first tile that needs nothing from before the pivot."""
+    flags, rows, pivot, timeout_s = ready
+    return flags.data_ptr(), int(timeout_s * 1e9), rows, m, math.ceil(pivot * rows / tile_rows)
 
 
 View = tuple[int, int, tuple[int, ...], tuple[int, ...]]

@@ -8,6 +8,7 @@ from gemmcore import Problem, Target
 from gemmcore.backends.cuda import costs
 from gemmcore.backends.cuda.hopper_launch import LINE_BYTES, Config
 from gemmcore.backends.cuda.scheme import Scheme
+from gemmcore.jit.functions import Functions
 
 # (rows, columns). The odd widths share a model's N evenly among the multiprocessors.
 SWAPPED_TILES = ((64, 16), (64, 32))
@@ -22,6 +23,7 @@ SCALED_TILES = (
     *((64, columns) for columns in (32, 64, 128)),
     *((128, columns) for columns in (32, 64, 128, 256)),
 )
+STREAMED_TILES = ((64, 64), (128, 128), (128, 256))
 UNBLOCKED_TILES = ((64, 48), (128, 48), (128, 96), (128, 192))
 
 # Where weights are decoded they are the rows: (rows, columns, teams). Repacked ones with bf16 get the most.
@@ -52,8 +54,13 @@ def plan(problem: Problem, target: Target) -> tuple[float, Config, int]:
     copyable = vectors and problem.n % 8 == 0 and scheme.a == scheme.b
     copyable &= out.format == ("bf16" if scheme.scaled else scheme.a)
     copyable &= bias is None or ((bias.layout, bias.format) == ("vector", out.format) and bias.alignment >= 4)
+    tensors = problem.epilogue.tensors if problem.epilogue else ()
+    for each in tensors:
+        copyable &= (
+            each.format == out.format and each.layout in ("packed", "row", "vector") and each.alignment == 16
+        )
     # For each 128 columns of a tile.
-    store_us = (0.75 if vectors else 8) * costs.itemsize(out) / 2 + (bias is not None)
+    store_us = (0.75 if vectors else 8) * costs.itemsize(out) / 2 + (bias is not None) + len(tensors)
     like = Config(
         scheme,
         0,
@@ -62,8 +69,10 @@ def plan(problem: Problem, target: Target) -> tuple[float, Config, int]:
         copy_buffers=COPY_BUFFERS * copyable,
         fragments=layout == "fragments",
         quantizes=(layout, problem.a.format, problem.quantize_a) == ("fragments", "bf16", "mxfp4"),
+        streams=bool(problem.ready_rows),
+        functions=Functions.of(problem),
     )
-    return _best(like, store_us, costs.Work.of(problem), problem.split_k, target)
+    return _best(like, store_us, costs.Work.of(problem), 1 if like.streams else problem.split_k, target)
 
 
 @functools.lru_cache(8192)
@@ -126,10 +135,16 @@ def _decoding_line_us(config: Config) -> float:
 
 def _configs(like: Config, m: int, splits: int) -> Iterator[Config]:
     scheme, copies = like.scheme, like.copy_buffers * (splits == 1)
-    for rows, columns in SWAPPED_TILES * (m <= 32 and not scheme.blocked):
+    for rows, columns in SWAPPED_TILES * (m <= 32 and not scheme.blocked and not like.streams):
         yield like._replace(rows=rows, columns=columns, swapped=True, copy_buffers=0)
-    scaled = SCALED_TILES + UNBLOCKED_TILES * (not scheme.blocked)
-    for rows, columns in scaled if scheme.scaled else TILES + FINE_TILES * bool(copies):
+    tiles = (
+        SCALED_TILES + UNBLOCKED_TILES * (not scheme.blocked)
+        if scheme.scaled
+        else TILES + FINE_TILES * bool(copies)
+    )
+    for rows, columns in STREAMED_TILES if like.streams else tiles:
+        if like.functions.epilogue and columns > 64 and (columns % 64 or rows > 128):
+            continue
         if not like.transposed_b or (rows <= 128 and columns in (64, 128, 256)):
             yield like._replace(rows=rows, columns=columns, copy_buffers=copies * (columns >= 64))
 

@@ -42,7 +42,7 @@ def build(dense: Kernel, problem: Problem, target: Target) -> Launch:
 
     def both(spec: GemmSpec, out: torch.Tensor) -> None:
         assert first is not None
-        multiply(GemmSpec(first(spec.a), spec.b, spec.bias), out)
+        multiply(GemmSpec(first(spec.a), spec.b, spec.bias, epilogue=spec.epilogue), out)
 
     launch = both if first else multiply
     for _ in problem.batch:
@@ -59,6 +59,8 @@ def _sibling(name: str, dense: Kernel, summary: str, **limits: object) -> Kernel
         "a": rows,
         "b": rows,
         "fp16_sums": False,
+        "fused_operands": False,
+        "ready": False,
         "a_scales": ALL_SCALINGS,
         "b_scales": ALL_SCALINGS,
         "quantizes": FLOATS,

@@ -10,6 +10,7 @@ from gemmcore.backends.cuda import costs, tiled_launch
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, check_available
 from gemmcore.backends.cuda.scheme import BYTES, Scheme
 from gemmcore.backends.cuda.tiled_launch import Config, Tile, is_transposed
+from gemmcore.jit.functions import Functions
 
 WIDE = Tile(128, 256, 128, (2, 4, 1), 3, 1)
 SQUARE = Tile(128, 128, 128, (2, 2, 1), 3, 2)
@@ -40,7 +41,7 @@ SPLITS = (1, 2, 4, 8, 16)
 
 def flipped(problem: Problem) -> Problem:
     """A column-major result is the row-major one of the operands' other order."""
-    if problem.out.layout != "column" or Scheme.of(problem).scaled:
+    if problem.out.layout != "column" or Scheme.of(problem).scaled or problem.fusions:
         return problem
     return problem.model_copy(update={"m": problem.n, "n": problem.m, "a": problem.b, "b": problem.a})
 
@@ -48,32 +49,39 @@ def flipped(problem: Problem) -> Problem:
 def plan(turing: bool, problem: Problem, target: Target) -> tuple[float, Config, int]:
     """The least estimated time, with its config and number of splits."""
     problem, scheme = flipped(problem), Scheme.of(problem)
-    work = costs.Work.of(problem)
+    work, functions = costs.Work.of(problem), Functions.of(problem)
     if scheme.scaled:
         large = DECODING_BLOCKED if scheme.block else DECODING
         time, tile, splits = _best((large, DECODING_SMALL), 1, work, scheme, problem.split_k, turing, target)
         depth_bytes = min(tile.depth_bytes, 2 * scheme.block or tile.depth_bytes)
-        return time, Config(scheme, tile._replace(depth_bytes=depth_bytes)), splits
-    sides = (problem.a, problem.m), (problem.b, problem.n)
-    widths = [tiled_launch.load_width(operand, problem.k) for operand, _ in sides]
+        return time, Config(scheme, tile._replace(depth_bytes=depth_bytes), functions=functions), splits
+    # A fused operand has a loader of its own.
+    sides = [
+        each
+        for each, fused in (((problem.a, problem.m), functions.a), ((problem.b, problem.n), functions.b))
+        if not fused
+    ]
+    width = min((tiled_launch.load_width(operand, problem.k) for operand, _ in sides), default=16)
     lengths = [
         (rows if is_transposed(operand) else problem.k) * costs.itemsize(operand) for operand, rows in sides
     ]
-    ragged = min(widths) < 16 or any(length % 16 for length in lengths)
-    transposed = is_transposed(problem.a), is_transposed(problem.b)
+    ragged = width < 16 or any(length % 16 for length in lengths)
+    transposed = is_transposed(problem.a) and not functions.a, is_transposed(problem.b) and not functions.b
 
     # The rarer the layout, the fewer its tiles: each costs a compilation.
     tiles: tuple[Tile, ...]
-    if turing:
+    if functions.a or functions.b:
+        tiles = (DECODING if sum(functions.counts()[1:]) <= 3 else DECODING_BLOCKED, DECODING_SMALL)
+    elif turing:
         tiles = (TURING_SMALL,) if ragged else (TURING_SQUARE, TURING_SMALL)
     else:
         tiles = (
             (MEDIUM,) if ragged else (SQUARE, SMALL) if transposed[0] else (WIDE, SQUARE, MEDIUM, SMALL, THIN)
         )
-    slowness = 1 if not ragged else 2.6 if min(widths) else 7.5
+    slowness = 1 if not ragged else 2.6 if width else 7.5
     time, tile, splits = _best(tiles, slowness, work, scheme, problem.split_k, turing, target)
     fp16_sums = problem.fp16_sums and tile in (WIDE, SQUARE, TURING_SQUARE) and not any(transposed)
-    return time, Config(scheme, tile, *transposed, ragged, fp16_sums, turing), splits
+    return time, Config(scheme, tile, *transposed, ragged, fp16_sums, turing, functions), splits
 
 
 @functools.lru_cache(8192)
@@ -143,6 +151,8 @@ def _kernel(name: str, turing: bool, priority: int, summary: str, *verified: Ver
         bias_formats=FLOATS,
         fp16_sums=True,
         split_k=Dim(),
+        epilogues=True,
+        fused_operands=not turing,
     )
     return Kernel(
         name,

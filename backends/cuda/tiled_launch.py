@@ -6,21 +6,15 @@ from typing import NamedTuple
 
 import torch
 
-from gemmcore import GemmSpec, Launch, Operand, Problem, Target
+from gemmcore import Bound, GemmSpec, Launch, Operand, Problem, Target
 from gemmcore._quantized import stored
 from gemmcore.backends.cuda import costs, epilogue
 from gemmcore.backends.cuda.compiler import Program
 from gemmcore.backends.cuda.driver import MAX_CLUSTER, can_overlap, launcher
 from gemmcore.backends.cuda.scheme import BYTES, Scheme
+from gemmcore.jit.functions import PLAIN, Functions
 
 BATCH = "8q I 0P"
-ARGUMENTS = {
-    scaled: struct.Struct(f"Pqqi 0P Pqqi 0P {layout} {BATCH} q 3I 4i 0P")
-    for scaled, layout in epilogue.LAYOUTS.items()
-}
-SUM_ARGUMENTS = {
-    scaled: struct.Struct(f"Pq {layout} {BATCH} 3i 0P") for scaled, layout in epilogue.LAYOUTS.items()
-}
 SUM_THREADS = 256
 
 
@@ -49,6 +43,7 @@ class Config(NamedTuple):
     ragged: bool = False
     fp16_sums: bool = False
     turing: bool = False
+    functions: Functions = PLAIN
 
     def type(self) -> str:
         scheme, tile = self.scheme, self.tile
@@ -70,18 +65,23 @@ class Config(NamedTuple):
         return f"Tiled<{policies}, {str(sizes)[1:-1]}, {decoding}>"
 
     def program(self) -> Program:
+        operands = epilogue.TENSOR * sum(self.functions.counts()[1:]) + "Pqqi 0P Pqqi 0P"
+        layout = f"{operands} {epilogue.layout(self.scheme.scaled, self.functions)} {BATCH} q 3I 4i 0P"
+        threads = 32 * math.prod(self.tile.warps)
         return Program(
             "tiled.cu",
             self.type(),
-            32 * math.prod(self.tile.warps),
-            ARGUMENTS[self.scheme.scaled],
+            threads,
+            struct.Struct(layout),
             self.tile.resident,
+            functions=self.functions,
         )
 
 
-def sum_program(scheme: Scheme) -> Program:
+def sum_program(scheme: Scheme, functions: Functions = PLAIN) -> Program:
     name = f"SumSplits<{'int' if scheme.a == 'int8' else 'float'}, {scheme.epilogue}>"
-    return Program("sum_splits.cu", name, SUM_THREADS, SUM_ARGUMENTS[scheme.scaled])
+    arguments = struct.Struct(f"Pq {epilogue.layout(scheme.scaled, functions)} {BATCH} 3i 0P")
+    return Program("sum_splits.cu", name, SUM_THREADS, arguments, functions=functions)
 
 
 def is_transposed(operand: Operand) -> bool:
@@ -116,7 +116,11 @@ def build(config: Config, splits: int, problem: Problem, target: Target) -> Laun
     )
     in_cluster, overlap = uses_cluster(config.turing, splits, target), can_overlap(target)
     grid, cluster = (count * math.prod(order), splits), (1, splits if in_cluster else 1)
-    multiply = launcher(config.program(), target, grid, tile.shared_bytes, cluster=cluster, overlap=overlap)
+    # Partial sums get no epilogue.
+    first = (
+        config if in_cluster else config._replace(functions=config.functions._replace(epilogue=None))
+    ).program()
+    multiply = launcher(first, target, grid, tile.shared_bytes, cluster=cluster, overlap=overlap)
     widths = load_width(problem.a, k), load_width(problem.b, k)
 
     def batch(*tensors: torch.Tensor | None) -> list[int]:
@@ -129,26 +133,31 @@ def build(config: Config, splits: int, problem: Problem, target: Target) -> Laun
         return epilogue.scales(spec.a, spec.b, gain, partial) if scheme.scaled else ()
 
     def start(spec: GemmSpec, out: torch.Tensor, bias: torch.Tensor | None, share_stride: int) -> None:
-        a, b = stored(spec.a), stored(spec.b)
-        operands = *_lines(a, config.transposed_a, widths[0]), *_lines(b, config.transposed_b, widths[1])
+        a, b = (each.tensors[0] if isinstance(each, Bound) else stored(each) for each in (spec.a, spec.b))
+        lines = *_lines(a, config.transposed_a, widths[0]), *_lines(b, config.transposed_b, widths[1])
+        operands = *epilogue.tensors(spec.a, spec.b), *lines, *epilogue.tensors(in_cluster and spec.epilogue)
         results = *epilogue.matrix(out), *epilogue.matrix(bias), *scales(spec, share_stride > 0)
-        multiply(
-            ARGUMENTS[scheme.scaled].pack(*operands, *results, *batch(a, b, out, bias), share_stride, *sizes)
-        )
+        multiply(first.arguments.pack(*operands, *results, *batch(a, b, out, bias), share_stride, *sizes))
 
     if in_cluster:
         return lambda spec, out: start(spec, out, spec.bias, 0)
 
     results = count * m * n
-    add_up = launcher(sum_program(scheme), target, (math.ceil(results / SUM_THREADS), 1), overlap=overlap)
+    second = sum_program(scheme, Functions(config.functions.epilogue))
+    add_up = launcher(second, target, (math.ceil(results / SUM_THREADS), 1), overlap=overlap)
     sum_dtype = torch.int32 if scheme.a == "int8" else torch.float32
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
         partials = out.new_empty((splits, *out.shape), dtype=sum_dtype)
         start(spec, partials[0], None, 4 * results)
-        finish = *epilogue.matrix(out), *epilogue.matrix(spec.bias), *scales(spec)
+        finish = (
+            *epilogue.tensors(spec.epilogue),
+            *epilogue.matrix(out),
+            *epilogue.matrix(spec.bias),
+            *scales(spec),
+        )
         places = *batch(None, None, out, spec.bias), m, n, splits
-        add_up(SUM_ARGUMENTS[scheme.scaled].pack(partials.data_ptr(), results, *finish, *places))
+        add_up(second.arguments.pack(partials.data_ptr(), results, *finish, *places))
 
     return launch
 

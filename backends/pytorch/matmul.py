@@ -13,8 +13,11 @@ import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Quantized, Support, Target, Verified
 from gemmcore._codec import PIECE, encoded
+from gemmcore._elementwise import Bound
 from gemmcore._formats import ALL_SCALINGS, FLOATS, VALID_FORMATS
 from gemmcore._problem import LAYOUTS, REPACKED
+from gemmcore._quantized import plain
+from gemmcore._ready import wait_on_host
 from gemmcore._support import arch_matches
 from gemmcore.backends.pytorch import products, quantized
 
@@ -37,11 +40,14 @@ def build(problem: Problem, target: Target) -> Launch:
             product = functools.partial(products.in_slices, product, max(1, math.ceil(problem.k / splits)))
         if problem.is_quantized:
             product = functools.partial(quantized.product, product, narrow if is_narrow else torch.float32)
+        if spec.ready:
+            wait_on_host(spec.ready)
         a = spec.a
         if problem.quantize_a:
-            a = encoded(a, problem.quantize_a, problem.multiplied_a.scale, problem.rounding)
+            a = encoded(_values(a), problem.quantize_a, problem.multiplied_a.scale, problem.rounding)
         bias = None if spec.bias is None else spec.bias.expand(out.shape)
-        _multiply(product, step, not is_narrow or problem.is_quantized, a, spec.b, bias, out)
+        copies = not is_narrow or problem.is_quantized or bool(problem.fused_a or problem.fused_b)
+        _multiply(product, step, copies, a, spec.b, bias, spec.epilogue, out)
 
     return launch
 
@@ -53,6 +59,7 @@ def _multiply(
     a: Any,
     b: Any,
     bias: torch.Tensor | None,
+    epilogue: Bound | None,
     out: torch.Tensor,
 ) -> None:
     """Halves the problem until its temporaries are small enough."""
@@ -60,10 +67,12 @@ def _multiply(
     if isinstance(b, Quantized) and b.shape.numel() > PIECE and b.shape[:-1].numel() > 1:
         dims.remove(-2)
     elif out.numel() == 1 or out.numel() + copies * (a.shape.numel() + b.shape.numel()) <= step:
-        total = product(a, b)
+        total = product(_values(a), _values(b))
         if out.is_floating_point():
             total = total.float()
-        if bias is None:
+        if epilogue:
+            out.copy_(epilogue._applied(total if bias is None else total + bias))
+        elif bias is None:
             out.copy_(total)
         else:
             torch.add(total, bias, out=out)  # adds in the sum's type, then rounds once
@@ -72,8 +81,13 @@ def _multiply(
     a_parts = (a, a) if dim == -1 else _halves(a, dim)
     b_parts = (b, b) if dim == -2 else _halves(b, min(dim, -2))
     bias_parts = (None, None) if bias is None else _halves(bias, dim)
-    for parts in zip(a_parts, b_parts, bias_parts, _halves(out, dim), strict=True):
+    epilogues = _halves(epilogue, dim) if epilogue and epilogue.tensors else [epilogue] * 2
+    for parts in zip(a_parts, b_parts, bias_parts, epilogues, _halves(out, dim), strict=True):
         _multiply(product, step, copies, *parts)
+
+
+def _values(operand: Any) -> Any:
+    return operand._evaluated() if isinstance(operand, Bound) else plain(operand)
 
 
 def _halves(matrix: Any, dim: int) -> list[Any]:
@@ -100,6 +114,9 @@ MATMUL = Kernel(
         a_scales=ALL_SCALINGS,
         b_scales=ALL_SCALINGS,
         quantizes=FLOATS,
+        epilogues=True,
+        fused_operands=True,
+        ready=True,
     ),
     build,
     priority=-100,

@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, field_validator
 
 import gemmcore
 from gemmcore import GemmSpec, Problem
-from gemmcore._problem import Frozen
+from gemmcore._frozen import Frozen
 from gemmcore._quantized import Matrix, Quantized, stored
 from gemmcore._registry import target_of
 from gemmcore.backends.cuda import floor

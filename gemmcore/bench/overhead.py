@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import gemmcore
 from gemmcore import GemmSpec
 from gemmcore._devices import synchronize
-from gemmcore._problem import Frozen
+from gemmcore._frozen import Frozen
 from gemmcore.bench.timing import host_times
 
 

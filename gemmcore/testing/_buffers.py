@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from gemmcore._expression import MAX_INPUTS
 from gemmcore._formats import DTYPES
 from gemmcore._geometry import named_tensors
 from gemmcore._problem import Operand
@@ -13,7 +14,15 @@ from gemmcore._spec import GemmSpec
 from gemmcore.testing._oracle import ConformanceError
 
 GUARD_BYTES = 4096
-ROLES = ("a", "b", "bias", "out", "a.scale", "b.scale")
+ROLES = (
+    "a",
+    "b",
+    "bias",
+    "out",
+    "a.scale",
+    "b.scale",
+    *(f"{role}.{index}" for index in range(MAX_INPUTS) for role in ("epilogue", "a", "b")),
+)
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _BYTE_NANS = {torch.uint8: -1, torch.float8_e4m3fn: -1, torch.float8_e4m3fnuz: -128}  # uint8 as E8M0
@@ -85,7 +94,7 @@ class Snapshot:
     def check(self, *, out_written: bool = True) -> None:
         for role, tensor in self._tensors.items():
             expected, start = self._before[role], int(tensor.storage_offset())
-            if role == "out" and out_written:
+            if out_written and tensor is self._tensors.get("out"):
                 expected.as_strided(tensor.shape, tensor.stride(), start).copy_(bits(tensor))
             if not torch.equal(_buffer(tensor), expected):
                 changed = (_buffer(tensor) != expected).nonzero()

@@ -8,11 +8,13 @@ import torch
 
 from gemmcore._codec import INT8_RANGE
 from gemmcore._devices import resolve_device
+from gemmcore._elementwise import Elementwise
 from gemmcore._errors import SpecError
 from gemmcore._formats import DTYPES, QuantizedFormat, values_per_element
 from gemmcore._prepared import prepare_as
 from gemmcore._problem import MAX_ALIGNMENT, REPACKED, Operand, Problem
 from gemmcore._quantized import Quantized, scale_shape
+from gemmcore._ready import Ready
 from gemmcore._spec import GemmSpec
 from gemmcore.testing._buffers import GUARD_BYTES, place
 
@@ -41,14 +43,24 @@ def make_spec(
     tensors: dict[str, Any] = {}
     for role, operand in problem.operands.items():
         shape = (n,) if operand.layout == "vector" else (*problem.batch, *matrices[role])
+        operand = Operand(format=operand.format) if operand.layout in REPACKED else operand
         if operand.is_quantized:
-            operand = Operand(format=operand.format) if operand.layout in REPACKED else operand
             tensors[role] = _quantized(role, operand, shape, data, generator, guard_bytes)
             continue
         tensors[role] = place(role, operand, shape, device, guard_bytes)
         if role != "out":
             fill(tensors[role], data, problem, generator)
-    if problem.quantize_a and data == "integers":
+    for role, fusion in problem.fusions.items():
+        shape = tuple(tensors["out" if role == "epilogue" else role].shape)
+        placed = (
+            place(f"{role}.{i}", each, shape[-1:] if each.layout == "vector" else shape, device, guard_bytes)
+            for i, each in enumerate(fusion.tensors)
+        )
+        filled = (fill(each, data, problem, generator).expand(shape) for each in placed)
+        tensors[role] = Elementwise(fusion.expression).bind(*filled)
+    rows = problem.ready_rows
+    flags = torch.ones(math.ceil(m / rows), dtype=torch.int32, device=device) if rows else None
+    if problem.quantize_a and data == "integers" and not problem.fused_a:
         _make_scales_exact(tensors["a"], problem.quantize_a)
     return GemmSpec(
         tensors["a"],
@@ -59,6 +71,8 @@ def make_spec(
         quantize_a=problem.quantize_a,
         rounding=problem.rounding if problem.quantize_a == "mxfp4" else None,
         split_k=problem.split_k,
+        epilogue=tensors.get("epilogue"),
+        ready=Ready(flags, rows, len(flags) // 2) if rows and flags is not None else None,
     )
 
 
@@ -115,5 +129,6 @@ def fill(tensor: torch.Tensor, data: Data, problem: Problem, generator: torch.Ge
         return tensor.random_(-1, 2, generator=generator).mul_(kept)
     # Large enough that 16-bit sums go wrong, and small enough that fp32 sums cannot.
     largest = max(1, min(15, math.isqrt(2**23 // max(1, problem.k))))
-    largest = min(largest, 3) if problem.is_quantized else largest  # scales use up some of fp32's bits
+    # Scales and functions use up some of fp32's bits.
+    largest = min(largest, 3) if problem.is_quantized or problem.fused_a or problem.fused_b else largest
     return tensor.random_(-largest, largest + 1, generator=generator)

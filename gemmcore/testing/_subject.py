@@ -14,7 +14,7 @@ from gemmcore._devices import is_accelerator
 from gemmcore._formats import DTYPES, MX_BLOCK, SCALINGS, Format, Formats, Scaling, can_be_dense
 from gemmcore._guard import Unchecked
 from gemmcore._prepared import prepare_as, unwrap
-from gemmcore._problem import REPACKED
+from gemmcore._problem import REPACKED, can_repack
 from gemmcore._quantized import Quantized
 from gemmcore._registry import target_of
 from gemmcore.testing._buffers import GUARD_BYTES, Snapshot, poison
@@ -123,11 +123,22 @@ class Subject:
     def check(self, spec: GemmSpec, *, exact: bool = True) -> torch.Tensor:
         """The kernel gets the spec right. Or it refuses, and the kernel that takes over gets it right.
 
-        An MXFP4 weight is tried in each repacked layout of the kernel's too.
+        The weight is tried in each repacked layout of the kernel's too.
         """
-        b = unwrap(spec.b)
-        if type(b) is Quantized and b.format == "mxfp4" and b.shape.numel():
-            for layout in (each for each in self.support.b.layouts if each in REPACKED):
+        b, in_place = (
+            unwrap(spec.b),
+            spec.epilogue and any(each is spec.out for each in spec.epilogue.tensors),
+        )
+        if in_place:
+            before = spec.replace(epilogue=spec.epilogue and spec.epilogue._each(torch.clone))
+            check_result(result := self._run(spec), before, exact=exact)
+            return result
+        for layout in (each for each in self.support.b.layouts if each in REPACKED):
+            if (
+                type(b) in (Quantized, torch.Tensor)
+                and b.shape.numel()
+                and can_repack(spec.problem.b.replace(layout=layout))
+            ):
                 check_result(self._run(spec.replace(b=prepare_as(b, layout))), spec, exact=exact)
                 if spec.out is not None:
                     poison(spec.out, "out")

@@ -50,8 +50,10 @@ struct Hopper {
 
   // The loops run at least once. Behind one that might not, ptxas 13.0 copies the sums before the last wait.
   template <class Policy>
-  static INLINE void multiply_tile(Schedule& schedule, Policy math, Sums& sums, int warp) {
+  static INLINE void multiply_tile(Schedule& schedule, Policy math, Sums& sums, Copied& copied, int warp) {
     const int lines = schedule.lines();
+    // A warpgroup stalls behind these loads, so each makes them at another time, once the ring has filled.
+    const int fetch_line = min(lines - 1, 2 + warp / 4 * 6 + blockIdx.x % 4);
     int line = 0, previous = -1;
     do {
       const int end = min(line + schedule.plan.stage_lines, lines);
@@ -64,6 +66,7 @@ struct Hopper {
         };
         math.multiply(sums, address + in_team(warp) / 4 * Rows::kWarpgroupBytes, address + Rows::kBytes, line,
                       release);
+        if (EpilogueFunction::kTensors && line == fetch_line) copied.fetch_tensors();
         address += Schedule::kLineStep;
         previous = -1;
       } while (++line < end);
@@ -90,8 +93,9 @@ struct Hopper {
       wait_for_previous_kernel();
       const TileScales<kSwapped, kColumns> scales(arguments.epilogue, tile);
       const BiasEpilogue& rest = arguments.epilogue.unscaled();
-      const Copied copied(rest, tile, at.batch);
-      multiply_tile(schedule, Policy(arguments.epilogue, tile), sums, warp);
+      Copied copied(rest, tile, at.batch);
+      multiply_tile(schedule, Policy(arguments.epilogue, tile), sums, copied, warp);
+      const auto fragment = [&](int j) { return scales.apply(arguments.epilogue, sums[j], j); };
       if (tile.row >= tile.rows) continue;
       if constexpr (kTeams > 1) {
         if (!add_across_teams<kTeams, kTeamWarps, kBufferBytes>(sums, warp, own_buffers)) continue;
@@ -99,7 +103,6 @@ struct Hopper {
       if (!kCopyBuffers && gridDim.y > 1 &&
           !add_across_cluster(sums, warp, inboxes, schedule.barriers.landed[warp]))
         continue;
-      const auto fragment = [&](int j) { return scales.apply(arguments.epilogue, sums[j], j); };
       if constexpr (kCopyBuffers > 0) {
         copied.store(fragment, own_buffers, turn, arguments.out);
       } else {

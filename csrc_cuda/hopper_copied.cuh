@@ -7,7 +7,8 @@
 #include "hopper_output.cuh"
 #include "tensor_copy.cuh"
 
-// Made before the tile is multiplied, when it loads the bias and the first kEarly tensors into registers.
+// Made before the tile is multiplied. Meanwhile `fetch_tensors` brings the first kEarly into registers, and
+// the others into L2.
 template <class Format, int kBuffers, int kFragments, int kEarly>
 class CopiedOutput {
   static constexpr int kPieces = (kFragments + 7) / 8, kTensors = EpilogueFunction::kTensors;
@@ -21,12 +22,20 @@ class CopiedOutput {
       const int column = tile.column + 8 * first_fragment(piece) + 2 * lane_index();
       bias[piece] =
           epilogue.bias.data && column < tile.columns ? load_element<4>(epilogue.bias.data + 2 * column) : 0;
+    }
+  }
+
+  INLINE void fetch_tensors() {
 #pragma unroll
-      for (int t = 0; t < kTensors; ++t) {
+    for (int t = 0; t < kTensors; ++t) {
+      const Rows rows = rows_of(t);
+#pragma unroll
+      for (int i = 0; i < 4 * kPieces; ++i) {
+        if (64 * (i / 4) >= rows.columns) break;
         if (t < kEarly) {
-          early[t][piece] = load(t, piece);
-        } else if (lane_index() < 16 && tile.column + 64 * piece < tile.columns) {
-          prefetch_to_l2(address(t, lane_index(), 64 * piece));
+          early[t][i / 4].of[i % 4] = load_global(rows.of[i % 4] + 64 * (i / 4));
+        } else {
+          prefetch_to_l2(rows.of[i % 4] + 64 * (i / 4));
         }
       }
     }
@@ -34,13 +43,13 @@ class CopiedOutput {
 
   template <class Fragments>
   INLINE void store(Fragments fragment, u32 buffers, int& turn, const TensorMap& out) const {
-    const int lane = lane_index();
+    // Vector v of row r is in place v ^ r % 8.
+    const u32 lane = threadIdx.x % kWarpSize;
+    const u32 as_loaded = lane / 8 * 128 + (lane % 8 ^ lane / 8) * kVectorBytes;
+    const u32 as_sums = lane % 16 * 128 + (lane / 16 ^ lane % 8) * kVectorBytes;
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       const u32 buffer = buffers + turn++ % kBuffers * kOutputBufferBytes;
-      const auto place = [&](int row, int vector) {
-        return buffer + row * 128 + (vector ^ row % 8) * kVectorBytes;
-      };
       if (lane == 0) wait_until_stores_are_read<kBuffers - 1>();
       __syncwarp();
       Piece tensors[kTensors + 1];
@@ -49,11 +58,11 @@ class CopiedOutput {
 #pragma unroll
       for (int t = 0; t < kTensors; ++t) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) store_shared(place(4 * i + lane / 8, lane % 8), tensors[t].of[i]);
+        for (int i = 0; i < 4; ++i)
+          store_shared((buffer + as_loaded ^ i % 2 * 64) + 512 * i, tensors[t].of[i]);
         __syncwarp();
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          tensors[t].of[i] = load_matrices<false>(place(lane % 16, 2 * i + lane / 16));
+        for (int i = 0; i < 4; ++i) tensors[t].of[i] = load_matrices<false>(buffer + as_sums ^ 32 * i);
         __syncwarp();
       }
 #pragma unroll
@@ -73,7 +82,7 @@ class CopiedOutput {
           packed[2 * j] = Format::round(result(0), result(1)),
                      packed[2 * j + 1] = Format::round(result(2), result(3));
         }
-        store_matrices(place(lane % 16, 2 * i + lane / 16), {packed[0], packed[1], packed[2], packed[3]});
+        store_matrices(buffer + as_sums ^ 32 * i, {packed[0], packed[1], packed[2], packed[3]});
       }
       fence_for_copy_engine();
       __syncwarp();
@@ -91,20 +100,30 @@ class CopiedOutput {
     return 8 * piece < kFragments - 8 ? 8 * piece : kFragments - 8;
   }
 
-  INLINE const u16* address(int tensor, int row, int column) const {
+  // This lane's first vector in each of its four rows, and the columns left from there.
+  struct Rows {
+    const u16* of[4];
+    int columns;
+  };
+
+  INLINE Rows rows_of(int tensor) const {
     const Matrix matrix = epilogue.tensor(tensor, {0, batch});
-    return reinterpret_cast<const u16*>(matrix.data) +
-           min(tile.row + row, tile.rows - 1) * matrix.row_stride + tile.column + column;
+    const int column = tile.column + threadIdx.x % 8 * 8, row = tile.row + threadIdx.x % kWarpSize / 8;
+    Rows rows = {{}, tile.columns - column};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      rows.of[i] = reinterpret_cast<const u16*>(matrix.data) + column +
+                   min(row + 4 * i, tile.rows - 1) * matrix.row_stride;
+    return rows;
   }
 
+  // What lies past the edge is never stored.
   INLINE Piece load(int tensor, int piece) const {
-    const int column = 64 * piece + lane_index() % 8 * 8;
-    Piece loaded = {};
+    const Rows rows = rows_of(tensor);
+    Piece loaded;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (tile.column + column < tile.columns)
-        loaded.of[i] = load_global(address(tensor, 4 * i + lane_index() / 8, column));
-    }
+    for (int i = 0; i < 4 && 64 * piece < rows.columns; ++i)
+      loaded.of[i] = load_global(rows.of[i] + 64 * piece);
     return loaded;
   }
 
@@ -117,4 +136,5 @@ class CopiedOutput {
 // Stands in where the copy engine does not store.
 struct NoCopiedOutput {
   INLINE NoCopiedOutput(const BiasEpilogue&, const WarpTile&, u32) {}
+  INLINE void fetch_tensors() {}
 };

@@ -6,6 +6,7 @@
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
+using u64 = unsigned long long;
 using i64 = long long;
 
 template <class Element, int kCount>
@@ -26,12 +27,19 @@ constexpr INLINE int max(int x, int y) { return x < y ? y : x; }
 // Each byte of the selector names one of the eight.
 INLINE u32 permute(u32 low, u32 high, u32 selector) { return __builtin_amdgcn_perm(high, low, selector); }
 
-struct Fp16 {
+template <class Element, class Total = float>
+struct Stored {
+  using Bits = Element;
+  using Sum = Total;
+  static constexpr int kBytes = sizeof(Bits);
+};
+
+struct Fp16 : Stored<u16> {
   static INLINE float to_float(u16 bits) { return bit_cast<_Float16>(bits); }
   static INLINE u16 round(float value) { return bit_cast<u16>(_Float16(value)); }
 };
 
-struct Bf16 {
+struct Bf16 : Stored<u16> {
   static INLINE float to_float(u16 bits) { return bit_cast<float>(u32(bits) << 16); }
   static INLINE u16 round(float value) { return bit_cast<u16>(__bf16(value)); }
 };
@@ -41,10 +49,11 @@ INLINE float element(Vector vector, int index) {
   return Format::to_float(vector[index / 2] >> index % 2 * 16);
 }
 
-// Kernels count FP8 in pairs, and so move it as they do the 16-bit formats.
-struct E4m3 {};
-struct E4m3fnuz {};
-struct Mxfp4 {};
+// The kernels for few tokens count FP8 in pairs, and so move it as they do the 16-bit formats.
+struct E4m3 : Stored<u8> {};
+struct E4m3fnuz : Stored<u8> {};
+struct Int8 : Stored<u8, int> {};
+struct Mxfp4 : Stored<u8> {};
 
 // The nearest magnitude of a small float, ties to even. Adding a large power of two pushes the unwanted bits
 // off the end.

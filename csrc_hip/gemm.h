@@ -1,4 +1,5 @@
-// What every kernel is given, and how a sum becomes a result: scale, add the bias, round once, store.
+// What every kernel is given, and how a sum becomes a result: scale, add the bias, apply EpilogueFunction,
+// round once, store.
 //
 // Config: kScaled.
 #pragma once
@@ -17,22 +18,25 @@ struct Matrix {
   enum Format : int { kFp16, kBf16, kFp32 };
 
   void* data;
-  i64 row_stride, column_stride;
+  i64 member_stride, row_stride, column_stride;
   Format format;
 
-  INLINE float read(int row, int column) const {
-    const i64 index = row * row_stride + column * column_stride;
-    if (format == kFp32) return static_cast<const float*>(data)[index];
-    const u16 bits = static_cast<const u16*>(data)[index];
+  INLINE i64 index(int member, int row, i64 column) const {
+    return member * member_stride + row * row_stride + column * column_stride;
+  }
+
+  INLINE float read(int member, int row, int column) const {
+    if (format == kFp32) return static_cast<const float*>(data)[index(member, row, column)];
+    const u16 bits = static_cast<const u16*>(data)[index(member, row, column)];
     return format == kFp16 ? Fp16::to_float(bits) : Bf16::to_float(bits);
   }
 
-  INLINE void write(int row, int column, float value) const {
-    const i64 index = row * row_stride + column * column_stride;
+  INLINE void write(int member, int row, int column, float value) const {
     if (format == kFp32) {
-      static_cast<float*>(data)[index] = value;
+      static_cast<float*>(data)[index(member, row, column)] = value;
     } else {
-      static_cast<u16*>(data)[index] = format == kFp16 ? Fp16::round(value) : Bf16::round(value);
+      static_cast<u16*>(data)[index(member, row, column)] =
+          format == kFp16 ? Fp16::round(value) : Bf16::round(value);
     }
   }
 };
@@ -40,35 +44,39 @@ struct Matrix {
 // One for each row, or with a stride of 0 for the tensor; null for none.
 struct Scale {
   const float* data;
-  i64 stride;
+  i64 member_stride, stride;
 
-  INLINE float at(int row) const { return data ? data[row * stride] : 1; }
+  INLINE float at(int member, int row) const {
+    return data ? data[member * member_stride + row * stride] : 1;
+  }
 };
 
-struct Gemm {
-  Rows a, b;
-  Matrix out, bias;  // the bias's data is null for none
+struct Result {
+  Matrix out;
+  Matrix inputs[1 + EpilogueFunction::kTensors];  // the bias, whose data is null for none, and the function's
   Scale a_scale, b_scale;
   float gain;  // undoes what decoding divides by
-  int m, n, k;
+  int m, n;
 
-  INLINE void finish(int token, int row, float sum) const {
+  INLINE void finish(int member, int token, int row, float sum) const {
 #pragma clang fp contract(off)
-    if (kScaled) sum = sum * gain * a_scale.at(token) * b_scale.at(row);
-    out.write(token, row, bias.data ? sum + bias.read(token, row) : sum);
+    if (kScaled) sum = sum * gain * a_scale.at(member, token) * b_scale.at(member, row);
+    float values[1 + EpilogueFunction::kTensors] = {inputs[0].data ? sum + inputs[0].read(member, token, row)
+                                                                   : sum};
+#pragma unroll
+    for (int i = 1; i <= EpilogueFunction::kTensors; ++i) values[i] = inputs[i].read(member, token, row);
+    out.write(member, token, row, EpilogueFunction::of(values));
+  }
+
+  // Unless it is scaled, to an int32 result, which wraps.
+  INLINE void finish(int member, int token, int row, int sum) const {
+    if (kScaled) return finish(member, token, row, float(sum));
+    const auto at = [&](const Matrix& of) -> u32& {
+      return static_cast<u32*>(of.data)[of.index(member, token, row)];
+    };
+    at(out) = sum + (inputs[0].data ? at(inputs[0]) : 0);
   }
 };
 
-// One parameter for each field, so that a code object's metadata lists them all, and the compiler module can
-// check each against what gemm.py packs.
-#define MATRIX_PARAMETERS(name) void *name, i64 name##_row, i64 name##_column, Matrix::Format name##_format
-#define MATRIX_FROM_PARAMETERS(name) {name, name##_row, name##_column, name##_format}
-#define GEMM_PARAMETERS                                                                                      \
-  const u16 *a, i64 a_stride, const u16 *b, i64 b_stride, MATRIX_PARAMETERS(out), MATRIX_PARAMETERS(bias),   \
-      const float *a_scale, i64 a_scale_stride, const float *b_scale, i64 b_scale_stride, float gain, int m, \
-      int n, int k
-#define GEMM_FROM_PARAMETERS                                                                 \
-  Gemm {                                                                                     \
-    {a, a_stride}, {b, b_stride}, MATRIX_FROM_PARAMETERS(out), MATRIX_FROM_PARAMETERS(bias), \
-        {a_scale, a_scale_stride}, {b_scale, b_scale_stride}, gain, m, n, k                  \
-  }
+// The first parameters of the kernels for contiguous rows.
+#define GEMM_PARAMETERS Result result, Rows a, Rows b, int k

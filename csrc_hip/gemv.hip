@@ -15,7 +15,7 @@ constexpr int kStep = kThreads * kPerVector;  // values of k in one load of ever
 constexpr int kSteps = kRows < 8 ? 8 / kRows : 1;
 
 extern "C" __global__ __launch_bounds__(kThreads) void gemv(GEMM_PARAMETERS) {
-  const Gemm gemm = GEMM_FROM_PARAMETERS;
+  const int n = result.n;
   const int first_row = blockIdx.x * kRows, wave = wave_index(), wave_start = wave * kWaveSize * kPerVector;
 
   WaveDot<Format> dots[kRows] = {};
@@ -24,10 +24,10 @@ extern "C" __global__ __launch_bounds__(kThreads) void gemv(GEMM_PARAMETERS) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const int at = start + step * kStep + threadIdx.x * kPerVector;
-      x[step] = load(gemm.a.at(0, at), at < k);
+      x[step] = load(a.at(0, at), at < k);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        weights[step][r] = load_once(gemm.b.at(first_row + r, at), at < k && first_row + r < n);
+        weights[step][r] = load_once(b.at(first_row + r, at), at < k && first_row + r < n);
       }
     }
 #pragma unroll
@@ -48,6 +48,6 @@ extern "C" __global__ __launch_bounds__(kThreads) void gemv(GEMM_PARAMETERS) {
     float sum = 0;
 #pragma unroll
     for (const auto& of_wave : partials) sum += of_wave[r];
-    gemm.finish(0, first_row + r, sum);
+    result.finish(0, 0, first_row + r, sum);
   }
 }

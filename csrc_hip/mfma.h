@@ -36,6 +36,17 @@ INLINE Float4 mfma_16x16(Format format, Vector a, Vector b, Float4 c) {
 #endif
 }
 
+INLINE Vec<int, 4> mfma_16x16(Int8, Vector a, Vector b, Vec<int, 4> c) {
+#ifdef __gfx90a__
+#pragma unroll
+  for (int i = 0; i < 4; ++i) c = __builtin_amdgcn_mfma_i32_16x16x16i8(a[i], b[i], c, 0, 0, 0);
+  return c;
+#else
+  c = __builtin_amdgcn_mfma_i32_16x16x32_i8(bit_cast<long>(a.lo), bit_cast<long>(b.lo), c, 0, 0, 0);
+  return __builtin_amdgcn_mfma_i32_16x16x32_i8(bit_cast<long>(a.hi), bit_cast<long>(b.hi), c, 0, 0, 0);
+#endif
+}
+
 #ifndef __gfx90a__
 // In the hardware's own FP8: fnuz on gfx942.
 INLINE Float4 mfma_16x16(E4m3fnuz, Vector a, Vector b, Float4 c) {
@@ -86,13 +97,13 @@ struct WaveDot {
 // Any order of k will do, as long as the two agree, so narrower instructions take a vector piece by piece.
 template <class Format>
 struct Tile16x16 {
-  Float4 sums;
+  Vec<typename Format::Sum, 4> sums;
 
   static INLINE int a_row(int lane, int e) { return lane / 16 * 4 + e; }
   static INLINE int b_row(int lane) { return lane % 16; }
 
   INLINE void add(Vector a, Vector b) {
-    if constexpr (kMfmaFlushes) {
+    if constexpr (kMfmaFlushes && Format::kBytes == 2) {
 #pragma unroll
       for (int i = 0; i < kPerVector; ++i) {
         sums =

@@ -22,7 +22,7 @@ struct Blocks {
   Rows rows;
   const u8* scales;
   i64 scale_row_stride, scale_block_stride;
-  bool shuffled;
+  int shuffled;
 
   INLINE const u16* at(int row, int block, int vectors = 1) const {
     return shuffled ? rows.at(row / 16, (block * 16 + row % 16) * kPerVector)
@@ -38,12 +38,7 @@ struct Blocks {
   }
 };
 
-#define MXFP4_PARAMETERS                                                                          \
-  GEMM_PARAMETERS, const u8 *a_blocks, i64 a_blocks_row, i64 a_blocks_column, const u8 *b_blocks, \
-      i64 b_blocks_row, i64 b_blocks_column, int shuffled, u32 rounding_carry
-#define TOKENS_FROM_PARAMETERS \
-  Blocks { {a, a_stride}, a_blocks, a_blocks_row, a_blocks_column, false }
-#define WEIGHTS_FROM_PARAMETERS Blocks{{b, b_stride}, b_blocks, b_blocks_row, b_blocks_column, shuffled != 0}
+#define MXFP4_PARAMETERS Result result, Blocks tokens, Blocks weights, int k, u32 rounding_carry
 
 struct StoredTokens {
   Block16 vectors;  // the first kTokenVectors

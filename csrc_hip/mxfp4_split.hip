@@ -14,7 +14,7 @@ constexpr int kHalves = 2;  // of a step, each one product
 extern "C" __global__ __launch_bounds__(kMaxWaves* kWaveSize) void mxfp4_split(MXFP4_PARAMETERS, int waves,
                                                                                float* partials, int shard) {
   __shared__ WaveSums sums[kMaxWaves];
-  const Blocks tokens = TOKENS_FROM_PARAMETERS, weights = WEIGHTS_FROM_PARAMETERS;
+  const int m = result.m, n = result.n;
   const int lane = lane_index(), first_row = blockIdx.x * kRowTiles * 16, first_token = blockIdx.z * 16;
   const int token = first_token + lane % 16;
   const int begin = blockIdx.y * shard / kBlock, end = min(k / kBlock, begin + shard / kBlock);
@@ -47,5 +47,5 @@ extern "C" __global__ __launch_bounds__(kMaxWaves* kWaveSize) void mxfp4_split(M
       for (int r = 0; r < kRowTiles; ++r) multiplier.add(tiles[r], activations, operand(loaded[h][r]));
     }
   }
-  finish_tiles<kRowTiles>(tiles, sums, waves, GEMM_FROM_PARAMETERS, partials, first_token, first_row);
+  finish_tiles<kRowTiles>(tiles, sums, waves, result, partials, first_token, first_row);
 }

@@ -51,7 +51,7 @@ struct Buffer {
 __shared__ Buffer even, odd;
 
 extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void mxfp4_tiled(MXFP4_PARAMETERS) {
-  const Blocks tokens = TOKENS_FROM_PARAMETERS, weights = WEIGHTS_FROM_PARAMETERS;
+  const int m = result.m, n = result.n;
   const u32 down = (m + kTokens - 1) / kTokens, across = (n + kRows - 1) / kRows;
   const TilePlace place = tile_at(die_by_die(blockIdx.x, down * across), down, across);
   const int wave = wave_index(), lane = lane_index(), blocks = k / kBlock;
@@ -105,14 +105,13 @@ extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void mxfp4_tiled(MXFP
     take(odd, odd_scales, even, even_scales, start + 4);
   }
 
-  const Gemm gemm = GEMM_FROM_PARAMETERS;
 #pragma unroll
   for (int i = 0; i < kTokenTiles * kRowTiles; ++i) {
     const int t = i / kRowTiles, r = i % kRowTiles, row = first_row + 16 * r + Tile::b_row(lane);
 #pragma nounroll
     for (int e = 0; e < 4; ++e) {
       const int token = first_token + 16 * t + Tile::a_row(lane, e);
-      if (token < m && row < n) gemm.finish(token, row, tiles[t][r].sums[e]);
+      if (token < m && row < n) result.finish(0, token, row, tiles[t][r].sums[e]);
     }
   }
 }

@@ -21,8 +21,8 @@ constexpr int kSteps = kRows < 4 ? 4 : 4 / kTokens;
 __shared__ Vector lds[kLdsBytes / sizeof(Vector)];
 
 struct Activations {
-  const Gemm& gemm;
-  int staged;
+  Rows a;
+  int tokens, length, staged;
   int start = 0;  // of the chunk that is in LDS
 
   INLINE u16* in_lds(int token, int k) const {
@@ -34,11 +34,11 @@ struct Activations {
     constexpr int kPerLane = LDS_LOAD_BYTES / sizeof(u16), kPerWave = kWaveSize * kPerLane;
     __syncthreads();  // the previous chunk has been read
     start = chunk_start;
-    const int end = min(gemm.k, start + staged);
-    for (int token = 0; token < gemm.m; ++token) {
+    const int end = min(length, start + staged);
+    for (int token = 0; token < tokens; ++token) {
       for (int k = start + wave * kPerWave; k < end; k += kWaves * kPerWave) {
         const int at = k + lane_index() * kPerLane;
-        if (at < end) load_to_lds(in_lds(token, k), gemm.a.at(token, at));
+        if (at < end) load_to_lds(in_lds(token, k), a.at(token, at));
       }
     }
     wait_for_loads();
@@ -50,10 +50,10 @@ struct Activations {
     const int at = k + lane_index() * kPerVector;
     if (k - start < staged) {
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t) x[t] = load(in_lds(min(t, gemm.m - 1), at), at < gemm.k);
+      for (int t = 0; t < kTokens; ++t) x[t] = load(in_lds(min(t, tokens - 1), at), at < length);
     } else {
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t) x[t] = load(gemm.a.at(min(t, gemm.m - 1), at), at < gemm.k);
+      for (int t = 0; t < kTokens; ++t) x[t] = load(a.at(min(t, tokens - 1), at), at < length);
     }
   }
 };
@@ -62,9 +62,9 @@ struct Activations {
 extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void skinny(GEMM_PARAMETERS, int workgroups,
                                                                        int active_waves, int chunk,
                                                                        int staged) {
-  const Gemm gemm = GEMM_FROM_PARAMETERS;
+  const int m = result.m, n = result.n;
   const int wave = wave_index(), lane = lane_index();
-  Activations activations{gemm, staged};
+  Activations activations{a, m, k, staged};
 
   for (int round = 0; round < n; round += active_waves * workgroups * kRows) {
     const int first_row = round + (wave * workgroups + blockIdx.x) * kRows;
@@ -76,7 +76,7 @@ extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void skinny(GEMM_PARA
 #pragma unroll
       for (int i = 0; i < kSteps * kRows; ++i) {
         const int r = i % kRows, at = start + i / kRows * kStep + lane * kPerVector;
-        weights[i / kRows][r] = load_once(gemm.b.at(first_row + r, at), at < k && r < rows);
+        weights[i / kRows][r] = load_once(b.at(first_row + r, at), at < k && r < rows);
       }
       if (start == next_chunk) {  // while those loads are in flight
         activations.stage(start, wave);
@@ -100,6 +100,7 @@ extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void skinny(GEMM_PARA
     for (int i = kTokens * kRows - 1; i >= 0; --i) {
       own = dpp<kRowShiftRight + 1>(own, dots[i / kRows][i % kRows].total());
     }
-    if (lane / kRows < m && lane % kRows < rows) gemm.finish(lane / kRows, first_row + lane % kRows, own);
+    if (lane / kRows < m && lane % kRows < rows)
+      result.finish(0, lane / kRows, first_row + lane % kRows, own);
   }
 }

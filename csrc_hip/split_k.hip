@@ -49,7 +49,7 @@ INLINE Fragment load_fragment(Rows matrix, int first_row, int row_end, int k, in
 extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void split_k(GEMM_PARAMETERS, float* partials,
                                                                         int shard) {
   __shared__ Corner corners[kWaves];
-  const Gemm gemm = GEMM_FROM_PARAMETERS;
+  const int m = result.m, n = result.n;
   const int wave = wave_index();
   const int first_row = blockIdx.x * kRowTiles * 16;
   const int k_begin = blockIdx.y * shard, k_end = min(k, k_begin + shard);
@@ -63,10 +63,10 @@ extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void split_k(GEMM_PAR
       const int at = start + step * kWaves * kStep;
 #pragma unroll
       for (int r = 0; r < kRowTiles; ++r) {
-        weights[step][r] = load_fragment<load_once>(gemm.b, first_row + 16 * r, n, at, k_end);
+        weights[step][r] = load_fragment<load_once>(b, first_row + 16 * r, n, at, k_end);
       }
 #pragma unroll
-      for (int t = 0; t < kTokenTiles; ++t) x[step][t] = load_fragment<load>(gemm.a, 16 * t, m, at, k_end);
+      for (int t = 0; t < kTokenTiles; ++t) x[step][t] = load_fragment<load>(a, 16 * t, m, at, k_end);
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -84,5 +84,5 @@ extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void split_k(GEMM_PAR
       }
     }
   }
-  finish_tiles<kRowTiles>(tiles, corners, kWaves, gemm, partials, 0, first_row);
+  finish_tiles<kRowTiles>(tiles, corners, kWaves, result, partials, 0, first_row);
 }

@@ -8,7 +8,6 @@ constexpr u32 kDies = 8;
 #else
 constexpr u32 kDies = 1;
 #endif
-constexpr u32 kBandTiles = 8;
 
 // Renumbers `count` workgroups so that each die has a run of them.
 INLINE u32 die_by_die(u32 workgroup, u32 count) {
@@ -21,8 +20,8 @@ struct TilePlace {
 };
 
 // Band after band, and in each column after column.
-INLINE TilePlace tile_at(u32 index, u32 tiles_down, u32 tiles_across) {
-  const u32 first = index / tiles_across / kBandTiles * kBandTiles, within = index - first * tiles_across;
-  const u32 height = min(kBandTiles, tiles_down - first);
+INLINE TilePlace tile_at(u32 index, u32 tiles_down, u32 tiles_across, u32 band = 8) {
+  const u32 first = index / tiles_across / band * band, within = index - first * tiles_across;
+  const u32 height = min(band, tiles_down - first);
   return {int(first + within % height), int(within / height)};
 }

@@ -2,7 +2,11 @@
 #pragma once
 #include "formats.h"
 
+#ifdef __gfx1100__
+constexpr int kWaveSize = 32;
+#else
 constexpr int kWaveSize = 64;
+#endif
 
 INLINE int lane_index() { return threadIdx.x % kWaveSize; }
 
@@ -25,6 +29,9 @@ INLINE Vector load(const u16* from, bool inside) {
 INLINE Vector load_once(const u16* from, bool inside) {
   return inside ? __builtin_nontemporal_load(reinterpret_cast<const Vector*>(from)) : Vector{};
 }
+
+// The rest is CDNA's.
+#ifndef __gfx1100__
 
 #ifdef __gfx950__
 #define LDS_LOAD_BYTES 16
@@ -60,3 +67,4 @@ INLINE float wave_sum(float value) {
   value += dpp<kBroadcast31, 0b1100>(value);
   return bit_cast<float>(__builtin_amdgcn_readlane(bit_cast<int>(value), kWaveSize - 1));
 }
+#endif

@@ -13,7 +13,7 @@ struct WaveSums {
 
 // Two tiles at a time, of which the waves share the elements. `corners` has such `sums` for each wave.
 template <int kRowTiles, class Tile, int kTiles, class Corner>
-INLINE void finish_tiles(const Tile (&tiles)[kTiles], Corner* corners, int waves, const Gemm& gemm,
+INLINE void finish_tiles(const Tile (&tiles)[kTiles], Corner* corners, int waves, const Result& result,
                          float* partials, int first_token, int first_row) {
   constexpr int kAtOnce = min(2, kTiles) * 4;
   const int wave = wave_index(), lane = lane_index();
@@ -27,13 +27,13 @@ INLINE void finish_tiles(const Tile (&tiles)[kTiles], Corner* corners, int waves
     for (int i = wave; i < kAtOnce; i += waves) {
       const int tile = first + i / 4, token = first_token + tile / kRowTiles * 16 + Tile::a_row(lane, i % 4);
       const int row = first_row + tile % kRowTiles * 16 + Tile::b_row(lane);
-      if (token >= gemm.m || row >= gemm.n) continue;
+      if (token >= result.m || row >= result.n) continue;
       float sum = 0;
       for (int other = 0; other < waves; ++other) sum += corners[other].sums[i / 4][i % 4][lane];
       if (partials) {
-        partials[(i64(blockIdx.y) * gemm.m + token) * gemm.n + row] = sum;
+        partials[(i64(blockIdx.y) * result.m + token) * result.n + row] = sum;
       } else {
-        gemm.finish(token, row, sum);
+        result.finish(0, token, row, sum);
       }
     }
   }

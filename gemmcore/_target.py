@@ -38,6 +38,7 @@ PRESETS = {
         ("amd", "gfx90a", 110, 64),  # MI250X, one die
         ("amd", "gfx942", 304, 64),  # MI300X
         ("amd", "gfx950", 256, 160),  # MI355X
+        ("amd", "gfx1100", 48, 64),  # RX 7900 XTX, in pairs of CUs as HIP counts them
     ]
 }
 

@@ -8,6 +8,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+import torch.nn.functional as F
 from helpers import ROCM_RUNS, integers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,7 +28,7 @@ from gemmcore.backends.rocm import (
     toolchain,
 )
 from gemmcore.backends.rocm.gemm import ARCHS
-from gemmcore.testing import configs, simulate
+from gemmcore.testing import configs, make_spec, simulate
 from gemmcore.testing._subject import nearest_problem, scale_variants
 
 KERNELS = ("rocm.gemv", "rocm.skinny", "rocm.split_k")
@@ -66,15 +68,23 @@ def inspected(program, arch):
     for key in ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size"):
         assert compiler.number(metadata, key) == 0, key
     assert compiler.number(metadata, "group_segment_fixed_size") <= Target.preset(arch).shared_memory
-    assert compiler.number(metadata, "wavefront_size") == 64
+    assert compiler.number(metadata, "wavefront_size") == (32 if arch == "gfx1100" else 64)
     return "\n".join(re.findall(r"^\t[a-z].*", text, re.MULTILINE))
 
 
 def intended_products(name, config, arch):
-    if name.startswith("rocm.skinny_f"):
+    if name == "rocm.tiled_wmma":
+        return [r"v_wmma_.32_16x16x16_" + {"int8": "iu8", "fp16": "f16", "bf16": "bf16"}[config.format]]
+    if name.endswith(("_fp8", "_fnuz")):
         return ["v_mfma_f32_16x16x32_fp8_fp8"]
+    if config.format == "int8":
+        return ["v_mfma_i32_16x16x16i8" if arch == "gfx90a" else "v_mfma_i32_16x16x32_i8"]
     if not name.startswith("rocm.mxfp4"):
-        return [(TILE if name == "rocm.split_k" else DOT)[arch].format(config.format.replace("fp", "f"))]
+        return [
+            (TILE if name in ("rocm.split_k", "rocm.tiled") else DOT)[arch].format(
+                config.format.replace("fp", "f")
+            )
+        ]
     if arch == "gfx950" and (config.quantizes or config.format == "mxfp4"):
         return ["v_mfma_scale_f32_16x16x128_f8f6f4"]
     return [TILE[arch].format("bf16"), *["v_mfma_f32_16x16x16bf16_1k"] * (arch == "gfx90a")]
@@ -86,14 +96,16 @@ def test_the_machine_code_of_every_config(name, arch):
         code, intended = inspected(program, arch), intended_products(name, config, arch)
         assert all(re.search(each, code) for each in intended), config
         assert all(
-            re.fullmatch("|".join(intended), used) for used in re.findall(r"v_(?:mfma|dot)\w+", code)
+            re.fullmatch("|".join(intended), used) for used in re.findall(r"v_(?:mfma|wmma|dot)\w+", code)
         ), config
         assert not re.search(r"flat_|scratch_|atomic", code), config
         if arch == "gfx950" and getattr(config, "quantizes", False) and config.format == "bf16":
             assert "v_cvt_scalef32_pk_fp4_bf16" in code, config
         if program.entry in ("skinny", "mxfp4_tiled"):
             assert re.search(LOAD_TO_LDS[arch], code), config
-        if program.entry == "mxfp4_tiled":
+        if program.entry == "tiled":
+            assert re.search("global_load_(dwordx4|b128)", code) and re.search("ds_(read|load)_b128", code)
+        if program.entry.endswith("tiled"):
             continue
 
         # Only weights are loaded as non-temporal: all of them 16 bytes wide, and none before its wait alone.
@@ -103,6 +115,23 @@ def test_the_machine_code_of_every_config(name, arch):
         assert min(len(batch) for batch in batches if batch) >= (2 if name == "rocm.mxfp4" else 4), config
 
 
+@pytest.mark.parametrize(("name", "arch"), ROCM_RUNS)
+def test_fused_configs_have_no_spills(name, arch):
+    kernel = gemmcore.kernels()[name]
+    gated = gemmcore.elementwise(lambda total, gate, residual: F.silu(total) * gate + residual)
+    summed = gemmcore.elementwise(lambda p, q: p + q)
+    for size in (1, 4096):
+        plain = nearest_problem(kernel.support, size, 4096, 4096, kernel.support.formats[0])
+        spec = make_spec(next(scale_variants(kernel.support, plain)), device="meta")
+        extra = torch.empty(plain.m, plain.n, dtype=torch.bfloat16, device="meta")
+        specs = [spec.replace(epilogue=gated.bind(extra, extra))]
+        if kernel.support.fused_operands:
+            specs.append(spec.replace(a=summed.bind(spec.a, spec.a)))
+            specs.append(specs[0].replace(a=specs[1].a, b=summed.bind(spec.b, spec.b)))
+        for each in specs:
+            assert "v_" in inspected(kernel.config(each.problem, Target.preset(arch)).program(), arch)
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_small_kernels_have_no_atomics(arch):
     for program in (shards.program(), fp8.quantizer_program("bf16", "fp8_e4m3")):
@@ -110,7 +139,7 @@ def test_the_small_kernels_have_no_atomics(arch):
 
 
 @given(st.sampled_from([run for run in ROCM_RUNS if run[0] not in KERNELS]), st.data())
-def test_the_suite_knows_every_quantised_config(run, data):
+def test_the_suite_knows_every_other_config(run, data):
     kernel = gemmcore.kernels()[run[0]]
     sizes = (round(2 ** data.draw(st.floats(0, top))) for top in (10, 17, 16))
     plain = nearest_problem(kernel.support, *sizes, data.draw(st.sampled_from(kernel.support.formats)))

@@ -39,7 +39,7 @@ class Record(ctypes.Structure):
         ("argument_bytes", ctypes.c_ulong),
         ("image", ctypes.c_ubyte * 64),
         ("entry", ctypes.c_char * 64),
-        ("arguments", ctypes.c_ubyte * 256),
+        ("arguments", ctypes.c_ubyte * 4096),
     )
 
 
@@ -90,12 +90,16 @@ def test_a_launch_is_as_the_code_object_expects(hip, machine, arch):
     config = skinny.choose_config(SPEC.problem, target)
     metadata = compiler.metadata(compiler.assembly(config.program(), arch), "skinny")
     places = re.findall(r"\.offset: +(\d+)\s+\.size: +(\d+)", metadata)
-    found = [int.from_bytes(hip.arguments[int(at) : int(at) + int(size)], "little") for at, size in places]
-    assert found == [
-        *(SPEC.a.data_ptr(), 80, SPEC.b.data_ptr(), 64),
-        *(out.data_ptr(), 100, 1, 1, SPEC.bias.data_ptr(), 0, 1, 2),
-        *(0, 0, 0, 0, 0x3F800000),
-        *(3, 100, 64, *skinny.schedule(config, SPEC.problem, target)),
+    result, a, b, *numbers = (bytes(hip.arguments[int(at) : int(at) + int(size)]) for at, size in places)
+    assert struct.unpack("Pqqqi Pqqqi Pqq Pqq f ii 4x", result) == (
+        *(out.data_ptr(), 0, 100, 1, 1),
+        *(SPEC.bias.data_ptr(), 0, 0, 1, 2),
+        *(0, 0, 0, 0, 0, 0, 1.0, 3, 100),
+    )
+    assert struct.unpack("Pq Pq", a + b) == (SPEC.a.data_ptr(), 80, SPEC.b.data_ptr(), 64)
+    assert [int.from_bytes(each, "little") for each in numbers] == [
+        64,
+        *skinny.schedule(config, SPEC.problem, target),
     ]
     assert hip.argument_bytes == compiler.number(metadata, "kernarg_segment_size")
 
@@ -118,7 +122,7 @@ def test_kernels_that_compute_nothing_on_this_hardware_are_switched_off(hip, tmp
     monkeypatch.setenv("GEMMCORE_CACHE_DIR", str(tmp_path))
     with pytest.warns(GemmWarning, match="rocm.* is switched off") as caught:
         check_result(gemmcore.run(SPEC), SPEC, exact=True)
-    assert len(caught) == 2 and hip.launches
+    assert len(caught) == 3 and hip.launches
 
 
 def test_a_torch_without_hip_is_named():

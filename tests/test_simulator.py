@@ -56,14 +56,14 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
             "gemv",
             "first_row + r < n",
             "true",
-            "out of bounds: it reads 16 bytes .* argument 2",
+            "out of bounds: it reads 16 bytes .* argument 3",
             id="read past the last row",
         ),
         pytest.param(
             "gemv",
             "at), at < k);",
             "at), at <= k);",
-            "out of bounds: it reads 16 bytes .* argument 0",
+            "out of bounds: it reads 16 bytes .* argument 2",
             id="read past a",
         ),
         pytest.param(
@@ -75,14 +75,14 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
         ),
         pytest.param(
             "split_k",
-            "token >= gemm.m ||",
-            "token > gemm.m ||",
+            "token >= m ||",
+            "token > m ||",
             "out of bounds: it writes",
             id="write past the end",
         ),
         pytest.param(
             "skinny",
-            "at), at < gemm.k);\n    } else",
+            "at), at < length);\n    } else",
             "at), true);\n    } else",
             "is nan",
             id="unwritten LDS",
@@ -118,13 +118,14 @@ def test_a_broken_copy_of_our_kernel_is_caught(monkeypatch, name, old, new, find
         check_result(gemmcore.run(spec), spec, exact=True)
 
 
-def run(body, *tensors, arch="gfx942", threads=64, grid=(1,), seed=0):
+def run(body, *tensors, arch="gfx942", threads=64, grid=(1,), seed=0, banks=False):
     """The body sees its tensors as int* x, y and so on, and its thread as i."""
     parameters = ", ".join(f"int* {name}" for name in "xyzw"[: len(tensors)])
     source = f"""
 template <class T, int n> using Vec = T __attribute__((ext_vector_type(n)));
 extern "C" __global__ void kernel({parameters}) {{ const int i = threadIdx.x; {body} }}"""
     with simulate(arch, seed=seed) as simulation:
+        simulation.counts_banks = banks
         launcher(Program(source, "kernel", threads, "P" * len(tensors)), simulation.target, grid)(*tensors)
     return simulation.launches[0]
 
@@ -178,6 +179,26 @@ def test_a_matrix_instruction_has_amds_layout(instruction):
     )
     found = multiply(shape + suffix, *operands, "gfx90a" if instruction.startswith("cdna2") else "gfx942")
     assert torch.equal(found, (a @ b + c)[places(instruction, "D")])
+
+
+def test_wmma_has_amds_layout_and_wants_both_halves_of_the_wave_alike():
+    torch.manual_seed(0)
+    a, b, c = torch.randint(-8, 9, (3, 16, 16)).float()
+    body = """using H = Vec<_Float16, 16>; auto* d = (Vec<float, 8>*)z + i;
+        *d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(((H*)x)[i % LANES], ((H*)y)[i % 16], *d);"""
+    lane, element = torch.arange(32)[:, None], torch.arange(8)
+    place = 2 * element + lane // 16, lane % 16
+    tensors = torch.cat([a, -a, a, -a]).half(), b.T.contiguous().half(), c[place].repeat(2, 1)
+    run(body.replace("LANES", "16"), *tensors, arch="gfx1100")
+    assert torch.equal(tensors[2], (a @ b + c)[place].repeat(2, 1))
+    with pytest.raises(LaunchError, match="different operands"):
+        run(body.replace("LANES", "32"), *tensors, arch="gfx1100")
+
+
+@pytest.mark.parametrize(("stride", "lost"), [(0, 0), (1, 0), (2, 2), (32, 62), (33, 0)])
+def test_bank_conflicts_are_counted(stride, lost):
+    body = f"__shared__ volatile int s[4096]; x[i] = s[i * {stride}];"
+    assert run(body, zeros(64), banks=True).bank_conflicts == lost
 
 
 def test_subnormals_are_flushed_where_the_hardware_flushes_them():
@@ -290,4 +311,4 @@ def test_the_example_plugin_passes_the_suite_from_the_command_line(cli, monkeypa
     assert status == 0 and re.search(
         r"example.hip on cpu \(simulated gfx942\): \d\d+ passed, 0 failed", printed
     )
-    assert cli("test", "--simulate", "gfx1100")[0] == 2
+    assert cli("test", "--simulate", "gfx1030")[0] == 2

@@ -6,7 +6,7 @@ The names in `__all__` are public: with them a plugin's HIP runs on the GPU and 
 import torch
 
 from gemmcore import Kernel, Problem, Target, hookimpl
-from gemmcore.backends.rocm import fp8, gemv, mxfp4, skinny, split_k
+from gemmcore.backends.rocm import fp8, gemv, mxfp4, skinny, split_k, tiled
 from gemmcore.backends.rocm.launch import check_available, launcher
 from gemmcore.backends.rocm.program import Program
 
@@ -15,7 +15,19 @@ __all__ = ["Program", "check_available", "launcher"]
 
 @hookimpl
 def gemmcore_kernels() -> list[Kernel]:
-    return [gemv.KERNEL, skinny.KERNEL, split_k.KERNEL, fp8.E4M3, fp8.FNUZ, mxfp4.SPLIT, mxfp4.TILED]
+    return [
+        gemv.KERNEL,
+        skinny.KERNEL,
+        split_k.KERNEL,
+        fp8.E4M3,
+        fp8.FNUZ,
+        mxfp4.SPLIT,
+        mxfp4.TILED,
+        tiled.MFMA,
+        tiled.WMMA,
+        tiled.E4M3,
+        tiled.FNUZ,
+    ]
 
 
 @hookimpl(trylast=True)

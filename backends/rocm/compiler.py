@@ -69,13 +69,12 @@ def _check_signature(program: Program, kernel_metadata: str) -> None:
         for offset, size, kind in listed
         if not kind.startswith("hidden_")  # the runtime fills those in
     ]
-    if len(taken) != len(program.letters):
-        raise CompileError(
-            f"{program.entry} takes {len(taken)} arguments, but {len(program.letters)} are packed"
-        )
-    for index, letter in enumerate(program.letters):
-        size = struct.calcsize(letter)
-        packed = Parameter(struct.calcsize(program.letters[: index + 1]) - size, size, letter == "P")
+    layouts = program.layouts
+    if len(taken) != len(layouts):
+        raise CompileError(f"{program.entry} takes {len(taken)} arguments, but {len(layouts)} are packed")
+    for index, layout in enumerate(layouts):
+        size = struct.calcsize(layout)
+        packed = Parameter(struct.calcsize("".join(layouts[: index + 1])) - size, size, layout == "P")
         if packed != taken[index]:
             raise CompileError(
                 f"argument {index} of {program.entry} is {taken[index]}, but is packed as {packed}"

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from gemmcore import Dim, GemmSpec, Kernel, Launch, Problem, Target
-from gemmcore._formats import DTYPES, Format
-from gemmcore._quantized import assembled
+from gemmcore import Dim, GemmSpec, Kernel, Launch, Problem, Quantized, Target
+from gemmcore._codec import encoded
+from gemmcore._formats import Format
 from gemmcore.backends.rocm import gemm, skinny, split_k
 from gemmcore.backends.rocm.launch import launcher
 from gemmcore.backends.rocm.program import WAVE_SIZE, Program
@@ -35,19 +35,27 @@ def quantizer_program(source_format: str, fp8_format: str) -> Program:
     return Program(text, "quantize_rows", WAVE_SIZE, "PqPPi")
 
 
-def build(problem: Problem, target: Target) -> Launch:
-    multiply, name = _sibling(problem).build(problem, target), problem.quantize_a
+def quantizing(multiply: Launch, problem: Problem, target: Target) -> Launch:
+    """With `quantize_a` done first. The quantiser is ours where `a` has the aligned rows that it needs."""
+    name, a = problem.quantize_a, problem.a
     if name is None:
         return multiply
-    quantize = launcher(quantizer_program(problem.a.format, name), target, [problem.m])
+    rows = a.layout in ("packed", "row") and a.alignment == 16 and problem.k % 8 == 0
+    fits = rows and name != "int8" and a.format != "fp32" and not problem.batch and problem.m < 2**26
+    start = launcher(quantizer_program(a.format, name), target, [problem.m]) if fits else None
+
+    def quantizer(x: torch.Tensor, into: Quantized, _: object) -> None:
+        assert start
+        start(x, x.stride(0), into.data, into.scale, problem.k)
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
-        a = spec.a
-        data, scale = a.new_empty(a.shape, dtype=DTYPES[name]), a.new_empty(problem.m, 1, dtype=torch.float32)
-        quantize(a, a.stride(0), data, scale, problem.k)
-        multiply(GemmSpec(assembled(data, scale, name, "row"), spec.b, spec.bias), out)
+        multiply(spec.replace(a=encoded(spec.a, name, "row", "even", quantizer if fits else None)), out)
 
     return launch
+
+
+def build(problem: Problem, target: Target) -> Launch:
+    return quantizing(_sibling(problem).build(problem, target), problem, target)
 
 
 def _kernel(name: str, operands: Format, archs: tuple[str, ...], summary: str) -> Kernel:

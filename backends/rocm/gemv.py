@@ -7,6 +7,7 @@ from gemmcore import Launch, Problem, Target
 from gemmcore.backends.rocm import gemm
 from gemmcore.backends.rocm.launch import launcher
 from gemmcore.backends.rocm.program import Program
+from gemmcore.jit.functions import Functions
 
 WAVES = 4
 # With fewer, a CU has too few loads in flight, and the last workgroups leave much of the chip idle.
@@ -16,15 +17,18 @@ MIN_WORKGROUPS_PER_CU = 4
 class Config(NamedTuple):
     format: str
     rows: int
+    functions: Functions
 
     def program(self) -> Program:
-        return gemm.program("gemv", WAVES, "", self.format, kRows=self.rows)
+        return gemm.program("gemv", WAVES, gemm.ROWS, self.format, self.functions, kRows=self.rows)
 
 
 def choose_config(problem: Problem, target: Target) -> Config:
     """As many rows to a workgroup as leave enough workgroups: each reads all of `a`."""
     most = problem.n // (MIN_WORKGROUPS_PER_CU * target.multiprocessors)
-    return Config(problem.a.format, next((rows for rows in (16, 8, 4) if rows <= most), 2))
+    return Config(
+        problem.a.format, next((rows for rows in (16, 8, 4) if rows <= most), 2), Functions.of(problem)
+    )
 
 
 def build(problem: Problem, target: Target) -> Launch:

@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-import torch
-
-from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Quantized, Target
+from gemmcore import Access, Dim, Kernel, Launch, Problem, Quantized, Target
 from gemmcore._codec import ROUNDING_CARRY
 from gemmcore._formats import MX_BLOCK
+from gemmcore._quantized import Matrix
 from gemmcore.backends.rocm import gemm, shards
 from gemmcore.backends.rocm.launch import launcher
 from gemmcore.backends.rocm.program import Argument, Program
+from gemmcore.jit.functions import Functions
 
-PARAMETERS = "Pqq Pqq iI"
+PARAMETERS = "{Pq Pqq i} {Pq Pqq i} iI"
 TILE = 16
 STEP = 256  # values of k that a wave takes at a time
 MAX_WAVES = 8
@@ -30,10 +30,13 @@ class SplitConfig(NamedTuple):
     shuffled: bool
     sharded: bool
     """These three are set by the arguments, so they cost no compilation; but each is checked apart."""
+    functions: Functions
 
     def program(self) -> Program:
         constants = {"kScaled": True, "kQuantizes": self.quantizes, "kRowTiles": self.row_tiles}
-        return gemm.program("mxfp4_split", self.waves, f"{PARAMETERS} iPi", self.format, **constants)
+        return gemm.program(
+            "mxfp4_split", self.waves, f"{PARAMETERS} iPi", self.format, self.functions, **constants
+        )
 
 
 class TiledConfig(NamedTuple):
@@ -41,10 +44,11 @@ class TiledConfig(NamedTuple):
     quantizes: bool
     waves_down: int
     shuffled: bool
+    functions: Functions
 
     def program(self) -> Program:
         constants = {"kScaled": True, "kQuantizes": self.quantizes, "kWavesDown": self.waves_down}
-        return gemm.program("mxfp4_tiled", 4, PARAMETERS, self.format, **constants)
+        return gemm.program("mxfp4_tiled", 4, PARAMETERS, self.format, self.functions, **constants)
 
 
 def shard_length(problem: Problem, target: Target) -> int:
@@ -65,7 +69,13 @@ def split_config(problem: Problem, target: Target) -> SplitConfig:
     waves = 2 if problem.k <= 2 * STEP else MAX_WAVES
     shuffled = problem.b.layout == "shuffled"
     return SplitConfig(
-        problem.a.format, bool(problem.quantize_a), row_tiles, waves, shuffled, shard < problem.k
+        problem.a.format,
+        bool(problem.quantize_a),
+        row_tiles,
+        waves,
+        shuffled,
+        shard < problem.k,
+        Functions.of(problem),
     )
 
 
@@ -75,7 +85,13 @@ def tiled_config(problem: Problem, target: Target) -> TiledConfig:
         waves_down = 1
     else:
         waves_down = 4 if problem.quantize_a and target.arch == "gfx950" else 2
-    return TiledConfig(problem.a.format, bool(problem.quantize_a), waves_down, problem.b.layout == "shuffled")
+    return TiledConfig(
+        problem.a.format,
+        bool(problem.quantize_a),
+        waves_down,
+        problem.b.layout == "shuffled",
+        Functions.of(problem),
+    )
 
 
 def large_tiles(problem: Problem) -> int:
@@ -86,16 +102,17 @@ def fills_large_tiles(problem: Problem, target: Target) -> bool:
     return problem.m > LARGE_TILE[0] // 2 and 2 * large_tiles(problem) >= target.multiprocessors
 
 
-def _arguments(problem: Problem, target: Target) -> Callable[[GemmSpec, torch.Tensor], tuple[Argument, ...]]:
-    common, options = (
-        gemm.arguments(problem, target),
-        (problem.b.layout == "shuffled", ROUNDING_CARRY[problem.rounding]),
-    )
+def _arguments(problem: Problem, target: Target) -> gemm.Arguments:
+    result, shuffled = gemm.result(problem, target), problem.b.layout == "shuffled"
+    last = problem.k, ROUNDING_CARRY[problem.rounding]
 
-    def scales(matrix: object) -> tuple[Argument, ...]:
-        return (matrix.scale, *matrix.scale.stride()) if isinstance(matrix, Quantized) else (None, 0, 0)
+    def blocks(matrix: Matrix) -> tuple[Argument, ...]:
+        scales: tuple[Argument, ...] = (
+            (matrix.scale, *matrix.scale.stride()) if isinstance(matrix, Quantized) else (None, 0, 0)
+        )
+        return *gemm.rows(matrix), *scales
 
-    return lambda spec, out: (*common(spec, out), *scales(spec.a), *scales(spec.b), *options)
+    return lambda spec, out: (*result(spec, out), *blocks(spec.a), False, *blocks(spec.b), shuffled, *last)
 
 
 def build_split(problem: Problem, target: Target) -> Launch:

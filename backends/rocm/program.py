@@ -28,7 +28,11 @@ class Program:
     threads: int
     """In a workgroup."""
     parameters: str
-    """A letter for each, as `struct` has them: P for a pointer; i, I, q, Q, f or d for a number."""
+    """A letter for each, as `struct` has them: P for a pointer; i, I, q, Q, f or d for a number.
+
+    A struct that is passed by value has its fields' letters in braces, and is aligned as a pointer is. There
+    a bar ends a struct within it.
+    """
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z_]\w*", self.entry, re.ASCII):
@@ -37,16 +41,17 @@ class Program:
             raise SpecError(
                 f"threads is {self.threads}; it must be a multiple of {WAVE_SIZE} up to {MAX_THREADS}"
             )
-        if not re.fullmatch(r"[PiIqQfd ]*", self.parameters):
+        if not re.fullmatch(r"([PiIqQfd ]|\{[PiIqQfd |]+\})*", self.parameters):
             raise SpecError(f"parameters is {self.parameters!r}; use one of P, i, I, q, Q, f and d for each")
 
     @cached_property
-    def letters(self) -> str:
-        return self.parameters.replace(" ", "")
+    def layouts(self) -> list[str]:
+        """Of each parameter, for `struct`."""
+        return [re.sub(r"[{|}]", "0P", each) for each in re.findall(r"\{.*?\}|\S", self.parameters)]
 
     @cached_property
     def _struct(self) -> struct.Struct:
-        return struct.Struct(self.letters)
+        return struct.Struct("".join(self.layouts))
 
     def with_prelude(self) -> str:
         return f'{read_source(SOURCES, "prelude.h")}#line 1 "{self.entry}"\n{self.source}\n'

@@ -72,6 +72,8 @@ class _Launch(ctypes.Structure):
         ("seed", c_uint64),
         ("stacks", c_void_p),
         ("stack_bytes", c_uint64),
+        ("counts_banks", c_uint64),
+        ("bank_conflicts", c_uint64),
         ("fault", c_char * 400),
     )
 
@@ -91,7 +93,7 @@ def launcher(program: Program, arch: str, grid: Grid) -> Callable[..., None]:
             )
             described = _Launch(
                 *(program.pack(arguments), tensors, len(tensors), grid, program.threads),
-                *(order.data_ptr(), seed, _stacks().data_ptr(), STACK_BYTES),
+                *(order.data_ptr(), seed, _stacks().data_ptr(), STACK_BYTES, simulation.counts_banks),
             )
             module.sim_launch(ctypes.byref(described))
         del bitmaps
@@ -101,7 +103,11 @@ def launcher(program: Program, arch: str, grid: Grid) -> Callable[..., None]:
         traffic = tuple(
             _simulation.Traffic(each.start, each.read, each.read_again, each.written) for each in used
         )
-        simulation.launches.append(_simulation.SimulatedLaunch(program.entry, traffic))
+        simulation.launches.append(
+            _simulation.SimulatedLaunch(
+                program.entry, traffic, described.bank_conflicts if simulation.counts_banks else None
+            )
+        )
 
     return launch
 

@@ -7,6 +7,7 @@ from gemmcore import Launch, Problem, Target
 from gemmcore.backends.rocm import gemm
 from gemmcore.backends.rocm.launch import launcher
 from gemmcore.backends.rocm.program import Program
+from gemmcore.jit.functions import Functions
 
 WAVES = 16
 STEP = 512  # values of k in one load of a wave
@@ -25,10 +26,11 @@ class Config(NamedTuple):
     lds_bytes: int
     regime: Literal["fits", "overflows", "chunked"]
     """Set by the arguments, so it costs no compilation; but each is checked apart."""
+    functions: Functions
 
     def program(self) -> Program:
         constants = {"kTokens": self.tokens, "kRows": self.rows, "kLdsBytes": self.lds_bytes}
-        return gemm.program("skinny", WAVES, "iiii", self.format, **constants)
+        return gemm.program("skinny", WAVES, f"{gemm.ROWS} iiii", self.format, self.functions, **constants)
 
 
 class Schedule(NamedTuple):
@@ -53,6 +55,7 @@ def choose_config(problem: Problem, target: Target) -> Config:
         ),  # scales take registers
         target.shared_memory,
         "fits" if overflow <= 1 else "overflows" if overflow <= MAX_OVERFLOW else "chunked",
+        Functions.of(problem),
     )
 
 

@@ -7,6 +7,7 @@ from gemmcore import Launch, Problem, Target
 from gemmcore.backends.rocm import gemm, shards
 from gemmcore.backends.rocm.launch import launcher
 from gemmcore.backends.rocm.program import Program
+from gemmcore.jit.functions import Functions
 
 WAVES = 8
 TILE = 16
@@ -23,10 +24,11 @@ class Config(NamedTuple):
     row_tiles: int
     sharded: bool
     """Set by the arguments, so it costs no compilation; but both ways are checked."""
+    functions: Functions
 
     def program(self) -> Program:
         constants = {"kTokenTiles": self.token_tiles, "kRowTiles": self.row_tiles}
-        return gemm.program("split_k", WAVES, "Pi", self.format, **constants)
+        return gemm.program("split_k", WAVES, f"{gemm.ROWS} Pi", self.format, self.functions, **constants)
 
 
 def shard_length(problem: Problem, target: Target) -> int:
@@ -44,7 +46,11 @@ def choose_config(problem: Problem, target: Target) -> Config:
 
     row_tiles = min((tiles for tiles in (1, 2, 4) if tiles * token_tiles <= MAX_TILES), key=busiest_cu)
     return Config(
-        problem.b.format, token_tiles, row_tiles, shard_length(problem, target) < gemm.length(problem)
+        problem.b.format,
+        token_tiles,
+        row_tiles,
+        shard_length(problem, target) < gemm.length(problem),
+        Functions.of(problem),
     )
 
 

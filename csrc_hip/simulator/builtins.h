@@ -12,6 +12,7 @@ namespace sim {
 template <class Element, int kCount>
 using Vec = Element __attribute__((ext_vector_type(kCount)));
 using Float4 = Vec<float, 4>;
+using Float8 = Vec<float, 8>;
 }  // namespace sim
 
 // Each call must stay one call, as its address tells whether the lanes of a wave are together.
@@ -59,9 +60,24 @@ SIM_WHOLE_WAVE sim::Float4 __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(sim:
 SIM_PER_LANE_CONSTANT unsigned __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(unsigned old,
                                                                          sim::Vec<__bf16, 2> pair,
                                                                          float scale, int byte);
+SIM_WHOLE_WAVE sim::Vec<int, 4> __builtin_amdgcn_mfma_i32_16x16x16i8(int, int, sim::Vec<int, 4>, int, int,
+                                                                     int);
+SIM_WHOLE_WAVE sim::Vec<int, 4> __builtin_amdgcn_mfma_i32_16x16x32_i8(long, long, sim::Vec<int, 4>, int, int,
+                                                                      int);
+SIM_WHOLE_WAVE sim::Float8 __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(sim::Vec<_Float16, 16>,
+                                                                      sim::Vec<_Float16, 16>, sim::Float8);
+SIM_WHOLE_WAVE sim::Float8 __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(sim::Vec<short, 16>,
+                                                                       sim::Vec<short, 16>, sim::Float8);
+SIM_WHOLE_WAVE sim::Vec<int, 8> __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(bool, sim::Vec<int, 4>, bool,
+                                                                           sim::Vec<int, 4>, sim::Vec<int, 8>,
+                                                                           bool);
+SIM_PER_LANE_CONSTANT float __builtin_amdgcn_exp2f(float);
+SIM_PER_LANE_CONSTANT float __builtin_amdgcn_rcpf(float);
 float __builtin_amdgcn_fdot2(sim::Vec<_Float16, 2> a, sim::Vec<_Float16, 2> b, float sum, bool clamp);
 
 [[noreturn]] void sim_trap();
+unsigned long sim_steady_counter();
+void __builtin_amdgcn_s_sleep(int time);
 }
 
 template <class Value>
@@ -93,13 +109,13 @@ inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned sele
 #define __builtin_amdgcn_grid_size_x() sim_grid_size(0)
 #define __builtin_amdgcn_grid_size_y() sim_grid_size(1)
 #define __builtin_amdgcn_grid_size_z() sim_grid_size(2)
+#define __builtin_readsteadycounter() sim_steady_counter()
 #define __builtin_trap() sim_trap()
 
 // Caches and timing are not modelled.
 #define __builtin_amdgcn_fence(...) asm volatile("" ::: "memory")
 #define __builtin_amdgcn_sched_barrier(mask) (void)0
 #define __builtin_amdgcn_s_setprio(priority) (void)0
-#define __builtin_amdgcn_s_sleep(time) (void)0
 
 namespace sim {
 // Calls a kernel with its arguments as they lie in the launch's buffer: in order, each at its own alignment.

@@ -59,11 +59,13 @@ int sim_update_dpp(int old, int value, int pattern, int rows, int banks, bool ze
 }
 
 int __builtin_amdgcn_ds_bpermute(int address, int value) {
-  return sim::meet(CALL_SITE, sim::Move{value, address >> 2 & 63, 0}, sim::move_between_lanes).value;
+  return sim::meet(CALL_SITE, sim::Move{value, address >> 2 & (sim::kWaveSize - 1), 0},
+                   sim::move_between_lanes)
+      .value;
 }
 
 int __builtin_amdgcn_readlane(int value, int lane) {
-  return sim::meet(CALL_SITE, sim::Move{value, lane & 63, 0}, sim::broadcast).value;
+  return sim::meet(CALL_SITE, sim::Move{value, lane & (sim::kWaveSize - 1), 0}, sim::broadcast).value;
 }
 
 int __builtin_amdgcn_readfirstlane(int value) {

@@ -12,8 +12,12 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long;
 
+#ifdef __gfx1100__
+constexpr int kWaveSize = 32;
+#else
 constexpr int kWaveSize = 64;
-constexpr int kMaxWaves = 16;
+#endif
+constexpr int kMaxWaves = 1024 / kWaveSize;
 
 // Tensor and Launch are filled in by simulator.py.
 struct Tensor {
@@ -36,6 +40,7 @@ struct Launch {
   u64 seed;
   char* stacks;  // one for each lane, and one for the scheduler
   u64 stack_bytes;
+  u64 counts_banks, bank_conflicts;
   char fault[400];
 };
 
@@ -51,7 +56,7 @@ struct Lane {
 };
 
 struct Slot {
-  alignas(16) char bytes[64];
+  alignas(32) char bytes[96];
 };
 
 inline Launch* launch;

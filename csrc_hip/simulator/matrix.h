@@ -49,44 +49,51 @@ struct Fp8 {
   }
 };
 
-template <int kSize, class Operand, class Format>
+struct Int8 {
+  using Element = signed char;
+  static constexpr float kSmallestNormal = 0;
+  static int decode(signed char value) { return value; }
+};
+
+template <int kSize, class Operand, class Format, class Sum = float>
 struct Mfma {
+  using Sums = Vec<Sum, 4>;
   using Element = typename Format::Element;
   static constexpr int kElements = sizeof(Operand) / sizeof(Element);
-  static constexpr bool kFlushes = kMfmaFlushes && sizeof(Element) < 4;
+  static constexpr bool kFlushes = kMfmaFlushes && sizeof(Element) == 2;
 
   struct Elements {
     Element of[kElements];
   };
   Elements a, b;
-  Float4 d;
+  Sums d;
 
-  static float decode(Element element) {
+  static Sum decode(Element element) {
     return kFlushes ? flushed(Format::decode(element), Format::kSmallestNormal) : Format::decode(element);
   }
 
   static void execute() {
     // a[k][l] is element k of lane l, so four neighbours are the rows of A that one lane's D needs.
-    alignas(16) float a[kElements][kWaveSize], b[kElements][kWaveSize];
+    alignas(16) Sum a[kElements][kWaveSize], b[kElements][kWaveSize];
     for (int l = 0; l < kWaveSize; ++l) {
       for (int e = 0; e < kElements; ++e) {
         a[e][l] = decode(slot<Mfma>(l).a.of[e]), b[e][l] = decode(slot<Mfma>(l).b.of[e]);
       }
     }
     for (int l = 0; l < kWaveSize; ++l) {
-      Float4 d = slot<Mfma>(l).d;
+      Sums d = slot<Mfma>(l).d;
       for (int g = 0; g < (kSize == 16 ? 4 : 1); ++g) {
         const int a_lanes = kSize == 16 ? 16 * g + l / 16 * 4 : l / 4 * 4,
                   b_lane = kSize == 16 ? 16 * g + l % 16 : l;
-        for (int e = 0; e < kElements; ++e) d += *reinterpret_cast<Float4*>(&a[e][a_lanes]) * b[e][b_lane];
+        for (int e = 0; e < kElements; ++e) d += *reinterpret_cast<Sums*>(&a[e][a_lanes]) * b[e][b_lane];
       }
       for (int e = 0; kFlushes && e < 4; ++e) d[e] = flushed(d[e], Fp32::kSmallestNormal);
       slot<Mfma>(l).d = d;
     }
   }
 
-  __attribute__((always_inline)) static Float4 issue(const void* site, Operand a, Operand b, Float4 c,
-                                                     int modifiers) {
+  __attribute__((always_inline)) static Sums issue(const void* site, Operand a, Operand b, Sums c,
+                                                   int modifiers) {
     if (modifiers) fault("MFMA's cbsz, abid and blgp are not modelled");
     return meet(site, Mfma{__builtin_bit_cast(Elements, a), __builtin_bit_cast(Elements, b), c}, execute).d;
   }
@@ -102,6 +109,20 @@ struct Mfma {
 
 extern "C" {
 SIM_FOR_EACH_MFMA(DEFINE_MFMA)
+
+#define DEFINE_INTEGER_MFMA(name, Operand)                                                              \
+  sim::Vec<int, 4> __builtin_amdgcn_mfma_i32_##name(Operand a, Operand b, sim::Vec<int, 4> c, int cbsz, \
+                                                    int abid, int blgp) {                               \
+    return sim::Mfma<16, Operand, sim::Int8, int>::issue(CALL_SITE, a, b, c, cbsz | abid | blgp);       \
+  }
+DEFINE_INTEGER_MFMA(16x16x16i8, int)
+DEFINE_INTEGER_MFMA(16x16x32_i8, long)
+
+// Both flush subnormals.
+float __builtin_amdgcn_exp2f(float x) { return sim::flushed(__builtin_exp2f(x), sim::Fp32::kSmallestNormal); }
+float __builtin_amdgcn_rcpf(float x) {
+  return sim::flushed(1 / sim::flushed(x, sim::Fp32::kSmallestNormal), sim::Fp32::kSmallestNormal);
+}
 
 // Flushes subnormals on every architecture.
 float __builtin_amdgcn_fdot2(sim::Vec<_Float16, 2> a, sim::Vec<_Float16, 2> b, float sum, bool clamp) {

@@ -3,6 +3,7 @@
 //
 // The kernel is built with the address sanitizer's instrumentation, whose callbacks these are.
 #pragma once
+#include "banks.h"
 #include "lds.h"
 
 // The linker's names for the ends of the module's constants and code.
@@ -72,6 +73,7 @@ __attribute__((always_inline)) inline void access(u64 address, u64 bytes, bool w
   if (++lane->accesses > kMaxAccessesAlone) fault("it seems to spin, but no other wave runs until it waits");
   if (lds::holds(address, bytes)) {
     lds::access(address, bytes, writes);
+    if (launch->counts_banks) banks::note(CALL_SITE, address - u64(__start_lds), bytes, writes);
   } else {
     access_global(address, bytes, writes);
   }

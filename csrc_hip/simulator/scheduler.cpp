@@ -9,8 +9,12 @@
 #include "cross_lane.h"
 #include "fp4.h"
 #include "memory.h"
+#include "wmma.h"
 
-extern "C" void sim_kernel(const char* arguments);
+extern "C" {
+void sim_kernel(const char* arguments);
+int clock_gettime(int clock, long (*seconds_and_nanoseconds)[2]), usleep(unsigned microseconds);
+}
 
 namespace sim {
 
@@ -33,6 +37,7 @@ bool run_wave(Lane* wave) {
     };
     if (!first_alive()) return false;
     switch_fibre(scheduler, lane->fibre);
+    banks::settle();
     const void* site = first_alive();
     if (!site) return false;
     for (int l = 0; l < kWaveSize; ++l) {
@@ -73,6 +78,7 @@ void run_workgroup() {
 // A fibre too, so that a fault anywhere can leave for the caller.
 void run_grid() {
   lds::start_launch();
+  banks::count = 0;
   const u64 x = launch->grid[0], y = launch->grid[1];
   for (u64 i = 0; i < x * y * launch->grid[2]; ++i) {
     const u64 index = launch->order[i];
@@ -93,6 +99,15 @@ unsigned sim_workgroup_id(int axis) { return workgroup[axis]; }
 unsigned sim_grid_size(int axis) { return launch->grid[axis] * (axis ? 1 : launch->threads); }
 
 void __builtin_amdgcn_s_barrier() { meet(CALL_SITE, 0, at_barrier); }
+void __builtin_amdgcn_s_sleep(int) { usleep(50); }  // the host may set a flag meanwhile
+
+unsigned long sim_steady_counter() {
+  constexpr int kMonotonic = 1;
+  long now[2];
+  clock_gettime(kMonotonic, &now);
+  return now[0] * 100'000'000 + now[1] / 10;
+}
+
 void sim_trap() { fault("it trapped"); }
 void __ubsan_handle_divrem_overflow_abort(void*, void*, void*) { fault("integer division by zero"); }
 

@@ -30,6 +30,8 @@ class SimulatedLaunch:
     entry: str
     traffic: tuple[Traffic, ...]
     """For each tensor among the arguments."""
+    bank_conflicts: int | None = None
+    """The cycles that LDS lost to them, if they were counted."""
 
 
 @dataclass(eq=False)
@@ -38,6 +40,8 @@ class Simulation:
     chance: random.Random = field(repr=False)
     launches: list[SimulatedLaunch] = field(default_factory=list, repr=False)
     """Every launch so far, those of first-use checks among them."""
+    counts_banks: bool = False
+    """Set it to count LDS bank conflicts, which is slower."""
 
     @hookimpl(tryfirst=True)
     def gemmcore_target(self, device: torch.device) -> Target | None:

@@ -11,7 +11,7 @@ enum { hipSuccess = 0, hipErrorInvalidValue = 1 };
 
 struct {
   unsigned long loads, launches, load_status, launch_status, sizes[7], stream, argument_bytes;
-  char image[64], entry[64], arguments[256];
+  char image[64], entry[64], arguments[4096];
 } record;
 
 hipError_t hipModuleLoadData(void** module, const void* image) {

@@ -53,7 +53,9 @@ struct TileScales {
 template <bool kSwapped, class Sum, int kFragments, class Fragments>
 INLINE void store_by_warp(Fragments fragment, u32 buffer, const BiasEpilogue& epilogue, int first_row,
                           int first_column, int rows, int columns) {
-  constexpr int kAtOnce = kSwapped || kFragments == 32 || kFragments % 4 ? 2 : 4, kWidth = 8 * kAtOnce;
+  // Four are faster, but beside the widest tile's sums only an int32 result has the registers.
+  constexpr bool kIsTight = kSwapped || (kFragments == 32 && !kIsInteger<Sum>);
+  constexpr int kAtOnce = kIsTight || kFragments % 4 ? 2 : 4, kWidth = 8 * kAtOnce;
   using Tile = OutputTile<Sum, 1, kSwapped ? kWidth : 16, kSwapped ? 16 : kWidth, kSwapped>;
   const Tile tile{buffer};
 #pragma unroll 1

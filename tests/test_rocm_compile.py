@@ -8,7 +8,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 import torch.nn.functional as F
 from helpers import ROCM_RUNS, integers
 from hypothesis import given
@@ -16,6 +15,7 @@ from hypothesis import strategies as st
 
 import gemmcore
 from gemmcore import BackendUnavailableError, CompileError, GemmWarning, Problem, SpecError, Target
+from gemmcore._problem import Fusion
 from gemmcore.backends.rocm import (
     Program,
     check_available,
@@ -28,7 +28,7 @@ from gemmcore.backends.rocm import (
     toolchain,
 )
 from gemmcore.backends.rocm.gemm import ARCHS
-from gemmcore.testing import configs, make_spec, simulate
+from gemmcore.testing import configs, simulate
 from gemmcore.testing._subject import nearest_problem, scale_variants
 
 KERNELS = ("rocm.gemv", "rocm.skinny", "rocm.split_k")
@@ -104,7 +104,10 @@ def test_the_machine_code_of_every_config(name, arch):
         if program.entry in ("skinny", "mxfp4_tiled"):
             assert re.search(LOAD_TO_LDS[arch], code), config
         if program.entry == "tiled":
-            assert re.search("global_load_(dwordx4|b128)", code) and re.search("ds_(read|load)_b128", code)
+            assert re.search("global_load_(dwordx4|b128)", code)
+            assert set(re.findall(r"ds_(?:read|load)(\w+)", code)) == {"_b128"}, (
+                config
+            )  # as the simulator counts
         if program.entry.endswith("tiled"):
             continue
 
@@ -122,14 +125,13 @@ def test_fused_configs_have_no_spills(name, arch):
     summed = gemmcore.elementwise(lambda p, q: p + q)
     for size in (1, 4096):
         plain = nearest_problem(kernel.support, size, 4096, 4096, kernel.support.formats[0])
-        spec = make_spec(next(scale_variants(kernel.support, plain)), device="meta")
-        extra = torch.empty(plain.m, plain.n, dtype=torch.bfloat16, device="meta")
-        specs = [spec.replace(epilogue=gated.bind(extra, extra))]
+        epilogue = Fusion(expression=gated.expression, tensors=(plain.out,) * 2)
+        problems = [plain.replace(epilogue=epilogue)]
         if kernel.support.fused_operands:
-            specs.append(spec.replace(a=summed.bind(spec.a, spec.a)))
-            specs.append(specs[0].replace(a=specs[1].a, b=summed.bind(spec.b, spec.b)))
-        for each in specs:
-            assert "v_" in inspected(kernel.config(each.problem, Target.preset(arch)).program(), arch)
+            operand = Fusion(expression=summed.expression, tensors=(plain.a,) * 2)
+            problems += plain.replace(fused_a=operand), problems[0].replace(fused_a=operand, fused_b=operand)
+        for problem in problems:
+            assert "v_" in inspected(kernel.config(problem, Target.preset(arch)).program(), arch)
 
 
 @pytest.mark.parametrize("arch", ARCHS)

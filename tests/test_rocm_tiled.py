@@ -5,10 +5,10 @@ from helpers import ROCM_RUNS, integers
 
 import gemmcore
 from gemmcore import GemmSpec, Target
-from gemmcore._problem import Operand, plain_problem
+from gemmcore._problem import plain_problem
 from gemmcore.backends.rocm import tiled
 from gemmcore.testing import check_result, make_spec, simulate
-from gemmcore.testing._subject import scale_variants
+from gemmcore.testing._subject import nearest_problem
 
 
 @pytest.mark.parametrize(("name", "arch"), [run for run in ROCM_RUNS if run[0].startswith("rocm.tiled")])
@@ -17,9 +17,9 @@ def test_there_are_no_bank_conflicts(name, arch):
     tiles = set()
     for formats in {each[0]: each for each in kernel.support.formats if each[0] != "fp16"}.values():
         for m, layout in ((32, "packed"), (32, "column"), (128, "packed"), (128, "column")):
-            operand = Operand(format=formats[0], layout=layout)
-            plain = plain_problem(m, 128, 288, formats).replace(a=operand, b=operand)
-            spec = make_spec(next(scale_variants(kernel.support, plain))).replace(kernel=name)
+            plain = nearest_problem(kernel.support, m, 128, 288, formats)
+            problem = plain.replace(a=plain.a.replace(layout=layout), b=plain.b.replace(layout=layout))
+            spec = make_spec(problem).replace(kernel=name)
             tiles.add(kernel.config(spec.problem, target).tile)
             with simulate(target) as simulation:
                 step = gemmcore.plan(spec)

@@ -56,14 +56,14 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
             "gemv",
             "first_row + r < n",
             "true",
-            "out of bounds: it reads 16 bytes .* argument 3",
+            "out of bounds: it reads 16 bytes .* argument 21",
             id="read past the last row",
         ),
         pytest.param(
             "gemv",
             "at), at < k);",
             "at), at <= k);",
-            "out of bounds: it reads 16 bytes .* argument 2",
+            "out of bounds: it reads 16 bytes .* argument 19",
             id="read past a",
         ),
         pytest.param(
@@ -75,8 +75,8 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
         ),
         pytest.param(
             "split_k",
-            "token >= m ||",
-            "token > m ||",
+            "token >= result.m ||",
+            "token > result.m ||",
             "out of bounds: it writes",
             id="write past the end",
         ),

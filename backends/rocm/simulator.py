@@ -32,6 +32,7 @@ _LLVM_OPTIONS = (
     # A call for every access that is not plainly to the stack, and no shadow memory.
     *("asan-instrumentation-with-call-threshold=0", "asan-stack=0", "asan-globals=0", "asan-opt-stack=1"),
     *("asan-opt-globals=0", "asan-opt-same-temp=0", "asan-kernel-mem-intrinsic-prefix"),
+    "disable-vector-combine",  # which splits loads, so that they would seem to conflict in LDS
     # One address for each use of a cross-lane instruction: wrappers are inlined, and no call is duplicated.
     *(
         "inline-threshold=100000",

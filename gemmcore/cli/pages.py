@@ -19,9 +19,9 @@ _LAYOUTS = """\
 | row | each row contiguous, with any leading dimension and batch strides |
 | column | each column contiguous, likewise |
 | strided | anything else, broadcasts included |
-| vector | for a bias: N contiguous values that every row shares |
+| vector | for a bias or an epilogue's tensor: N contiguous values that every row shares |
 | fragments | for `b`: MXFP4 as `prepare` repacks it for Hopper |
-| shuffled | the same for AMD GPUs, in AITER's layout; "any layout" includes neither |
+| shuffled | for `b`: MXFP4 or dense, as it does for AMD GPUs; "any layout" includes neither |
 
 `a` is M × K, `b` is N × K, and `out` is M × N. An alignment applies to the address and, unless the layout is
 packed, to the leading and batch strides. For a quantised operand both speak of its data; its scales may lie

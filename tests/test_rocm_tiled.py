@@ -7,7 +7,7 @@ import gemmcore
 from gemmcore import GemmSpec, Target
 from gemmcore._problem import plain_problem
 from gemmcore.backends.rocm import tiled
-from gemmcore.testing import check_result, make_spec, simulate
+from gemmcore.testing import check_result, conformance_cases, make_spec, simulate
 from gemmcore.testing._subject import nearest_problem
 
 
@@ -27,6 +27,15 @@ def test_there_are_no_bank_conflicts(name, arch):
                 check_result(step(spec.a), spec)
             assert [each.bank_conflicts for each in simulation.launches if each.entry == "tiled"][-1] == 0
     assert tiles == {tiled.SMALL, tiled.LARGE}
+
+
+@pytest.mark.parametrize("name, arch", [("rocm.tiled", "gfx942"), ("rocm.tiled_wmma", "gfx1100")])
+def test_fusion_and_streaming_where_a_workgroup_takes_many_large_tiles(name, arch):
+    with simulate(Target.preset(arch).replace(multiprocessors=2)):
+        wanted = ("fusion: epilogue at each size", "fusion: fused operands", "ready")
+        outcomes = [case.run() for case in conformance_cases(name, "cpu") if case.name.startswith(wanted)]
+    assert sum(each.status == "passed" for each in outcomes) >= 5
+    assert not [each for each in outcomes if each.status == "failed"]
 
 
 def test_the_grid_fills_the_chip_unless_a_producer_needs_room():

@@ -47,7 +47,7 @@ class Config(NamedTuple):
 
 
 def _tiles(problem: Problem, tile: tuple[int, int]) -> int:
-    return math.prod(problem.batch[-1:]) * math.ceil(problem.m / tile[0]) * math.ceil(problem.n / tile[1])
+    return max((1, *problem.batch[-1:])) * math.ceil(problem.m / tile[0]) * math.ceil(problem.n / tile[1])
 
 
 def _tile(problem: Problem, target: Target) -> tuple[int, int]:

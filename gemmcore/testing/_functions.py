@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from gemmcore import Elementwise, Operand, Problem, elementwise
+from gemmcore._devices import is_accelerator
 from gemmcore._formats import FLOATS, can_be_dense
 from gemmcore._problem import Fusion
 from gemmcore.testing._subject import Skipped, Subject, with_operand
@@ -47,6 +48,11 @@ def _first(subject: Subject, m: int = 7, n: int = 40, k: int = 133) -> Problem:
     return next(_problems(subject, m, n, k))
 
 
+def _many_tiles(subject: Subject, k: int) -> tuple[int, int, int]:
+    """More than a GPU has multiprocessors, unless the budget is a CPU's."""
+    return (2100, 2056, k) if subject.large or is_accelerator(subject.device) else (300, 392, k)
+
+
 def epilogue_for_each_format(subject: Subject) -> None:
     for problem in _problems(subject, 7, 40, 133):
         subject.check_problem(_with_epilogue(problem))
@@ -54,7 +60,14 @@ def epilogue_for_each_format(subject: Subject) -> None:
 
 def epilogue_at_each_size(subject: Subject) -> None:
     """Also with the result as one of its tensors, which no kernel may then write twice."""
-    for sizes in ((1, 1, 1), (3, 136, 64), (13, 40, 4112), (70, 200, 64), (300, 1000, 64), (2100, 2056, 64)):
+    for sizes in (
+        (1, 1, 1),
+        (3, 136, 64),
+        (13, 40, 4112),
+        (70, 200, 64),
+        (300, 1000, 64),
+        _many_tiles(subject, 64),
+    ):
         problem = _with_epilogue(_first(subject, *sizes))
         subject.check_problem(problem)
         spec = subject.spec(problem)
@@ -123,7 +136,7 @@ def fused_operands(subject: Subject) -> None:
     """Past an edge the function's value at zero must not reach the sum."""
     for problem in _dense(subject, 7, 40, 133):
         subject.check_problem(_fused(problem, "ab"))
-    for roles, sizes in (("a", (70, 200, 136)), ("b", (17, 72, 2888)), ("ab", (2100, 1030, 72))):
+    for roles, sizes in (("a", (70, 200, 136)), ("b", (17, 72, 2888)), ("ab", _many_tiles(subject, 72))):
         subject.check_problem(_fused(_dense(subject, *sizes)[0], roles))
 
 

@@ -78,5 +78,12 @@ struct Result {
   }
 };
 
+// A parameter, read again in each turn of a loop. Or the compiler would hold all its fields, and what follows
+// from them, in more registers than there are. `turn` is below 2^31.
+template <class Parameter>
+INLINE const Parameter& afresh(const Parameter& parameter, u32 turn) {
+  return (&parameter)[turn >> 31];
+}
+
 // The first parameters of the kernels for contiguous rows.
 #define GEMM_PARAMETERS Result result, Rows a, Rows b, int k

@@ -101,6 +101,6 @@ extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void skinny(GEMM_PARA
       own = dpp<kRowShiftRight + 1>(own, dots[i / kRows][i % kRows].total());
     }
     if (lane / kRows < m && lane % kRows < rows)
-      result.finish(0, lane / kRows, first_row + lane % kRows, own);
+      afresh(result, first_row).finish(0, lane / kRows, first_row + lane % kRows, own);
   }
 }

@@ -50,13 +50,6 @@ struct Ready {
   }
 };
 
-// A parameter, read again for each piece. Or the compiler would hold them all, in more registers than there
-// are.
-template <class Parameter>
-INLINE const Parameter& afresh(const Parameter& parameter, u32 piece) {
-  return (&parameter)[piece >> 31];
-}
-
 // `partials` is [shares, members, m, n], or null for one share.
 extern "C" __global__ __launch_bounds__(kThreads) void tiled(Result result, Operand<FunctionA> a,
                                                              Operand<FunctionB> b, Ready ready, Work work,

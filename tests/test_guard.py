@@ -151,7 +151,7 @@ def test_kernels_are_switched_off_by_name(add_kernels, monkeypatch, cli):
     check_result(gemmcore.run(SPEC), SPEC, exact=True)
     assert gemmcore.explain(SPEC).refusals["acme.gemm"] == ("GEMMCORE_DISABLE switches it off",)
     chosen = [gemmcore.explain(Problem(m=m, n=8, k=8), "gfx942").kernel for m in (1, 2)]
-    assert chosen == ["rocm.gemv", "torch.matmul"]
+    assert chosen == ["rocm.gemv", "rocm.tiled"]
     with pytest.raises(UnsupportedError, match="GEMMCORE_DISABLE"):
         gemmcore.run(SPEC.replace(kernel="acme.gemm"))
     assert cli("doctor")[1].count("GEMMCORE_DISABLE switches it off") == 3

@@ -1,5 +1,4 @@
-// RDNA3's matrix instructions in waves of 32, as AMD's article "How to accelerate AI applications on RDNA 3
-// using WMMA" lays them out. Lane l holds, as element e:
+// RDNA3's matrix instructions in waves of 32, in the layout that AMD documents. Lane l holds, as element e:
 //
 //   A[l % 16][e]   B[e][l % 16]   D[2 e + l / 16][l % 16]
 #pragma once

@@ -157,8 +157,6 @@ class StagedOperand {
 template <int kTiles>
 class ShuffledOperand {
  public:
-  static constexpr int kLdsVectors = 0;
-
   // The part is the wave's. Tiles past the edge repeat the last.
   INLINE ShuffledOperand(const Matrix& matrix, const Part& part) : k_end(part.k_end) {
 #pragma unroll

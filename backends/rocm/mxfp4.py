@@ -1,10 +1,10 @@
 """MXFP4 weights, at any M. csrc_hip/mxfp4_split.hip and mxfp4_tiled.hip say how they work."""
 
+import functools
 import math
-from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from gemmcore import Access, Dim, Kernel, Launch, Problem, Quantized, Target
+from gemmcore import Access, Dim, Launch, Problem, Quantized, Target
 from gemmcore._codec import ROUNDING_CARRY
 from gemmcore._formats import MX_BLOCK
 from gemmcore._quantized import Matrix
@@ -141,32 +141,17 @@ def build_tiled(problem: Problem, target: Target) -> Launch:
     return lambda spec, out: start(*common(spec, out))
 
 
-def _kernel(
-    name: str,
-    max_m: int,
-    priority: int,
-    summary: str,
-    config: Callable[[Problem, Target], Hashable],
-    build: Callable[[Problem, Target], Launch],
-) -> Kernel:
-    return gemm.kernel(
-        name,
-        max_m,
-        priority,
-        summary,
-        config,
-        build,
-        formats=tuple(
-            (a, "mxfp4", result) for a in ("bf16", "fp16", "mxfp4") for result in ("bf16", "fp16", "fp32")
-        ),
-        n=Dim(max=2**26),
-        k=Dim(max=2**28, multiple_of=MX_BLOCK),
-        b=Access(layouts=("packed", "row", "shuffled")),
-        fp16_sums=False,
-        quantizes=("fp16", "bf16"),
-    )
-
-
+_kernel = functools.partial(
+    gemm.kernel,
+    formats=tuple(
+        (a, "mxfp4", result) for a in ("bf16", "fp16", "mxfp4") for result in ("bf16", "fp16", "fp32")
+    ),
+    n=Dim(max=2**26),
+    k=Dim(max=2**28, multiple_of=MX_BLOCK),
+    b=Access(layouts=("packed", "row", "shuffled")),
+    fp16_sums=False,
+    quantizes=("fp16", "bf16"),
+)
 SPLIT = _kernel(
     "rocm.mxfp4",
     2**19,

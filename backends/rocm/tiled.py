@@ -16,6 +16,7 @@ from gemmcore.backends.rocm.program import Argument, Program
 from gemmcore.jit.functions import Functions
 
 LARGE, SMALL = (128, 128), (32, 64)
+MAX_SIZE = 2**29  # indices within a dimension are 32-bit
 THREADS = 256
 STAGE_BYTES = 128
 BAND = 8  # tiles
@@ -135,9 +136,8 @@ def _operand(operand: Any) -> list[Argument]:
 def _kernel(
     name: str, summary: str, archs: tuple[str, ...], formats: tuple[Formats, ...], **clauses: object
 ) -> Kernel:
-    size, anything = Dim(max=2**29), Access.any()  # indices within a dimension are 32-bit
+    size, anything = Dim(max=MAX_SIZE), Access.any()
     usual = {
-        "m": size,
         "n": size,
         "k": size,
         "batch_dims": None,
@@ -148,7 +148,7 @@ def _kernel(
         "b_scales": ("tensor", "row"),
     }
     return gemm.kernel(
-        name, 1, 30, summary, choose_config, build, archs=archs, formats=formats, **usual | clauses
+        name, MAX_SIZE, 30, summary, choose_config, build, archs=archs, formats=formats, **usual | clauses
     )
 
 

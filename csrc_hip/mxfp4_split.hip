@@ -12,7 +12,8 @@
 constexpr int kHalves = 2;  // of a step, each one product
 
 extern "C" __global__ __launch_bounds__(kMaxWaves* kWaveSize) void mxfp4_split(MXFP4_PARAMETERS, int waves,
-                                                                               float* partials, int shard) {
+                                                                               int invariant, float* partials,
+                                                                               int shard) {
   __shared__ WaveSums sums[kMaxWaves];
   const int m = result.m, n = result.n;
   const int lane = lane_index(), first_row = blockIdx.x * kRowTiles * 16, first_token = blockIdx.z * 16;
@@ -20,7 +21,8 @@ extern "C" __global__ __launch_bounds__(kMaxWaves* kWaveSize) void mxfp4_split(M
   const int begin = blockIdx.y * shard / kBlock, end = min(k / kBlock, begin + shard / kBlock);
 
   Tile tiles[kRowTiles] = {};
-  Multiplier multiplier;
+  // Or one row's tiny value would change the instructions for its neighbours.
+  Multiplier multiplier = {.met_tiny = kMfmaFlushes && invariant};
   for (int start = begin + wave_index() * 4 * kHalves; start < end; start += waves * 4 * kHalves) {
     Fp4Block loaded[kHalves][kRowTiles];
     StoredTokens x[kHalves];

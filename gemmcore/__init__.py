@@ -1,8 +1,9 @@
 """Matrix multiplication on any GPU, with one numerical contract.
 
-The public interface is `__all__`: here, in `gemmcore.testing` and in `gemmcore.backends.rocm`.
+The public interface is `__all__`: here, in `gemmcore.nn`, `gemmcore.testing` and in `gemmcore.backends.rocm`.
 """
 
+from gemmcore import nn
 from gemmcore._aiter import from_aiter, prepare_aiter, to_aiter
 from gemmcore._calls import Plan, linear, matmul, plan, run
 from gemmcore._checkpoints import load_weight, save_weights
@@ -66,6 +67,7 @@ __all__ = [
     "linear",
     "load_weight",
     "matmul",
+    "nn",
     "plan",
     "prepare",
     "prepare_aiter",

@@ -37,38 +37,43 @@ class Built(NamedTuple):
 def build_best(problem: Problem, device: torch.device, pinned: str | None) -> Built:
     with LOCK:
         target = target_of(device)
-        postponed: set[str] = set()
-        while True:
-            kernel = _choose(problem, target, pinned, postponed)
-            try:
-                outcome = (
-                    _guard.PASSED
-                    if isinstance(pinned, _guard.Unchecked)
-                    else _check(kernel, problem, target, device)
-                )
-                if outcome == _guard.PASSED or (outcome is None and pinned):
-                    return Built(
-                        kernel, _build(kernel, problem, target, device), outcome is not None and not postponed
-                    )
-            except GemmError as error:
-                if pinned is not None:
-                    raise
-                _pass_over(kernel, problem, target, error)
-                continue
-            if pinned is not None:
-                explanation = select(problem, target, pinned, here=True)
-                raise UnsupportedError(_switched_off(kernel, outcome), explanation)
-            if outcome is None:
-                postponed.add(kernel.name)
-                warn_once(
-                    f"capture {kernel.name}",
-                    f"{kernel.name} cannot make its first-use check during graph capture, so this graph gets "
-                    "the next kernel. Run each shape once before capturing it.",
-                )
+        if _may_fall_back(problem, pinned):
+            return _first_that_works(problem, target, device)
+        kernel = _choose(problem, target, pinned, set())
+        unchecked = isinstance(pinned, _guard.Unchecked)
+        outcome = _guard.PASSED if unchecked else _check(kernel, problem, target, device)
+        if outcome not in (_guard.PASSED, None):
+            raise UnsupportedError(_switched_off(kernel, outcome), select(problem, target, pinned, here=True))
+        return Built(kernel, _build(kernel, problem, target, device), outcome is not None)
+
+
+def _may_fall_back(problem: Problem, pinned: str | None) -> bool:
+    """Another kernel would give a batch-invariant problem other bits than it gets at other M."""
+    return pinned is None and not problem.batch_invariant
+
+
+def _first_that_works(problem: Problem, target: Target, device: torch.device) -> Built:
+    postponed: set[str] = set()
+    while True:
+        kernel = _choose(problem, target, None, postponed)
+        try:
+            outcome = _check(kernel, problem, target, device)
+            if outcome == _guard.PASSED:
+                return Built(kernel, _build(kernel, problem, target, device), not postponed)
+        except GemmError as error:
+            _pass_over(kernel, problem, target, error)
+            continue
+        if outcome is None:
+            postponed.add(kernel.name)
+            warn_once(
+                f"capture {kernel.name}",
+                f"{kernel.name} cannot make its first-use check during graph capture, so this graph gets "
+                "the next kernel. Run each shape once before capturing it.",
+            )
 
 
 def launch_failed(
-    kernel: Kernel, problem: Problem, device: torch.device, pinned: bool, error: Exception
+    kernel: Kernel, problem: Problem, device: torch.device, pinned: str | None, error: Exception
 ) -> None:
     """Raise, unless the kernel is to blame and another can take the problem.
 
@@ -78,7 +83,9 @@ def launch_failed(
         raise error
     target = target_of(device)
     others = (other for other in kernels().values() if other is not kernel and not why_unavailable(other))
-    if pinned or all(other.support.refusals(problem, target) for other in others):
+    if not _may_fall_back(problem, pinned) or all(
+        other.support.refusals(problem, target) for other in others
+    ):
         raise LaunchError(f"{kernel.name} failed on {problem}: {summarise(error)}") from error
     _pass_over(kernel, problem, target, error)
 
@@ -100,7 +107,7 @@ def _choose(problem: Problem, target: Target, pinned: str | None, postponed: set
             if pinned:
                 raise BackendUnavailableError(f"the pinned kernel {pinned} cannot run: {reason}")
             warn_once(reason, f"gemmcore is using {chosen.name} in place of {kernel.name}: {reason}")
-        elif not pinned and (finding := _guard.outcome(kernel, problem, target)):
+        elif _may_fall_back(problem, pinned) and (finding := _guard.outcome(kernel, problem, target)):
             warn_once(f"check {kernel.name}", _switched_off(kernel, finding))
     return chosen
 

@@ -2,7 +2,6 @@
 
 import torch
 
-from gemmcore._autograd import execute_tracked, is_tracked
 from gemmcore._dispatch import bound_token, check_spec, execute, route_for
 from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
@@ -10,6 +9,7 @@ from gemmcore._prepared import Prepared, alias, unwrap
 from gemmcore._quantized import Matrix
 from gemmcore._ready import Ready
 from gemmcore._spec import GemmSpec
+from gemmcore._tracked import execute_tracked, is_tracked
 from gemmcore._validate import check_tensor
 
 
@@ -47,6 +47,7 @@ class Plan:
     __slots__ = (
         "_acc_dtype",
         "_b",
+        "_batch_invariant",
         "_bias",
         "_epilogue",
         "_kernel",
@@ -69,7 +70,7 @@ class Plan:
         self._out_dtype = route.dtype if spec.out is not None else spec.out_dtype
         self._acc_dtype, self._split_k, self._pinned = spec.acc_dtype, spec.split_k, spec.kernel
         self._quantize_a, self._rounding = spec.quantize_a, spec.rounding
-        self._epilogue = spec.epilogue
+        self._epilogue, self._batch_invariant = spec.epilogue, spec.batch_invariant
         bound = spec.replace(b=self._b, bias=self._bias, out_dtype=self._out_dtype, epilogue=None, ready=None)
         self._key = bound_token(bound)
 
@@ -101,6 +102,7 @@ class Plan:
             kernel=self._pinned,
             epilogue=epilogue,
             ready=ready,
+            batch_invariant=self._batch_invariant,
         )
         b, bias = self._sources
         if is_tracked(a, unwrap(b), bias, out, epilogue):

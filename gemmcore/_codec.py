@@ -44,6 +44,14 @@ def pieces(shape: torch.Size) -> Iterator[tuple[Any, ...]]:
         yield from ((slice(start, start + rows),) for start in range(0, shape[0], rows))
 
 
+def room_for(
+    x: torch.Tensor, format: QuantizedFormat, scaling: Scaling | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Empty data and scales."""
+    data = x.new_empty((*x.shape[:-1], x.shape[-1] // values_per_element(format)), dtype=DTYPES[format])
+    return data, x.new_empty(scale_shape(x.shape, scaling), dtype=torch.float32 if scaling else torch.uint8)
+
+
 def encoded(
     x: torch.Tensor,
     format: QuantizedFormat,
@@ -51,8 +59,7 @@ def encoded(
     rounding: Rounding,
     quantizer: Callable[[torch.Tensor, Quantized, Rounding], object] | None = None,
 ) -> Quantized:
-    data = x.new_empty((*x.shape[:-1], x.shape[-1] // values_per_element(format)), dtype=DTYPES[format])
-    scale = x.new_empty(scale_shape(x.shape, scaling), dtype=torch.float32 if scaling else torch.uint8)
+    data, scale = room_for(x, format, scaling)
     result = Quantized(data, scale, format)
     if not x.numel():
         scale.fill_(1)

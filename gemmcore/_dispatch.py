@@ -1,5 +1,6 @@
 """The hot path: one key, one lookup, one allocation, one launch. All else happens on a miss."""
 
+import logging
 from collections.abc import Hashable
 from typing import Any, cast
 
@@ -15,9 +16,9 @@ from gemmcore._formats import DTYPES
 from gemmcore._geometry import View, measure, named_tensors
 from gemmcore._kernel import Launch
 from gemmcore._overlap import check_disjoint, extent
-from gemmcore._prepared import unwrap
+from gemmcore._prepared import packed, unwrap
 from gemmcore._problem import MAX_ALIGNMENT
-from gemmcore._quantized import Quantized
+from gemmcore._quantized import Quantized, each_tensor
 from gemmcore._ready import Ready, as_ready
 from gemmcore._registry import kernel_named
 from gemmcore._repacked import Repacked
@@ -39,12 +40,25 @@ class Route:
         self.kernel, self.launch, self.final = build_best(self.problem, spec.a.device, spec.kernel)
         if geometry.views or self.problem.prepared or self.problem.ready_rows:
             self.launch = _on_views(self.launch, geometry.views)
+        if geometry.packs_a:
+            self.launch = _with_a_packed(self.launch)
         if 0 in geometry.result_shape:
             self.launch = lambda spec, out: None
+        _log(self.problem, spec.a.device, self.kernel.name)
 
 
 _routes: Cache[Hashable, Route] = Cache()
 _tokens: Cache[Hashable, Hashable] = Cache()
+_logged: Cache[Hashable, None] = Cache()
+
+LOGGER = logging.getLogger("gemmcore")
+
+
+def _log(*run: object) -> None:
+    """Specs with other strides or addresses have routes of their own, but share a problem."""
+    if LOGGER.isEnabledFor(logging.INFO) and run not in _logged:
+        _logged.put(run, None)
+        LOGGER.info("%s on %s runs %s", *run)
 
 
 def signature(tensor: Any) -> tuple[object, ...] | None:
@@ -78,6 +92,7 @@ def bound_key(spec: GemmSpec) -> tuple[object, ...]:
         spec.quantize_a,
         spec.rounding,
         spec.split_k,
+        spec.batch_invariant,
         spec.kernel,
         type(spec.kernel),
         signature(spec.epilogue),
@@ -137,7 +152,7 @@ def execute(spec: GemmSpec, bound: Hashable = None) -> torch.Tensor:
     except Exception as error:
         with LOCK:
             _routes.clear()
-            launch_failed(route.kernel, route.problem, out.device, spec.kernel is not None, error)
+            launch_failed(route.kernel, route.problem, out.device, spec.kernel, error)
         return execute(spec, bound)
     return out
 
@@ -150,6 +165,10 @@ def _check_overlap(spec: GemmSpec, out: torch.Tensor, extents: dict[str, int]) -
     for name, operand in operands:
         if operand is not None and -extents[name] < operand.data_ptr() - start < extents["out"]:
             check_disjoint(out, name, operand)
+
+
+def _with_a_packed(launch: Launch) -> Launch:
+    return lambda spec, out: launch(spec.replace(a=each_tensor(packed, spec.a)), out)
 
 
 def _on_views(launch: Launch, views: dict[str, View]) -> Launch:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,9 +11,9 @@ from pydantic import ValidationError
 
 from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
-from gemmcore._formats import FORMATS, QUANTIZED, ROUNDINGS, Format, default_result
+from gemmcore._formats import DTYPES, FORMATS, QUANTIZED, ROUNDINGS, Format, default_result
 from gemmcore._overlap import check_disjoint, check_writable
-from gemmcore._prepared import Prepared, unwrap
+from gemmcore._prepared import Prepared, is_packed, unwrap
 from gemmcore._problem import MAX_ALIGNMENT, Layout, Problem
 from gemmcore._quantized import Quantized
 from gemmcore._ready import as_ready, check_ready
@@ -25,6 +24,9 @@ if TYPE_CHECKING:
     from gemmcore._spec import GemmSpec
 
 Shape = tuple[int, ...]
+
+MAX_ELEMENTS = 2**40
+"""Of any operand or result. No device holds more, and broadcast ones would take hours."""
 
 
 class View(NamedTuple):
@@ -45,6 +47,8 @@ class Geometry:
     result_shape: Shape
     views: dict[str, View]
     """How to view each operand that does not already have the shape that kernels are promised."""
+    packs_a: bool
+    """Whether `a` is made contiguous and aligned first, so that its layout has no say in the kernel."""
 
 
 def _role(name: str) -> str:
@@ -100,14 +104,19 @@ def measure(spec: GemmSpec) -> Geometry:
     for name, tensor in tensors.items():
         if tensor.device != spec.a.device:
             raise SpecError(f"{name} is on {tensor.device} but a is on {spec.a.device}")
-    operands["out"] = {"format": _result_format(spec, operands["a"]["format"])}
+    operands["out"] = {"format": _result_format(spec)}
     added = {name: each for name, each in tensors.items() if _role(name) == "epilogue"}
     result_shape = _result_shape({name: list(operand.shape) for name, operand in (named | added).items()})
 
-    given = {
-        name: View(tuple(each.shape), each.stride()) for name, each in tensors.items() if name != "flags"
-    }
-    given.setdefault("out", View(result_shape, _contiguous_strides(result_shape)))
+    for name, shape in (("a", spec.a.shape), ("b", spec.b.shape), ("the result", result_shape)):
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise SpecError(f"{name} has shape {list(shape)}, which is over the limit of 2^40 elements")
+
+    copied = {"a", "a.scale"} & tensors.keys() if spec.batch_invariant is True else set()
+    existing = {name: each for name, each in tensors.items() if name not in {"flags", *copied}}
+    given = {name: View(tuple(each.shape), each.stride()) for name, each in existing.items()}
+    given |= {name: _contiguous(tuple(tensors[name].shape)) for name in copied}
+    given.setdefault("out", _contiguous(result_shape))
     single = [f"{name}.scale" for name in "ab" if operands[name].get("scale") == "tensor"]
     whole = {
         name: _expand(view, tuple(bound[_role(name)].shape))
@@ -127,7 +136,7 @@ def measure(spec: GemmSpec) -> Geometry:
         elif _role(name) == "epilogue" and _is_vector(view):
             layout = "vector"
         fields.setdefault("layout", layout)
-        fields["alignment"] = _alignment(views[own], layout, tensors.get(own))
+        fields["alignment"] = _alignment(views[own], layout, existing.get(own))
     for name, each in bound.items():
         own_tensors = [operands.pop(f"{name}.{index}") for index in range(len(each.tensors))]
         fusion = {"expression": each.function.expression, "tensors": own_tensors}
@@ -146,6 +155,7 @@ def measure(spec: GemmSpec) -> Geometry:
         "quantize_a": spec.quantize_a,
         "rounding": spec.rounding or "even",
         "ready_rows": ready and ready.rows,
+        "batch_invariant": spec.batch_invariant,
     }
     try:
         problem = Problem(m=m, n=n, k=spec.a.shape[-1], batch=tuple(batch), **options, **operands)
@@ -156,18 +166,27 @@ def measure(spec: GemmSpec) -> Geometry:
         for name in tensors.keys() - {"out"}:
             check_disjoint(spec.out, name, tensors[name])
     changed = {name: view for name, view in views.items() if not _same_elements(view, given[name])}
-    return Geometry(problem, result_shape, changed)
+    return Geometry(problem, result_shape, changed, not all(is_packed(tensors[name]) for name in copied))
 
 
-def _result_format(spec: GemmSpec, a: Format) -> Format:
+def result_dtype(spec: GemmSpec) -> torch.dtype:
+    """With no checks."""
+    if spec.out is not None:
+        return spec.out.dtype
+    if spec.out_dtype is not None:
+        return spec.out_dtype
+    if isinstance(spec.a, Quantized):
+        return DTYPES[default_result(spec.a.format, quantized=True)]
+    return DTYPES[default_result(FORMATS[spec.a.dtype], quantized=False)]
+
+
+def _result_format(spec: GemmSpec) -> Format:
     dtype = spec.out_dtype
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in FORMATS):
         raise SpecError(f"out_dtype is {dtype!r}; it must be torch.float16, bfloat16, float32 or int32")
-    if spec.out is not None:
-        if dtype not in (None, spec.out.dtype):
-            raise SpecError(f"out is {spec.out.dtype} but out_dtype is {dtype}")
-        dtype = spec.out.dtype
-    return default_result(a, quantized=isinstance(spec.a, Quantized)) if dtype is None else FORMATS[dtype]
+    if spec.out is not None and dtype not in (None, spec.out.dtype):
+        raise SpecError(f"out is {spec.out.dtype} but out_dtype is {dtype}")
+    return FORMATS[result_dtype(spec)]
 
 
 def _fp16_sums(spec: GemmSpec) -> bool:
@@ -259,8 +278,8 @@ def _fold(views: dict[str, View], rows_share_scales: bool) -> dict[str, View]:
     return folded
 
 
-def _contiguous_strides(shape: Sequence[int]) -> Shape:
-    return tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
+def _contiguous(shape: Shape) -> View:
+    return View(shape, tuple(math.prod(shape[index + 1 :]) for index in range(len(shape))))
 
 
 def _same_elements(left: View, right: View) -> bool:
@@ -270,7 +289,7 @@ def _same_elements(left: View, right: View) -> bool:
 
 def _layout(view: View) -> Layout:
     (rows, columns), (row_stride, column_stride) = view.shape[-2:], view.strides[-2:]
-    if 0 in view.shape or _same_elements(view, View(view.shape, _contiguous_strides(view.shape))):
+    if 0 in view.shape or _same_elements(view, _contiguous(view.shape)):
         return "packed"
     if (columns == 1 or column_stride == 1) and (rows == 1 or row_stride >= columns):
         return "row"
@@ -284,7 +303,7 @@ def _is_vector(view: View) -> bool:
 
 
 def _alignment(view: View, layout: Layout, tensor: torch.Tensor | None) -> int:
-    if tensor is None:  # a fresh result
+    if tensor is None:  # it is still to be allocated
         return MAX_ALIGNMENT
     strides = [] if layout in ("packed", "vector") else list(_expand(view, view.shape).strides)
     if layout in ("row", "column"):

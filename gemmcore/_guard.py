@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 import sys
 from collections.abc import Hashable
 from pathlib import Path
@@ -112,4 +113,5 @@ def _revision(kernel: Kernel) -> str | None:
     except OSError:
         return None
     versions = _toolchain(kernel), gemmcore.__version__, torch.__version__
-    return repr((build.__qualname__, bound.args, bound.keywords, versions, stamps))
+    described = repr((build.__qualname__, bound.args, bound.keywords, versions, stamps))
+    return re.sub(r" at 0x\w+", "", described)  # a function among the arguments moves with each process

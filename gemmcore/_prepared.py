@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 from gemmcore._devices import is_capturing, made_current, synchronize
 from gemmcore._elementwise import Bound
@@ -39,7 +40,7 @@ class Prepared:
         if getattr(weight, "layout", None) != layout:
             weight = plain(weight)
             weight = Repacked.of(weight, layout) if layout in REPACKED else weight
-        self._matrix = each_tensor(_packed, weight)
+        self._matrix = each_tensor(packed, weight)
         # Kernels may start to read a prepared weight before earlier work on the stream has finished.
         synchronize(weight.device)
 
@@ -82,13 +83,24 @@ def prepare(weight: Matrix | Prepared, *, many_tokens: bool = False) -> Prepared
 
     With `many_tokens` a dense weight may be repacked too, at the cost of the kernels for a few.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return _untraced_prepare(weight, many_tokens=many_tokens)
     return weight if isinstance(weight, Prepared) else Prepared(weight, many_tokens)
+
+
+_untraced_prepare = _disable_dynamo(prepare)
 
 
 def prepare_as(weight: Matrix, layout: Layout) -> Prepared:
     """Whatever the kernels prefer."""
     prepared = object.__new__(Prepared)
     prepared._hold(weight, layout)
+    return prepared
+
+
+def already_prepared(matrix: Matrix) -> Prepared:
+    prepared = object.__new__(Prepared)
+    prepared._matrix = matrix
     return prepared
 
 
@@ -120,14 +132,13 @@ def alias(weight: Matrix | Prepared | Bound) -> Matrix | Prepared | Bound:
     """Another handle on the same memory, outside autograd."""
     if isinstance(weight, Bound):
         return weight._each(torch.Tensor.detach)
-    if not isinstance(weight, Prepared):
-        return each_tensor(torch.Tensor.detach, weight)
-    other = object.__new__(Prepared)
-    other._matrix = each_tensor(torch.Tensor.detach, weight._matrix)
-    return other
+    detached = each_tensor(torch.Tensor.detach, unwrap(weight))
+    return already_prepared(detached) if isinstance(weight, Prepared) else detached
 
 
-def _packed(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_contiguous() and not tensor.data_ptr() % MAX_ALIGNMENT:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def is_packed(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.data_ptr() % MAX_ALIGNMENT
+
+
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if is_packed(tensor) else tensor.clone(memory_format=torch.contiguous_format)

@@ -40,6 +40,7 @@ Alignment = Literal[1, 2, 4, 8, 16]
 MAX_ALIGNMENT: Alignment = 16
 
 MAX_SPLIT_K = 1024
+MAX_INVARIANT_M = 2**19  # which a kernel must reach to take such problems at all
 
 Size = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
@@ -112,6 +113,8 @@ class Problem(Frozen):
     """The operand is this function of some tensors. `a` or `b` then describes the first of them."""
     ready_rows: Annotated[int, Field(ge=1, lt=2**31, strict=True)] | None = None
     """`a` arrives in chunks of so many rows, each with a flag."""
+    batch_invariant: Annotated[bool, Field(strict=True)] = False
+    """The order of a sum may depend on N, K, the formats and `b`, but on nothing else."""
 
     @property
     def fusions(self) -> dict[str, Fusion]:
@@ -160,6 +163,12 @@ class Problem(Frozen):
             _require("b", b, ("fp16",), " to be summed in fp16")
         if self.bias is not None:
             _require("bias", self.bias.format, bias_formats(out), f" for a {out} result")
+        if self.batch_invariant and (self.split_k or self.ready_rows):
+            raise ValueError(
+                "batch_invariant takes no split_k and no ready=: the kernel must choose the order"
+            )
+        if self.batch_invariant and self.m > MAX_INVARIANT_M:
+            raise ValueError(f"M is {self.m}; batch_invariant takes at most {MAX_INVARIANT_M} rows in a call")
         self._check_fusions()
         for name, operand in self.operands.items():
             if operand.layout == "vector" and name != "bias":
@@ -202,6 +211,7 @@ class Problem(Frozen):
         batch = f"batch {'×'.join(map(str, self.batch))}, " if self.batch else ""
         operands = ", ".join(f"{name} {operand}" for name, operand in self.operands.items())
         options = ", prepared" * self.prepared + ", fp16 sums" * self.fp16_sums
+        options += ", batch-invariant" * self.batch_invariant
         options += f", split_k {self.split_k}" if self.split_k else ""
         options += f", a quantised to {self.quantize_a}" if self.quantize_a else ""
         options += f" by {self.rounding}" if self.rounding != "even" else ""

@@ -5,6 +5,7 @@ import torch
 from gemmcore import _codec
 from gemmcore._devices import made_current
 from gemmcore._errors import SpecError
+from gemmcore._flat import flattened
 from gemmcore._formats import (
     FLOATS,
     FORMATS,
@@ -17,7 +18,7 @@ from gemmcore._formats import (
     Scaling,
 )
 from gemmcore._prepared import Prepared, unwrap
-from gemmcore._quantized import Matrix, Quantized, plain
+from gemmcore._quantized import Matrix, Quantized
 from gemmcore._registry import quantizer_for
 from gemmcore._validate import check_choice, check_memory
 
@@ -34,6 +35,15 @@ def quantize(
     scale:    for FP8 "tensor", "row" (the default), "block" or "group"; for int8 the first two
     rounding: for MXFP4, how a block's scale is chosen: "even" (the default), "floor" or "rceil"
     """
+    check_quantizable(x, format, scale, rounding)
+    scaling = None if format == "mxfp4" else scale or "row"
+    if torch.compiler.is_compiling():
+        data, scales = torch.ops.gemmcore.quantize(x.detach(), format, scaling, rounding or "even")
+        return Quantized(data, scales, format)
+    return encode(x.detach(), format, scaling, rounding or "even")
+
+
+def check_quantizable(x: torch.Tensor, format: QuantizedFormat, scale: object, rounding: object) -> None:
     check_choice("format", format, QUANTIZED)
     check_memory("x", x)
     if FORMATS.get(x.dtype) not in FLOATS or not x.dim():
@@ -46,9 +56,13 @@ def quantize(
     else:
         check_choice("scale", scale, (None, *SCALINGS[format]), f" for {format}")
         check_choice("rounding", rounding, (None,), f" for {format}: only mxfp4 has a choice")
+
+
+def encode(
+    x: torch.Tensor, format: QuantizedFormat, scaling: Scaling | None, rounding: Rounding
+) -> Quantized:
     with made_current(x.device):
-        scaling = None if format == "mxfp4" else scale or "row"
-        return _codec.encoded(x.detach(), format, scaling, rounding or "even", quantizer_for(x.device))
+        return _codec.encoded(x, format, scaling, rounding, quantizer_for(x.device))
 
 
 def dequantize(q: Matrix | Prepared, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -57,10 +71,18 @@ def dequantize(q: Matrix | Prepared, dtype: torch.dtype = torch.float32) -> torc
     if not isinstance(q, Quantized | Prepared):
         raise SpecError(f"q is a {type(q).__name__}; it must be a Quantized, or the result of prepare")
     matrix = unwrap(q)
-    if q.format != "mxfp4":  # which is unpacked piece by piece
-        matrix = plain(matrix)
     if not isinstance(matrix, Quantized):
         return matrix.to(dtype, copy=True)
+    if torch.compiler.is_compiling():
+        return torch.ops.gemmcore.dequantize(*flattened(q), dtype)  # type: ignore[no-any-return]
+    return decode(matrix, dtype)
+
+
+def decode(matrix: Quantized, dtype: torch.dtype) -> torch.Tensor:
+    if matrix.format != "mxfp4":  # which is unpacked piece by piece
+        matrix = matrix._plain()
+    if isinstance(matrix, torch.Tensor):  # it was a dense one, repacked
+        return matrix.to(dtype, copy=True, memory_format=torch.contiguous_format)
     values = torch.empty(matrix.shape, dtype=dtype, device=matrix.device)
     _codec.decode(matrix, values)
     return values

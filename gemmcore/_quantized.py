@@ -107,6 +107,11 @@ class Quantized:
         homes = torch.arange(self.shape[-2], device=self.device)[index[-1]] // SCALE_BLOCK
         return Quantized(data, scale[..., homes, :], self._format)
 
+    @property
+    def _kind(self) -> str:
+        """All but the tensors, as text."""
+        return f"{self._format} {self._scaling or ''}"
+
     def _rebuilt(self, data: torch.Tensor, scale: torch.Tensor) -> Quantized:
         return assembled(data, scale, self._format, self._scaling)
 
@@ -151,8 +156,8 @@ def stored(matrix: Matrix) -> torch.Tensor:
 def scale_shape(shape: Sequence[int], scaling: Scaling | None) -> Shape:
     *rows, k = shape
     if scaling == "block" and rows:
-        rows[-1] = math.ceil(rows[-1] / SCALE_BLOCK)
-    columns = 1 if scaling == "row" else math.ceil(k / (SCALE_BLOCK if scaling else MX_BLOCK))
+        rows[-1] = -(-rows[-1] // SCALE_BLOCK)
+    columns = 1 if scaling == "row" else -(-k // (SCALE_BLOCK if scaling else MX_BLOCK))
     return () if scaling == "tensor" else (*rows, columns)
 
 

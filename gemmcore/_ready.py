@@ -11,6 +11,7 @@ from gemmcore._errors import LaunchError, SpecError
 from gemmcore._validate import check_memory
 
 MAX_TIMEOUT_S = 60
+PRODUCERS_SHARE = 1 / 16  # of the multiprocessors
 
 
 class Ready(NamedTuple):
@@ -47,6 +48,16 @@ def check_ready(ready: Ready, m: int) -> None:
         raise SpecError(
             f"ready.timeout_s is {timeout_s!r:.40}; it must be above 0, and at most {MAX_TIMEOUT_S}"
         )
+
+
+def consumers(multiprocessors: int) -> int:
+    """Those that a waiting kernel may take."""
+    return max(1, multiprocessors - math.ceil(multiprocessors * PRODUCERS_SHARE))
+
+
+def first_tile_row(ready: Ready, tile_rows: int) -> int:
+    """Work starts at the first tile that needs nothing from before the pivot."""
+    return math.ceil(ready.pivot * ready.rows / tile_rows)
 
 
 def wait_on_host(ready: Ready) -> None:

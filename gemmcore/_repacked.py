@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from gemmcore._codec import NAN_SCALE
 from gemmcore._formats import FORMATS, MX_BLOCK
 from gemmcore._quantized import Matrix, Quantized, assembled
 
@@ -17,6 +16,8 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 
 # A repacked weight may grow by this factor, or up to this size.
 MAX_GROWTH, SMALL_BYTES = 1.05, 2**18
+# Kernels decode MXFP4 more quickly if no scale is larger. As in csrc_cuda/decoders.cuh.
+LARGEST_USUAL_SCALE = 130
 
 
 class Packing(NamedTuple):
@@ -100,7 +101,7 @@ class Repacked(Quantized):
     It may stand for a dense weight too, and then has no scales.
     """
 
-    __slots__ = ("_k", "_rows", "largest_scale", "layout")
+    __slots__ = ("_k", "_kind", "_rows", "layout", "usual_scales")
 
     def __init__(
         self,
@@ -109,12 +110,14 @@ class Repacked(Quantized):
         layout: str,
         rows: range,
         k: int,
-        largest_scale: int = NAN_SCALE,
+        usual_scales: bool = False,
     ) -> None:
-        """No scale byte is above `largest_scale`."""
+        """With `usual_scales`, no scale byte is above LARGEST_USUAL_SCALE."""
         name: Any = FORMATS.get(data.dtype, "mxfp4")
         self._data, self._scale, self._format, self._scaling = data, scale, name, None
-        self.layout, self._rows, self._k, self.largest_scale = layout, rows, k, largest_scale
+        self.layout, self._rows, self._k, self.usual_scales = layout, rows, k, usual_scales
+        # As text, which torch.compile keeps constant: it would make symbols of numbers.
+        self._kind = f"{layout} {len(rows)} {k} {usual_scales}"
 
     @classmethod
     def of(cls, matrix: Matrix, layout: str) -> Repacked:
@@ -128,7 +131,7 @@ class Repacked(Quantized):
             for tensor, (rows, columns) in zip(tensors, way.padded(n, k), strict=True)
         )
         data, scale = (each.unflatten(0, (*batch, -1)) for each in way.pack(*padded))
-        return cls(data, scale, layout, range(n), k, 0 if is_dense else int(tensors[1].max()))
+        return cls(data, scale, layout, range(n), k, is_dense or int(tensors[1].max()) <= LARGEST_USUAL_SCALE)
 
     @property
     def shape(self) -> torch.Size:
@@ -139,11 +142,11 @@ class Repacked(Quantized):
         index, dims = index if isinstance(index, tuple) else (index,), self._data.dim() - 2
         members, rows = index[:dims], self._rows[index[dims]] if len(index) > dims else self._rows
         return Repacked(
-            self._data[members], self._scale[members], self.layout, rows, self._k, self.largest_scale
+            self._data[members], self._scale[members], self.layout, rows, self._k, self.usual_scales
         )
 
     def _rebuilt(self, data: torch.Tensor, scale: torch.Tensor) -> Repacked:
-        return Repacked(data, scale, self.layout, self._rows, self._k, self.largest_scale)
+        return Repacked(data, scale, self.layout, self._rows, self._k, self.usual_scales)
 
     def _plain(self) -> Any:
         way, rows, batch = packing(self.layout, self._format), self._rows, self._data.shape[:-2]

@@ -32,8 +32,10 @@ def select(
         reasons[name] += ("its first-use check cannot run during graph capture",)
     if here:
         for name in (name for name in kernels if not reasons[name]):
-            obstacle = why_unavailable(kernels[name]) or _failures.get((name, problem, target))
-            obstacle = obstacle or _guard.outcome(kernels[name], problem, target)
+            obstacle = why_unavailable(kernels[name])
+            if not problem.batch_invariant:  # whose kernel must not change with M, as these findings do
+                obstacle = obstacle or _failures.get((name, problem, target))
+                obstacle = obstacle or _guard.outcome(kernels[name], problem, target)
             reasons[name] = (obstacle,) if obstacle else ()
     candidates = [kernel for name, kernel in kernels.items() if not reasons[name]]
 
@@ -41,7 +43,9 @@ def select(
         chosen, outcome = None if reasons[pinned] else pinned, f"{pinned} is pinned"
     elif not candidates:
         chosen, outcome = None, ""
-    elif preferred := _registry.selected_by_plugin(problem, target, candidates):
+    elif not problem.batch_invariant and (
+        preferred := _registry.selected_by_plugin(problem, target, candidates)
+    ):
         chosen, outcome = preferred.name, f"a gemmcore_select hook chose {preferred.name}"
     else:
         chosen, outcome = candidates[0].name, f"{candidates[0].name} comes first by priority"

@@ -27,12 +27,14 @@ class GemmSpec:
     ready:      a `Ready`, if the rows of `a` are still arriving
     split_k:    into how many parts K is cut, each summed apart; by default the kernel chooses
     kernel:     the name of the one kernel that may run
+    batch_invariant: a row's result has the same bits whatever M and the other rows are
     """
 
     __slots__ = (
         "a",
         "acc_dtype",
         "b",
+        "batch_invariant",
         "bias",
         "epilogue",
         "kernel",
@@ -59,6 +61,7 @@ class GemmSpec:
         kernel: str | None = None,
         epilogue: Bound | None = None,
         ready: Ready | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         self.a: Any = a  # a kernel knows from its problem what it finds here
         self.b: Any = b
@@ -72,11 +75,16 @@ class GemmSpec:
         self.kernel = kernel
         self.epilogue = epilogue
         self.ready = ready
+        self.batch_invariant = batch_invariant
 
     @property
     def problem(self) -> Problem:
         """The spec without its tensors. Raises `SpecError` if it is malformed."""
         return measure(self).problem
+
+    @property
+    def _has_functions(self) -> bool:
+        return isinstance(self.a, Bound) or isinstance(self.b, Bound) or self.epilogue is not None
 
     def replace(self, **changes: Any) -> "GemmSpec":
         """A copy with some fields changed."""
@@ -89,6 +97,7 @@ class GemmSpec:
             return repr(value)
 
         fields = ((name, getattr(self, name)) for name in self.__slots__)
-        return (
-            f"GemmSpec({', '.join(f'{name}={show(value)}' for name, value in fields if value is not None)})"
+        given = (
+            f"{name}={show(value)}" for name, value in fields if value is not None and value is not False
         )
+        return f"GemmSpec({', '.join(given)})"

@@ -12,7 +12,7 @@ from pydantic import Field, field_validator, model_validator
 
 from gemmcore._formats import SCALINGS, VALID_FORMATS, Format, Formats, Scaling, bias_formats, can_be_dense
 from gemmcore._frozen import Frozen
-from gemmcore._problem import LAYOUTS, MAX_ALIGNMENT, Alignment, Layout, Operand, Problem
+from gemmcore._problem import LAYOUTS, MAX_ALIGNMENT, MAX_INVARIANT_M, Alignment, Layout, Operand, Problem
 from gemmcore._target import Target, as_target
 
 
@@ -114,6 +114,8 @@ class Support(Frozen):
     """Whether it takes any element-wise function there, with tensors of any strides."""
     ready: bool = False
     """Whether it waits for the flags of `ready=`."""
+    batch_invariant: bool = False
+    """Whether it can keep to one order of the sum. It must then take whatever a change of M can bring."""
 
     @field_validator("bias", mode="before")
     @classmethod
@@ -138,6 +140,24 @@ class Support(Frozen):
                     raise ValueError(
                         f"{describe_formats(row)} needs {name}_scales, of {_either(SCALINGS[own])}"
                     )
+        return self
+
+    @model_validator(mode="after")
+    def _check_invariance(self) -> Self:
+        """Or another M could get another kernel."""
+        takes_all = (
+            self.m.admits(1)
+            and self.m.admits(MAX_INVARIANT_M)
+            and self.batch_dims is None
+            and {"packed", "row"} <= set(self.a.layouts)
+            and self.out == Access.any()
+            and self.bias in (None, Access.any())
+        )
+        if self.batch_invariant and not takes_all:
+            raise ValueError(
+                f"batch_invariant needs M from 1 to {MAX_INVARIANT_M}, batch_dims=None, a packed or in rows, "
+                "and Access.any() for out and for any bias"
+            )
         return self
 
     def runs_on(self, target: Target | str) -> bool:
@@ -172,6 +192,8 @@ class Support(Frozen):
             yield "takes no fused operands"
         if problem.ready_rows and not self.ready:
             yield "takes no ready="
+        if problem.batch_invariant and not self.batch_invariant:
+            yield "is not batch-invariant"
         if problem.fp16_sums and not self.fp16_sums:
             yield "fp16 sums are asked for; takes only the contract's"
         if problem.split_k and not (self.split_k and self.split_k.admits(problem.split_k)):
@@ -209,6 +231,7 @@ class Support(Frozen):
             "epilogues": "any" if self.epilogues else "none",
             "fused operands": "any" if self.fused_operands else "none",
             "ready": "waits for its flags" if self.ready else "no",
+            "batch-invariant": "on request" if self.batch_invariant else "no",
         }
 
 

@@ -27,6 +27,8 @@ def check_tensor(name: str, tensor: Any) -> None:
 def check_memory(name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise SpecError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
+    if torch.compiler.is_compiling():
+        return  # it is a stand-in, and the real one is checked when the graph runs
     if tensor.is_nested or tensor.layout != torch.strided:
         raise SpecError(
             f"{name} is {'nested' if tensor.is_nested else tensor.layout}; it must be a dense tensor"

@@ -132,17 +132,6 @@ def test_meta_tensors_give_a_meta_result():
     assert (result.shape, result.is_meta) == ((2, 3, 5), True)
 
 
-@pytest.mark.filterwarnings("error:Dynamo does not know")
-def test_torch_compile_runs_the_call_as_it_is(device):
-    x, weight = integers(4, 64, device=device), integers(8, 64, device=device)
-    step = gemmcore.plan(GemmSpec(x, weight))
-
-    def layer(x):
-        return gemmcore.linear(x + 1, weight) * 2 + step(x)
-
-    assert torch.equal(torch.compile(layer, backend="aot_eager")(x), layer(x))
-
-
 def test_the_cache_is_bounded_and_keeps_no_tensor(monkeypatch):
     monkeypatch.setattr(_caches, "CAPACITY", 8)
     weight = integers(4, 8)

@@ -5,12 +5,16 @@ the other architectures are guesses from their rated peaks. They only choose amo
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 from gemmcore import Operand, Problem, Target
 from gemmcore._formats import DTYPES, values_per_element
 from gemmcore.backends.cuda.scheme import BYTES, Scheme
 
+Order = TypeVar("Order")
+
+INVARIANT_TOKENS = (1, 32, 2048)  # at which the one order of a batch-invariant sum should be quick
 BAND_ROWS = 2048  # of a band of tiles: about the side of the square that the chip works on at one time
 
 
@@ -56,6 +60,12 @@ class Work(NamedTuple):
         """Each operand read once, and the result written."""
         moved = (self.m * self.a_bytes + self.n * self.b_bytes) * self.k + self.m * self.n * self.result_bytes
         return self.batch * moved / rates(target).memory
+
+
+def best_fixed_order(orders: Iterable[Order], work: Work, time: Callable[[Work, Order], float]) -> Order:
+    """Of the ways to add up K, the one for every M: by the geometric mean of a few."""
+    sizes = [work._replace(batch=1, m=m) for m in INVARIANT_TOKENS]
+    return min(orders, key=lambda order: math.prod(time(each, order) for each in sizes))
 
 
 def rates(target: Target) -> Rates:

@@ -11,7 +11,6 @@ from gemmcore.jit.functions import PLAIN, Functions
 MATRIX = "Pqqi 0P "  # and a Scale
 TENSOR = f"{MATRIX} qq "
 FORMAT_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.int32: 3}
-LARGEST_USUAL_SCALE = 130  # as in csrc_cuda/decoders.cuh
 _NONE = (0, 0, 0, 0)
 
 
@@ -64,6 +63,6 @@ def scales(
             outer, inner = outer + scale(matrix), inner + _NONE
         else:
             outer, inner = outer + _NONE, inner + scale(matrix)
-    usual = isinstance(b, Repacked) and b.largest_scale <= LARGEST_USUAL_SCALE
+    usual = isinstance(b, Repacked) and b.usual_scales
     outer, gain = (2 * _NONE, 1) if partial else (outer, gain)
     return *outer, *inner, gain, usual, ROUNDING_CARRY[rounding]

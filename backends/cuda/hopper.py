@@ -1,9 +1,11 @@
 """The wgmma kernels, for aligned operands on Hopper. csrc_cuda/hopper.cu says how they work."""
 
+import functools
 import math
 
 from gemmcore import Access, Dim, Kernel, Launch, Problem, Support, Target
 from gemmcore._formats import FLOATS, Formats, own_or_fp32
+from gemmcore.backends.batches import by_members, member
 from gemmcore.backends.cuda import costs, hopper_launch
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, check_available
 from gemmcore.backends.cuda.driver import MAX_CLUSTER
@@ -14,6 +16,7 @@ from gemmcore.backends.cuda.hopper_tiles import plan
 MAX_STREAMING_M = 512
 # Of b, fetched into L2 while the previous kernel ends: what memory delivers in the gap between two kernels.
 PREFETCH_BYTES = 48 * 1024
+HOST_LAUNCH_US = 15
 
 
 def schedule(config: Config, splits: int, problem: Problem, target: Target) -> Schedule:
@@ -41,7 +44,8 @@ def schedule(config: Config, splits: int, problem: Problem, target: Target) -> S
 
 
 def estimate_us(problem: Problem, target: Target) -> float:
-    return plan(problem, target)[0]
+    launches = math.prod(problem.batch[:-1])
+    return launches * plan(member(problem, 1), target)[0] + (launches - 1) * HOST_LAUNCH_US
 
 
 def build(problem: Problem, target: Target) -> Launch:
@@ -57,7 +61,7 @@ def _kernel(name: str, formats: tuple[Formats, ...], summary: str) -> Kernel:
         m=Dim(max=2**29),  # indices within a dimension are 32-bit; offsets are 64-bit
         n=Dim(max=2**29),
         k=Dim(max=2**29, multiple_of=8 if is_float else 16),
-        batch_dims=1,
+        batch_dims=None,
         a=rows,
         b=Access(layouts=("packed", "row", "column")) if is_float else rows,
         out=Access.any(),
@@ -67,14 +71,15 @@ def _kernel(name: str, formats: tuple[Formats, ...], summary: str) -> Kernel:
         split_k=Dim(max=MAX_CLUSTER),
         epilogues=True,
         ready=True,
+        batch_invariant=True,
     )
     return Kernel(
         name,
         support,
-        build,
+        functools.partial(by_members, build, 1),
         40,
         summary=summary,
-        config=lambda problem, target: plan(problem, target)[1],
+        config=lambda problem, target: plan(member(problem, 1), target)[1],
         check_available=check_available,
         verified=(RUN_ON_HOPPER,),
     )

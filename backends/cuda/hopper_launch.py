@@ -10,6 +10,7 @@ import torch
 from gemmcore import GemmSpec, Launch, Problem, Ready, Target
 from gemmcore._formats import MX_BLOCK
 from gemmcore._quantized import stored
+from gemmcore._ready import consumers, first_tile_row
 from gemmcore._repacked import packing
 from gemmcore.backends.cuda import epilogue
 from gemmcore.backends.cuda.compiler import Program
@@ -27,7 +28,6 @@ EVICT_NORMAL, EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
 LINE_BYTES = 128
 OUTPUT_BUFFER_BYTES = 2048
 MAX_STAGES = 16
-PRODUCERS_SHARE = 1 / 16  # of the multiprocessors, with streamed input
 RESERVED_BYTES = 2048  # the barriers, and room to align the ring
 
 # By the warps that multiply: the registers of each thread, before and after the loaders give up theirs.
@@ -143,7 +143,7 @@ def build(config: Config, schedule: Schedule, problem: Problem, target: Target) 
     paired, splits, counts = schedule.paired, schedule.splits, in_order(problem.m, problem.n)
     order = math.ceil(counts[0] / (config.rows << paired)), math.ceil(counts[1] / config.columns)
     tiles = math.prod(problem.batch) * math.prod(order)
-    processors = target.multiprocessors - config.streams * math.ceil(target.multiprocessors * PRODUCERS_SHARE)
+    processors = consumers(target.multiprocessors) if config.streams else target.multiprocessors
     blocks = tiles if splits > 1 else min(tiles, processors >> paired) << paired
     ring_bytes = schedule.stages * schedule.stage_lines * config.line_bytes
     # With over half of the shared memory, no block of the next kernel starts beside one of this.
@@ -202,9 +202,7 @@ def build(config: Config, schedule: Schedule, problem: Problem, target: Target) 
 
 
 def _ready(ready: Ready, m: int, tile_rows: int) -> tuple[int, ...]:
-    """Work starts at the first tile that needs nothing from before the pivot."""
-    flags, rows, pivot, timeout_s = ready
-    return flags.data_ptr(), int(timeout_s * 1e9), rows, m, math.ceil(pivot * rows / tile_rows)
+    return ready.flags.data_ptr(), int(ready.timeout_s * 1e9), ready.rows, m, first_tile_row(ready, tile_rows)
 
 
 View = tuple[int, int, tuple[int, ...], tuple[int, ...]]

@@ -1,10 +1,12 @@
 """The tiles of the wgmma kernels, and which of them a problem gets."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
 from gemmcore import Problem, Target
+from gemmcore._caches import CAPACITY
 from gemmcore.backends.cuda import costs
 from gemmcore.backends.cuda.hopper_launch import LINE_BYTES, Config
 from gemmcore.backends.cuda.scheme import Scheme
@@ -41,6 +43,8 @@ REPACKED_BF16_TILES = (
 )
 
 SPLITS = (1, 2, 3, 4, 6)
+# Each block of a cluster adds the others' sums to its own, so with more the order depends on a row's place.
+INVARIANT_SPLITS = (1, 2)
 MIN_STAGES = 3
 COPY_BUFFERS = 2  # more would cost the widest tile a stage
 QUANTIZER_US = 1.6  # a launch of its own
@@ -72,12 +76,26 @@ def plan(problem: Problem, target: Target) -> tuple[float, Config, int]:
         streams=bool(problem.ready_rows),
         functions=Functions.of(problem),
     )
-    return _best(like, store_us, costs.Work.of(problem), 1 if like.streams else problem.split_k, target)
+    work = costs.Work.of(problem)
+    if not problem.batch_invariant:
+        return _best(like, store_us, work, target, 1 if like.streams else problem.split_k)
+    # The tile's size has no say in a sum. Nor may the result's layout, which changes with M.
+    any_result = like._replace(copy_buffers=0)
+    orders = itertools.product(INVARIANT_SPLITS, (1, 2) if like.fragments else (1,))
+    order = costs.best_fixed_order(
+        orders, work, lambda each, order: _best(any_result, 1, each, target, *order)[0]
+    )
+    return _best(like, store_us, work, target, *order)
 
 
-@functools.lru_cache(8192)
+@functools.lru_cache(CAPACITY)
 def _best(
-    like: Config, store_us: float, work: costs.Work, forced: int | None, target: Target
+    like: Config,
+    store_us: float,
+    work: costs.Work,
+    target: Target,
+    forced: int | None,
+    teams: int | None = None,
 ) -> tuple[float, Config, int]:
     memory, processors = work.memory_us(target), target.multiprocessors
 
@@ -106,7 +124,7 @@ def _best(
         (config, splits)
         for splits in ([forced] if forced else SPLITS)
         for config in (_decoding_configs(like) if like.decodes else _configs(like, work.m, splits))
-        if config.lines_that_fit(splits, target) >= MIN_STAGES
+        if config.lines_that_fit(splits, target) >= MIN_STAGES and teams in (None, config.teams)
     )
     return min((estimate(*option), *option) for option in options)
 

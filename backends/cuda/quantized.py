@@ -8,7 +8,7 @@ import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target
 from gemmcore._formats import ALL_SCALINGS, FLOATS, Format, Formats
-from gemmcore.backends.batches import member_by_member
+from gemmcore.backends.batches import by_members, member
 from gemmcore.backends.cuda import decode, hopper, quantizer, tiled
 
 _PAIRS: tuple[tuple[Format, Format], ...] = (
@@ -23,10 +23,6 @@ _PAIRS: tuple[tuple[Format, Format], ...] = (
 FORMATS: tuple[Formats, ...] = tuple((a, b, result) for a, b in _PAIRS for result in ("bf16", "fp16", "fp32"))
 
 
-def member(problem: Problem) -> Problem:
-    return problem.model_copy(update={"batch": ()}) if problem.batch else problem
-
-
 def estimate_us(of_member: Callable[[Problem, Target], float], problem: Problem, target: Target) -> float:
     return math.prod(problem.batch) * of_member(member(problem), target)
 
@@ -36,7 +32,7 @@ def config(dense: Kernel, problem: Problem, target: Target) -> Hashable:
 
 
 def build(dense: Kernel, problem: Problem, target: Target) -> Launch:
-    multiply = dense.build(member(problem), target)
+    multiply = dense.build(problem, target)
     needs_nothing = getattr(config(dense, problem, target), "quantizes", False)
     first = None if needs_nothing else quantizer.activations(problem, target)
 
@@ -44,10 +40,7 @@ def build(dense: Kernel, problem: Problem, target: Target) -> Launch:
         assert first is not None
         multiply(GemmSpec(first(spec.a), spec.b, spec.bias, epilogue=spec.epilogue), out)
 
-    launch = both if first else multiply
-    for _ in problem.batch:
-        launch = member_by_member(launch)
-    return launch
+    return both if first else multiply
 
 
 def _sibling(name: str, dense: Kernel, summary: str, **limits: object) -> Kernel:
@@ -70,7 +63,7 @@ def _sibling(name: str, dense: Kernel, summary: str, **limits: object) -> Kernel
     return Kernel(
         name,
         support,
-        functools.partial(build, dense),
+        functools.partial(by_members, functools.partial(build, dense), 0),
         dense.priority,
         summary=summary,
         config=functools.partial(config, dense),

@@ -1,11 +1,13 @@
 """The mma.sync kernels: any sizes and layouts. csrc_cuda/tiled.cu says how they work."""
 
 import functools
+import itertools
 import math
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
+from gemmcore._caches import CAPACITY
 from gemmcore._formats import FLOATS, own_or_fp32
-from gemmcore.backends.batches import member_by_member
+from gemmcore.backends.batches import by_members, member
 from gemmcore.backends.cuda import costs, tiled_launch
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, check_available
 from gemmcore.backends.cuda.scheme import BYTES, Scheme
@@ -41,7 +43,12 @@ SPLITS = (1, 2, 4, 8, 16)
 
 def flipped(problem: Problem) -> Problem:
     """A column-major result is the row-major one of the operands' other order."""
-    if problem.out.layout != "column" or Scheme.of(problem).scaled or problem.fusions:
+    if (
+        problem.out.layout != "column"
+        or Scheme.of(problem).scaled
+        or problem.fusions
+        or problem.batch_invariant
+    ):
         return problem
     return problem.model_copy(update={"m": problem.n, "n": problem.m, "a": problem.b, "b": problem.a})
 
@@ -49,10 +56,10 @@ def flipped(problem: Problem) -> Problem:
 def plan(turing: bool, problem: Problem, target: Target) -> tuple[float, Config, int]:
     """The least estimated time, with its config and number of splits."""
     problem, scheme = flipped(problem), Scheme.of(problem)
-    work, functions = costs.Work.of(problem), Functions.of(problem)
+    functions = Functions.of(problem)
     if scheme.scaled:
         large = DECODING_BLOCKED if scheme.block else DECODING
-        time, tile, splits = _best((large, DECODING_SMALL), 1, work, scheme, problem.split_k, turing, target)
+        time, tile, splits = _choose((large, DECODING_SMALL), 1, turing, problem, target)
         depth_bytes = min(tile.depth_bytes, 2 * scheme.block or tile.depth_bytes)
         return time, Config(scheme, tile._replace(depth_bytes=depth_bytes), functions=functions), splits
     # A fused operand has a loader of its own.
@@ -79,12 +86,28 @@ def plan(turing: bool, problem: Problem, target: Target) -> tuple[float, Config,
             (MEDIUM,) if ragged else (SQUARE, SMALL) if transposed[0] else (WIDE, SQUARE, MEDIUM, SMALL, THIN)
         )
     slowness = 1 if not ragged else 2.6 if width else 7.5
-    time, tile, splits = _best(tiles, slowness, work, scheme, problem.split_k, turing, target)
-    fp16_sums = problem.fp16_sums and tile in (WIDE, SQUARE, TURING_SQUARE) and not any(transposed)
+    time, tile, splits = _choose(tiles, slowness, turing, problem, target)
+    fp16_sums = problem.fp16_sums and tile in (WIDE, SQUARE, TURING_SQUARE)
+    fp16_sums &= not (any(transposed) or problem.batch_invariant)
     return time, Config(scheme, tile, *transposed, ragged, fp16_sums, turing, functions), splits
 
 
-@functools.lru_cache(8192)
+def _choose(
+    tiles: tuple[Tile, ...], slowness: float, turing: bool, problem: Problem, target: Target
+) -> tuple[float, Tile, int]:
+    def best(work: costs.Work, order: tuple[tuple[Tile, ...], int | None]) -> tuple[float, Tile, int]:
+        return _best(order[0], slowness, work, Scheme.of(problem), order[1], turing, target)
+
+    work = costs.Work.of(problem)
+    tiles = tuple(tile for tile in tiles if tile.shared_bytes <= target.shared_memory)
+    if not problem.batch_invariant:
+        return best(work, (tiles, problem.split_k))
+    alike = (tuple(other for other in tiles if other.k_order == tile.k_order) for tile in tiles)
+    orders = itertools.product(dict.fromkeys(alike), SPLITS)
+    return best(work, costs.best_fixed_order(orders, work, lambda *choice: best(*choice)[0]))
+
+
+@functools.lru_cache(CAPACITY)
 def _best(
     tiles: tuple[Tile, ...],
     slowness: float,
@@ -96,7 +119,7 @@ def _best(
 ) -> tuple[float, Tile, int]:
     rates, memory = costs.rates(target), work.memory_us(target)
     options = []
-    for tile in (tile for tile in tiles if tile.shared_bytes <= target.shared_memory):
+    for tile in tiles:
         count = work.batch * math.ceil(work.m / tile.rows) * math.ceil(work.n / tile.columns)
         stage = slowness * tile.rows * tile.columns * tile.depth_bytes / 2 / (rates.mma * EFFICIENCY[tile])
         if slowness > 1 and count < target.multiprocessors:
@@ -123,8 +146,6 @@ def estimate_us(turing: bool, problem: Problem, target: Target) -> float:
 
 
 def build(turing: bool, problem: Problem, target: Target) -> Launch:
-    if len(problem.batch) > 2:
-        return member_by_member(build(turing, problem.replace(batch=problem.batch[1:]), target))
     _, config, splits = plan(turing, problem, target)
     launch = tiled_launch.build(config, splits, flipped(problem), target)
     if flipped(problem) is problem:
@@ -153,14 +174,15 @@ def _kernel(name: str, turing: bool, priority: int, summary: str, *verified: Ver
         split_k=Dim(),
         epilogues=True,
         fused_operands=not turing,
+        batch_invariant=True,
     )
     return Kernel(
         name,
         support,
-        functools.partial(build, turing),
+        functools.partial(by_members, functools.partial(build, turing), 2),
         priority,
         summary=summary,
-        config=lambda problem, target: plan(turing, problem, target)[1],
+        config=lambda problem, target: plan(turing, member(problem, 2), target)[1],
         check_available=check_available,
         verified=(RUN_ON_HOPPER, *verified),
     )

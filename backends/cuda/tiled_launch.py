@@ -29,6 +29,11 @@ class Tile(NamedTuple):
     """Blocks to a multiprocessor, as far as registers go."""
 
     @property
+    def k_order(self) -> tuple[int, int]:
+        """Tiles that agree in this give the same bits."""
+        return self.depth_bytes, self.warps[2]
+
+    @property
     def shared_bytes(self) -> int:
         return self.stages * (self.rows + self.columns) * self.depth_bytes
 

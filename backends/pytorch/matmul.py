@@ -6,8 +6,7 @@ bias, and follows autocast and the TF32 setting. So the sums come from products.
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +15,7 @@ from gemmcore._codec import PIECE, encoded
 from gemmcore._elementwise import Bound
 from gemmcore._formats import ALL_SCALINGS, FLOATS, VALID_FORMATS
 from gemmcore._problem import LAYOUTS, REPACKED
-from gemmcore._quantized import plain
+from gemmcore._quantized import each_tensor, plain
 from gemmcore._ready import wait_on_host
 from gemmcore._support import arch_matches
 from gemmcore.backends.pytorch import products, quantized
@@ -26,73 +25,107 @@ CPU_STEP = 2**21
 GPU_STEP = 2**26
 
 
+class Method(NamedTuple):
+    product: products.Product
+    dtype: Any
+    """In which the operands are multiplied."""
+    step: int
+    copies: bool
+    """Whether the operands become temporaries too."""
+    by_rows: bool
+    """For batch invariance: each row makes the same calls to torch, whatever M is."""
+
+
 def build(problem: Problem, target: Target) -> Launch:
     step, splits = CPU_STEP if target.vendor == "cpu" else GPU_STEP, problem.split_k or 1
     narrow = quantized.narrow_dtype(problem)
     cublas_widens = narrow and problem.k and arch_matches("sm_80+", target.arch)
 
-    def launch(spec: GemmSpec, out: torch.Tensor) -> None:
+    def method(out: torch.Tensor) -> Method:
         is_narrow = cublas_widens and out.is_cuda and not torch.backends.cuda.matmul.allow_fp16_accumulation
         product: Any = products.fp32_product if is_narrow else products.widened_product
         if problem.formats[:2] == ("int8", "int8"):
             product = products.int8_product
         if splits > 1:
             product = functools.partial(products.in_slices, product, max(1, math.ceil(problem.k / splits)))
-        if problem.is_quantized:
-            product = functools.partial(quantized.product, product, narrow if is_narrow else torch.float32)
+        copies = not is_narrow or problem.is_quantized or bool(problem.fused_a or problem.fused_b)
+        return Method(product, narrow if is_narrow else torch.float32, step, copies, problem.batch_invariant)
+
+    def launch(spec: GemmSpec, out: torch.Tensor) -> None:
         if spec.ready:
             wait_on_host(spec.ready)
         a = spec.a
         if problem.quantize_a:
             a = encoded(_values(a), problem.quantize_a, problem.multiplied_a.scale, problem.rounding)
         bias = None if spec.bias is None else spec.bias.expand(out.shape)
-        copies = not is_narrow or problem.is_quantized or bool(problem.fused_a or problem.fused_b)
-        _multiply(product, step, copies, a, spec.b, bias, spec.epilogue, out)
+        _multiply(method(out), a, spec.b, bias, spec.epilogue, out)
 
     return launch
 
 
 def _multiply(
-    product: Callable[[Any, Any], torch.Tensor],
-    step: int,
-    copies: bool,
+    method: Method, a: Any, b: Any, bias: torch.Tensor | None, epilogue: Bound | None, out: torch.Tensor
+) -> None:
+    """Halves the problem until its temporaries are small enough."""
+    dims, weights = list(range(-out.dim(), 0)), b.shape.numel()
+    too_many = weights > PIECE and b.shape[:-1].numel() > 1 and (method.by_rows or isinstance(b, Quantized))
+    if too_many or (method.by_rows and out.shape[:-2].numel() > 1):
+        dims.remove(-2)
+    elif method.by_rows:
+        return _row_by_row(method, a, b, bias, epilogue, out)
+    elif out.numel() == 1 or out.numel() + method.copies * (a.shape.numel() + weights) <= method.step:
+        return _finish(method, a, quantized.decoded(_values(b), method.dtype), bias, epilogue, out)
+    dim = max(dims, key=lambda dim: (out.shape[dim] > 1, dim < -2, out.shape[dim]))
+    middle = (out.shape[dim] + 1) // 2
+    for half in (slice(middle), slice(middle, None)):
+        own_a, own_b = a if dim == -1 else _cut(a, dim, half), b if dim == -2 else _cut(b, min(dim, -2), half)
+        _multiply(method, own_a, own_b, *(_cut(each, dim, half) for each in (bias, epilogue, out)))
+
+
+def _row_by_row(
+    method: Method, a: Any, b: Any, bias: torch.Tensor | None, epilogue: Bound | None, out: torch.Tensor
+) -> None:
+    """On copies: torch chooses its order of a sum, and its way to an exponential, by the layouts too."""
+    weights = quantized.decoded(_values(b), method.dtype)
+    for row in range(out.shape[-2]):
+        own_a, own_bias, own_epilogue, own_out = (
+            _cut(each, -2, slice(row, row + 1)) for each in (a, bias, epilogue, out)
+        )
+        own_a = own_a._each(_copy) if isinstance(own_a, Bound) else each_tensor(_copy, own_a)
+        _finish(method, own_a, weights, own_bias, own_epilogue and own_epilogue._each(_copy), own_out)
+
+
+def _finish(
+    method: Method,
     a: Any,
-    b: Any,
+    b: quantized.Decoded,
     bias: torch.Tensor | None,
     epilogue: Bound | None,
     out: torch.Tensor,
 ) -> None:
-    """Halves the problem until its temporaries are small enough."""
-    dims = list(range(-out.dim(), 0))
-    if isinstance(b, Quantized) and b.shape.numel() > PIECE and b.shape[:-1].numel() > 1:
-        dims.remove(-2)
-    elif out.numel() == 1 or out.numel() + copies * (a.shape.numel() + b.shape.numel()) <= step:
-        total = product(_values(a), _values(b))
-        if out.is_floating_point():
-            total = total.float()
-        if epilogue:
-            out.copy_(epilogue._applied(total if bias is None else total + bias))
-        elif bias is None:
-            out.copy_(total)
-        else:
-            torch.add(total, bias, out=out)  # adds in the sum's type, then rounds once
-        return
-    dim = max(dims, key=lambda dim: (out.shape[dim] > 1, dim < -2, out.shape[dim]))
-    a_parts = (a, a) if dim == -1 else _halves(a, dim)
-    b_parts = (b, b) if dim == -2 else _halves(b, min(dim, -2))
-    bias_parts = (None, None) if bias is None else _halves(bias, dim)
-    epilogues = _halves(epilogue, dim) if epilogue and epilogue.tensors else [epilogue] * 2
-    for parts in zip(a_parts, b_parts, bias_parts, epilogues, _halves(out, dim), strict=True):
-        _multiply(product, step, copies, *parts)
+    total = quantized.product(method.product, quantized.decoded(_values(a), method.dtype), b)
+    if out.is_floating_point():
+        total = total.float()
+    if epilogue:
+        out.copy_(epilogue._applied(total if bias is None else total + bias))
+    elif bias is None:
+        out.copy_(total)
+    else:
+        torch.add(total, bias, out=out)  # adds in the sum's type, then rounds once
 
 
 def _values(operand: Any) -> Any:
     return operand._evaluated() if isinstance(operand, Bound) else plain(operand)
 
 
-def _halves(matrix: Any, dim: int) -> list[Any]:
-    before, middle = (slice(None),) * (len(matrix.shape) + dim), (matrix.shape[dim] + 1) // 2
-    return [matrix[(*before, half)] for half in (slice(middle), slice(middle, None))]
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _cut(matrix: Any, dim: int, part: slice) -> Any:
+    if matrix is None or (isinstance(matrix, Bound) and not matrix.tensors):
+        return matrix
+    return matrix[(*[slice(None)] * (len(matrix.shape) + dim), part)]
 
 
 MATMUL = Kernel(
@@ -117,6 +150,7 @@ MATMUL = Kernel(
         epilogues=True,
         fused_operands=True,
         ready=True,
+        batch_invariant=True,
     ),
     build,
     priority=-100,

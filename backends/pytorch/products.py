@@ -19,11 +19,10 @@ def fp32_product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype = torch.fl
     (*batch, m, k), n = a.shape, b.shape[-2]
     total = a.new_empty((*batch, m, n), dtype=dtype)
     wider = () if dtype == a.dtype else (dtype,)
-    if batch:
-        count = math.prod(batch)
+    if (count := math.prod(batch)) != 1:
         torch.bmm(a.reshape(count, m, k), b.reshape(count, n, k).mT, *wider, out=total.view(count, m, n))
     else:
-        torch.mm(a, b.mT, *wider, out=total)
+        torch.mm(a.reshape(m, k), b.reshape(n, k).mT, *wider, out=total.view(m, n))
     return total
 
 

@@ -1,7 +1,7 @@
 """The product of quantised operands: their stored values exactly, and then their scales in fp32."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,13 @@ from gemmcore._quantized import Matrix
 from gemmcore.backends.pytorch.products import Product
 
 
+class Decoded(NamedTuple):
+    values: torch.Tensor
+    scale: torch.Tensor | int | None = None
+    in_blocks: bool = False
+    """Whether the scale changes along K."""
+
+
 def narrow_dtype(problem: Problem) -> torch.dtype | None:
     """A 16-bit type that holds the values of both operands, unless they are summed as integers."""
     formats = set(problem.formats[:2])
@@ -20,30 +27,27 @@ def narrow_dtype(problem: Problem) -> torch.dtype | None:
     return torch.float16 if "fp16" in formats else torch.bfloat16
 
 
-def product(multiply: Product, dtype: Any, a: Matrix, b: Matrix) -> torch.Tensor:
-    (a_values, a_scale), (b_values, b_scale) = _taken_apart(a, dtype), _taken_apart(b, dtype)
+def decoded(matrix: Matrix, dtype: Any) -> Decoded:
+    if not isinstance(matrix, Quantized):
+        return Decoded(matrix.to(dtype))
+    if matrix.format == "mxfp4":
+        return Decoded(mxfp4_values(matrix, dtype, 1 / MX_HEADROOM), MX_HEADROOM)
+    return Decoded(matrix.data.to(dtype), scale_of_rows(matrix), matrix.scaling in ("block", "group"))
 
+
+def product(multiply: Product, a: Decoded, b: Decoded) -> torch.Tensor:
     def part(index: int, length: int) -> torch.Tensor:
         along_k = slice(index * length, (index + 1) * length)
-        total = multiply(a_values[..., along_k], b_values[..., along_k]).float()
-        for scale, axis in ((a_scale, -1), (b_scale, -2)):
+        total = multiply(a.values[..., along_k], b.values[..., along_k]).float()
+        for scale, axis in ((a.scale, -1), (b.scale, -2)):
             if isinstance(scale, torch.Tensor) and scale.dim():
                 total.mul_(scale[..., index % scale.shape[-1]].unsqueeze(axis))
             elif scale is not None:
                 total.mul_(scale)
         return total
 
-    k = a_values.shape[-1]
-    if not k:
-        return multiply(a_values, b_values)
-    in_blocks = any(isinstance(each, Quantized) and each.scaling in ("block", "group") for each in (a, b))
-    length = SCALE_BLOCK if in_blocks else k
+    k = a.values.shape[-1]
+    if not k or (a.scale is None and b.scale is None):
+        return multiply(a.values, b.values)
+    length = SCALE_BLOCK if a.in_blocks or b.in_blocks else k
     return functools.reduce(torch.Tensor.add_, (part(index, length) for index in range(-(-k // length))))
-
-
-def _taken_apart(matrix: Matrix, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | int | None]:
-    if not isinstance(matrix, Quantized):
-        return matrix, None
-    if matrix.format == "mxfp4":
-        return mxfp4_values(matrix, dtype, 1 / MX_HEADROOM), MX_HEADROOM
-    return matrix.data.to(dtype), scale_of_rows(matrix)

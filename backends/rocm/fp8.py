@@ -1,6 +1,6 @@
 """FP8 on the kernels for few tokens, and the launch that `quantize_a` needs before them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -58,22 +58,20 @@ def build(problem: Problem, target: Target) -> Launch:
     return quantizing(_sibling(problem).build(problem, target), problem, target)
 
 
+def clauses(operands: Format) -> dict[str, Any]:
+    """Of the `Support` of every FP8 kernel."""
+    return {
+        "formats": tuple((operands, operands, result) for result in ("bf16", "fp16")),
+        "fp16_sums": False,
+        "a_scales": ("tensor", "row"),
+        "b_scales": ("tensor", "row"),
+        "quantizes": ("fp16", "bf16"),
+    }
+
+
 def _kernel(name: str, operands: Format, archs: tuple[str, ...], summary: str) -> Kernel:
-    return gemm.kernel(
-        name,
-        16,
-        60,
-        summary,
-        choose_config,
-        build,
-        archs=archs,
-        formats=tuple((operands, operands, result) for result in ("bf16", "fp16")),
-        k=Dim(max=2**29, multiple_of=16),
-        fp16_sums=False,
-        a_scales=("tensor", "row"),
-        b_scales=("tensor", "row"),
-        quantizes=("fp16", "bf16"),
-    )
+    k = Dim(max=2**29, multiple_of=16)
+    return gemm.kernel(name, 16, 60, summary, choose_config, build, archs=archs, k=k, **clauses(operands))
 
 
 E4M3 = _kernel(

@@ -8,6 +8,7 @@ from gemmcore import Access, Dim, Launch, Problem, Quantized, Target
 from gemmcore._codec import ROUNDING_CARRY
 from gemmcore._formats import MX_BLOCK
 from gemmcore._quantized import Matrix
+from gemmcore.backends.batches import by_members
 from gemmcore.backends.rocm import gemm, shards
 from gemmcore.backends.rocm.launch import launcher
 from gemmcore.backends.rocm.program import Argument, Program
@@ -35,7 +36,7 @@ class SplitConfig(NamedTuple):
     def program(self) -> Program:
         constants = {"kScaled": True, "kQuantizes": self.quantizes, "kRowTiles": self.row_tiles}
         return gemm.program(
-            "mxfp4_split", self.waves, f"{PARAMETERS} iPi", self.format, self.functions, **constants
+            "mxfp4_split", self.waves, f"{PARAMETERS} iiPi", self.format, self.functions, **constants
         )
 
 
@@ -53,7 +54,8 @@ class TiledConfig(NamedTuple):
 
 def shard_length(problem: Problem, target: Target) -> int:
     """As many shards as there are CUs to spare, so the partial sums are at most 1 KB for each CU."""
-    count = max(1, target.multiprocessors // (math.ceil(problem.n / TILE) * math.ceil(problem.m / TILE)))
+    tiles = math.ceil(problem.n / TILE) * math.ceil(shards.model(problem).m / TILE)
+    count = max(1, target.multiprocessors // tiles)
     return math.ceil(problem.k / count / (MAX_WAVES * STEP)) * MAX_WAVES * STEP
 
 
@@ -126,9 +128,9 @@ def build_split(problem: Problem, target: Target) -> Launch:
         math.ceil(problem.k / shard),
         math.ceil(problem.m / TILE),
     )
-    start = launcher(config.program(), target, grid)
+    start, own = launcher(config.program(), target, grid), (config.waves, problem.batch_invariant)
     return shards.summed(
-        lambda spec, out, partials: start(*common(spec, out), config.waves, partials, shard),
+        lambda spec, out, partials: start(*common(spec, out), *own, partials, shard),
         grid[1],
         problem,
         target,
@@ -158,7 +160,9 @@ SPLIT = _kernel(
     50,
     "MXFP4 weights in small tiles, whose waves split K; for a small N, CUs split it too.",
     split_config,
-    build_split,
+    functools.partial(by_members, build_split, 0),
+    batch_dims=None,
+    batch_invariant=True,
 )
 TILED = _kernel(
     "rocm.mxfp4_tiled",

@@ -17,6 +17,16 @@ Multiply = Callable[[GemmSpec, torch.Tensor, torch.Tensor | None], object]
 
 THREADS = 256
 MAX_GRID_X = 2**20
+INVARIANT_TOKENS = 256
+
+
+def model(problem: Problem) -> Problem:
+    """The problem to split K for. With one way for every M, more shards would cost large M much scratch."""
+    return (
+        problem.model_copy(update={"m": INVARIANT_TOKENS, "batch": ()})
+        if problem.batch_invariant
+        else problem
+    )
 
 
 def program(integers: bool = False, scaled: bool = True, functions: Functions = PLAIN) -> Program:

@@ -1,15 +1,17 @@
 """Any sizes and layouts. csrc_hip/tiled.hip says how it works."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 
 from gemmcore import Access, Bound, Dim, GemmSpec, Kernel, Launch, Problem, Target
-from gemmcore._formats import DTYPES, FLOATS, Format, Formats, own_or_fp32
+from gemmcore._formats import DTYPES, FLOATS, Formats, own_or_fp32
 from gemmcore._problem import LAYOUTS
 from gemmcore._quantized import stored
-from gemmcore.backends.batches import member_by_member
+from gemmcore._ready import consumers, first_tile_row
+from gemmcore.backends.batches import by_members
 from gemmcore.backends.rocm import compiler, fp8, gemm, shards
 from gemmcore.backends.rocm.launch import launcher
 from gemmcore.backends.rocm.program import Argument, Program
@@ -21,7 +23,6 @@ THREADS = 256
 STAGE_BYTES = 128
 BAND = 8  # tiles
 MIN_SHARE_STAGES = 8  # fewer save less than the second launch costs
-PRODUCERS_SHARE = 1 / 16  # of the CUs, with streamed input
 TICKS_PER_S = 10**8
 
 
@@ -60,7 +61,7 @@ def _tile(problem: Problem, target: Target) -> tuple[int, int]:
 def shares(problem: Problem, target: Target) -> int:
     """Unless forced, as many as there are CUs to spare. So the partial sums are at most 8 KB for each CU."""
     stages = problem.k * DTYPES[problem.b.format].itemsize // STAGE_BYTES
-    spare = 1 if problem.ready_rows else target.multiprocessors // _tiles(problem, SMALL)
+    spare = 1 if problem.ready_rows else target.multiprocessors // _tiles(shards.model(problem), SMALL)
     return problem.split_k or max(1, min(spare, stages // MIN_SHARE_STAGES))
 
 
@@ -96,15 +97,13 @@ def _resident_workgroups(program: Program, target: Target) -> int:
 def workgroups(problem: Problem, target: Target) -> int:
     config, processors = choose_config(problem, target), target.multiprocessors
     if problem.ready_rows:  # one to a CU, or the dispatcher might not leave whole CUs free
-        room = max(1, processors - math.ceil(processors * PRODUCERS_SHARE))
+        room = consumers(processors)
     else:
         room = processors * _resident_workgroups(config.program(), target)
     return min(shares(problem, target) * _tiles(problem, config.tile), room)
 
 
 def build(problem: Problem, target: Target) -> Launch:
-    if len(problem.batch) > 1:
-        return member_by_member(build(problem.replace(batch=problem.batch[1:]), target))
     config, count = choose_config(problem, target), shares(problem, target)
     program, tile_rows = config.program(), config.tile[0]
     pieces, grid = count * _tiles(problem, config.tile), workgroups(problem, target)
@@ -112,19 +111,10 @@ def build(problem: Problem, target: Target) -> Launch:
     band = max(1, min(BAND, (problem.ready_rows or BAND * tile_rows) // tile_rows))
 
     def multiply(spec: GemmSpec, out: torch.Tensor, partials: torch.Tensor | None) -> None:
-        flags, rows, pivot, timeout_s = spec.ready or (None, 0, 0, 0)
-        work = pieces, math.prod(problem.batch), count, band, math.ceil(pivot * rows / tile_rows), grid
-        operands = *_operand(spec.a), *_operand(spec.b)
-        start(
-            *result(spec, out),
-            *operands,
-            flags,
-            int(timeout_s * TICKS_PER_S),
-            rows,
-            *work,
-            problem.k,
-            partials,
-        )
+        ready = spec.ready
+        waiting = (ready.flags, int(ready.timeout_s * TICKS_PER_S), ready.rows) if ready else (None, 0, 0)
+        work = pieces, math.prod(problem.batch), count, band, ready and first_tile_row(ready, tile_rows), grid
+        start(*result(spec, out), *_operand(spec.a), *_operand(spec.b), *waiting, *work, problem.k, partials)
 
     return fp8.quantizing(shards.summed(multiply, count, problem, target), problem, target)
 
@@ -144,16 +134,14 @@ def _kernel(
         "a": anything,
         "b": anything,
         "split_k": Dim(),
+        "batch_invariant": True,
         "a_scales": ("tensor", "row"),
         "b_scales": ("tensor", "row"),
     }
+    any_batch = functools.partial(by_members, build, 1)
     return gemm.kernel(
-        name, MAX_SIZE, 30, summary, choose_config, build, archs=archs, formats=formats, **usual | clauses
+        name, MAX_SIZE, 30, summary, choose_config, any_batch, archs=archs, formats=formats, **usual | clauses
     )
-
-
-def _fp8(name: Format) -> tuple[Formats, ...]:
-    return tuple((name, name, result) for result in ("bf16", "fp16"))
 
 
 _PLAIN = (*own_or_fp32("fp16", "bf16"), *(("int8", "int8", result) for result in ("int32", *FLOATS)))
@@ -174,19 +162,7 @@ WMMA = _kernel(
     fused_operands=True,
     ready=True,
 )
-E4M3 = _kernel(
-    "rocm.tiled_fp8",
-    "The same kernel for FP8.",
-    ("gfx942", "gfx950"),
-    _fp8("fp8_e4m3"),
-    fp16_sums=False,
-    quantizes=("fp16", "bf16"),
-)
+E4M3 = _kernel("rocm.tiled_fp8", "The same kernel for FP8.", ("gfx942", "gfx950"), **fp8.clauses("fp8_e4m3"))
 FNUZ = _kernel(
-    "rocm.tiled_fnuz",
-    "The same for gfx942's own FP8.",
-    ("gfx942",),
-    _fp8("fp8_e4m3fnuz"),
-    fp16_sums=False,
-    quantizes=("fp16", "bf16"),
+    "rocm.tiled_fnuz", "The same for gfx942's own FP8.", ("gfx942",), **fp8.clauses("fp8_e4m3fnuz")
 )

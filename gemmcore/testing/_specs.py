@@ -71,6 +71,7 @@ def make_spec(
         quantize_a=problem.quantize_a,
         rounding=problem.rounding if problem.quantize_a == "mxfp4" else None,
         split_k=problem.split_k,
+        batch_invariant=problem.batch_invariant,
         epilogue=tensors.get("epilogue"),
         ready=Ready(flags, rows, len(flags) // 2) if rows and flags is not None else None,
     )

@@ -1,0 +1,141 @@
+"""`torch.nn.Linear` on gemmcore, with a dense or a quantised weight."""
+
+from typing import Any
+
+import torch
+
+from gemmcore._calls import run
+from gemmcore._errors import SpecError
+from gemmcore._formats import FLOATS, FORMATS, QUANTIZED, QuantizedFormat, Scaling
+from gemmcore._quantize import check_quantizable, quantize
+from gemmcore._quantized import Quantized
+from gemmcore._spec import GemmSpec
+from gemmcore._validate import check_choice
+from gemmcore.nn import _sharded
+from gemmcore.nn._weight import QuantizedWeight, describe
+
+
+class Linear(torch.nn.Linear):
+    """Takes torch's arguments, and these:
+
+    format, scale:   as for `quantize`. The weight is then frozen, and stands for its real values.
+    quantize_a, batch_invariant: as in a `GemmSpec`
+    """
+
+    _version = 1  # of the state dict: `weight`, `bias` and, if quantised, `weight_scale`, in the plain layout
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        format: QuantizedFormat | None = None,
+        scale: Scaling | None = None,
+        quantize_a: QuantizedFormat | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
+        check_options(format, scale, quantize_a, batch_invariant)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.quantize_a, self.batch_invariant = quantize_a, batch_invariant
+        if format is not None:
+            self.weight = quantized(self.weight, format, scale)
+
+    @property
+    def format(self) -> QuantizedFormat | None:
+        matrix = matrix_of(self.weight)
+        return matrix.format if matrix else None
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight: Any = self.weight
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+            weight = weight if matrix_of(weight) else weight.to(input.dtype)
+        if _sharded.is_sharded(weight):
+            return _sharded.linear(self._multiply, input, weight, self.bias)
+        return self._multiply(input, weight, self.bias, None)
+
+    def _multiply(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype | None
+    ) -> torch.Tensor:
+        if hasattr(x, "trigger_wait"):  # the result of a collective that may still be on its way
+            x = x.clone()
+        # A dense weight is not prepared: it is a parameter, which may be written at any time.
+        b = weight.prepared if isinstance(weight, QuantizedWeight) else weight
+        return run(
+            GemmSpec(
+                x, b, bias, out_dtype=dtype, quantize_a=self.quantize_a, batch_invariant=self.batch_invariant
+            )
+        )
+
+    def extra_repr(self) -> str:
+        options = ((name, getattr(self, name)) for name in ("format", "quantize_a", "batch_invariant"))
+        return super().extra_repr() + "".join(f", {name}={value!r}" for name, value in options if value)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if matrix := matrix_of(self.weight):
+            parts = _sharded.saved(matrix._plain(), self.weight)
+            destination[f"{prefix}weight"], destination[f"{prefix}weight_scale"] = parts
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *others: Any
+    ) -> None:
+        """`state_dict` is this layer's own copy, and the last argument takes the errors."""
+        key = f"{prefix}weight"
+        try:
+            if (version := local_metadata.get("version", 1)) > self._version:
+                raise SpecError(f"it has version {version} of gemmcore's layout; update gemmcore")
+            if key in state_dict:
+                state_dict[key] = self._loaded(state_dict[key], state_dict.pop(f"{key}_scale", None))
+        except SpecError as error:
+            others[-1].append(f"cannot load {key}: {error}")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, local_metadata, *others)
+
+    def _loaded(self, data: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+        own = matrix_of(self.weight)
+        if scale is None:
+            if data.itemsize == 1:
+                raise SpecError(f"it is {data.dtype}, and has no weight_scale beside it")
+            return quantized(data, own.format, own.scaling) if own and not matrix_of(data) else data
+        if own is None:
+            raise SpecError("it is quantised, but the layer is not; convert the model to that format first")
+        matrix = Quantized(_sharded.local(data), _sharded.local(scale), own.format)
+        if describe(matrix) != describe(own):
+            raise SpecError(f"it is {describe(matrix)}, but the layer's is {describe(own)}")
+        return _sharded.placed_like(QuantizedWeight(matrix, self.weight.dtype), self.weight)
+
+
+def check_options(format: Any, scale: Any, quantize_a: Any, batch_invariant: Any) -> None:
+    check_choice("format", format, (None, *QUANTIZED))
+    check_choice("quantize_a", quantize_a, (None, *QUANTIZED))
+    check_choice("batch_invariant", batch_invariant, (False, True))
+    if format is None:
+        check_choice("scale", scale, (None,), " with no format")
+
+
+def check_weight(weight: torch.Tensor, format: QuantizedFormat | None, scale: Scaling | None) -> None:
+    if FORMATS.get(weight.dtype) not in FLOATS:
+        raise SpecError(f"its weight is {weight.dtype}; it must be float16, bfloat16 or float32")
+    if format is None:
+        return
+    if (matrix := matrix_of(weight)) is None:
+        check_quantizable(torch.empty(weight.shape, device="meta"), format, scale, None)
+    elif matrix.format != format or scale not in (None, matrix.scaling or "block"):
+        raise SpecError(f"its weight is already {describe(matrix)}")
+
+
+def matrix_of(weight: torch.Tensor) -> Quantized | None:
+    """This rank's part, if it is quantised."""
+    own = _sharded.local(weight)
+    return own.matrix if isinstance(own, QuantizedWeight) else None
+
+
+def quantized(weight: torch.Tensor, format: QuantizedFormat, scale: Scaling | None) -> torch.nn.Parameter:
+    def of_whole(whole: torch.Tensor) -> torch.Tensor:
+        return QuantizedWeight(quantize(whole, format, scale=scale), whole.dtype)
+
+    return torch.nn.Parameter(_sharded.changed_as_a_whole(of_whole, weight.detach()), requires_grad=False)

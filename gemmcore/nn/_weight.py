@@ -1,0 +1,212 @@
+"""A quantised weight that passes for a float tensor, so that modules and DTensor can hold it as a parameter.
+
+It can be moved, copied, cut at the edges of its scales and sent to other ranks, and stays quantised. Any
+other operation reads its real values, and none may edit them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gemmcore._devices import synchronize
+from gemmcore._errors import SpecError
+from gemmcore._flat import flattened, restored
+from gemmcore._formats import MX_BLOCK, SCALE_BLOCK, values_per_element
+from gemmcore._prepared import Prepared, prepare, prepare_as
+from gemmcore._quantize import dequantize, quantize
+from gemmcore._quantized import Quantized, each_tensor, scale_shape
+
+
+class QuantizedWeight(torch.Tensor):
+    prepared: Prepared
+    """Shared by all aliases."""
+
+    def __new__(cls, matrix: Quantized | Prepared, dtype: torch.dtype) -> QuantizedWeight:
+        with torch.inference_mode(False):  # an alias of an ordinary tensor must be one too
+            return torch.Tensor._make_wrapper_subclass(cls, matrix.shape, dtype=dtype, device=matrix.device)
+
+    def __init__(self, matrix: Quantized | Prepared, dtype: torch.dtype) -> None:
+        """`dtype` is that of the layer's activations."""
+        self.prepared = matrix if isinstance(matrix, Prepared) else prepare(matrix)
+
+    @property
+    def matrix(self) -> Quantized:
+        """Maybe repacked."""
+        return self.prepared._matrix  # type: ignore[return-value]
+
+    @property
+    def codes(self) -> torch.Tensor:
+        return self.matrix.data
+
+    @property
+    def scales(self) -> torch.Tensor:
+        return self.matrix.scale
+
+    def assign(self, other: Quantized) -> None:
+        """Within the memory that it has, which aliases and captured graphs know."""
+        new: Any = prepare_as(other.to(self.device), getattr(self.matrix, "layout", "packed"))._matrix
+        self.prepared._matrix = new._rebuilt(self.codes.copy_(new.data), self.scales.copy_(new.scale))
+        synchronize(self.device)  # as `prepare` does
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantizedWeight({self.matrix}, dtype={self.dtype})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
+        return ["codes", "scales"], (flattened(self.prepared)[1], self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], context: tuple[str, torch.dtype], *_: object
+    ) -> QuantizedWeight:
+        return QuantizedWeight(restored([inner["codes"], inner["scales"]], context[0]), context[1])
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        handler = HANDLERS.get(func.name()) if isinstance(tree_leaves(args[0])[0], cls) else None
+        for attempt in (handler, func.decompose):  # inference mode leaves composite operations whole
+            if attempt and (result := attempt(*args, **kwargs)) is not NotImplemented:
+                return result
+        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        written = [
+            given.get(each.name)
+            for each in func._schema.arguments
+            if each.alias_info and each.alias_info.is_write
+        ]
+        if any(isinstance(each, cls) for each in tree_leaves(written)):
+            raise SpecError(f"{func} cannot edit a quantised weight; replace all of it, with copy_")
+        args, kwargs = tree_map_only(cls, lambda each: dequantize(each.prepared, each.dtype), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def describe(matrix: Quantized) -> str:
+    return f"{matrix.format}{f' per {matrix.scaling}' if matrix.scaling else ''} {list(matrix.shape)}"
+
+
+def scale_extent(matrix: Quantized, dim: int) -> int | None:
+    """How many rows, or values of k, share a scale. None for all."""
+    extents = {
+        None: (1, MX_BLOCK),
+        "tensor": (None, None),
+        "row": (1, None),
+        "group": (1, SCALE_BLOCK),
+        "block": (SCALE_BLOCK, SCALE_BLOCK),
+    }
+    return extents[matrix.scaling][dim]
+
+
+def _alias(weight: QuantizedWeight, shape: Sequence[int] | None = None) -> Any:
+    same = shape is None or tuple(shape) == weight.shape
+    return QuantizedWeight(weight.prepared, weight.dtype) if same else NotImplemented
+
+
+def _moved(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: object) -> Any:
+    if dtype is not None and not dtype.is_floating_point:
+        return NotImplemented
+    moved = weight.matrix._plain().to(device or weight.device)
+    copy = each_tensor(torch.clone, moved) if moved.device == weight.device else moved
+    return QuantizedWeight(copy, dtype or weight.dtype)  # type: ignore[arg-type]
+
+
+def _empty_like(
+    weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: object
+) -> QuantizedWeight:
+    matrix = weight.matrix._plain()
+    zeros = (torch.zeros_like(each, device=device) for each in (matrix.data, matrix.scale))
+    return QuantizedWeight(matrix._rebuilt(*zeros), dtype or weight.dtype)
+
+
+def _copy(weight: QuantizedWeight, source: torch.Tensor, non_blocking: bool = False) -> QuantizedWeight:
+    own = weight.matrix
+    if not isinstance(source, QuantizedWeight):
+        weight.assign(quantize(source.to(weight.device).expand(weight.shape), own.format, scale=own.scaling))
+    elif describe(source.matrix) != describe(own):
+        raise SpecError(
+            f"the weight is {describe(own)}, and cannot take one that is {describe(source.matrix)}"
+        )
+    else:
+        weight.assign(source.matrix._plain())
+    return weight
+
+
+def _slice(
+    weight: QuantizedWeight, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Any:
+    """A copy, so that a shard does not keep the whole alive."""
+    dim %= 2
+    if step != 1:
+        return NotImplemented
+    matrix, kept = weight.matrix._plain(), range(weight.shape[dim])[start:end]
+    scale, extent = matrix.scale, scale_extent(matrix, dim)
+    if extent:
+        if any(edge % extent and edge != weight.shape[dim] for edge in (kept.start, kept.stop)):
+            raise SpecError(
+                f"{describe(matrix)} cannot be cut to {kept.start}:{kept.stop} along {'NK'[dim]}, "
+                f"as {extent} values there share a scale"
+            )
+        scale = scale.narrow(dim, -(-kept.start // extent), -(-len(kept) // extent))
+    packing = values_per_element(matrix.format) if dim else 1
+    data = matrix.data.narrow(dim, kept.start // packing, len(kept) // packing)
+    return QuantizedWeight(matrix._rebuilt(data.clone(), scale.clone()), weight.dtype)
+
+
+def _split(weight: QuantizedWeight, size: int, dim: int = 0) -> list[QuantizedWeight]:
+    return [_slice(weight, dim, start, start + size) for start in range(0, weight.shape[dim], size)]
+
+
+def _pad(weight: QuantizedWeight, sizes: Sequence[int], value: float = 0) -> Any:
+    """With zeros at the ends, as DTensor evens out its shards."""
+    before_k, more_k, before_n, more_n = (*sizes, 0, 0)[:4]
+    if before_k or before_n or value or min(sizes) < 0:
+        return NotImplemented
+    matrix, (n, k) = weight.matrix._plain(), (weight.shape[0] + more_n, weight.shape[1] + more_k)
+    shapes = (n, k // values_per_element(matrix.format)), scale_shape((n, k), matrix.scaling)
+    data, scale = (
+        F.pad(each, (0, shape[1] - each.shape[1], 0, shape[0] - each.shape[0])) if shape else each
+        for each, shape in zip((matrix.data.view(torch.uint8), matrix.scale), shapes, strict=True)
+    )
+    return QuantizedWeight(matrix._rebuilt(data.view(matrix.data.dtype), scale), weight.dtype)
+
+
+def _collective(name: str) -> Callable[..., Any]:
+    """One that fills its first argument. The plain data go as bytes, and then the scales."""
+
+    def send(*arguments: Any) -> Any:
+        weights = {id(each): each for each in tree_leaves(arguments) if isinstance(each, QuantizedWeight)}
+        plain: dict[int, Any] = {
+            key: each_tensor(torch.Tensor.contiguous, each.matrix._plain()) for key, each in weights.items()
+        }
+        for part in ("data", "scale"):
+            sent = {key: getattr(each, part).view(-1).view(torch.uint8) for key, each in plain.items()}
+            given = tree_map_only(QuantizedWeight, lambda each, sent=sent: sent[id(each)], arguments)
+            _, work = getattr(torch.ops.c10d, name)(*given)
+            if (pending := torch.distributed.Work.unbox(work)) is not None:
+                pending.wait()
+        for each in arguments[0]:
+            each.assign(plain[id(each)])
+        return arguments[0], work
+
+    return send
+
+
+HANDLERS: dict[str, Callable[..., Any]] = {
+    "aten::detach": _alias,
+    "aten::alias": _alias,
+    "aten::view": _alias,
+    "aten::clone": _moved,
+    "aten::_to_copy": _moved,
+    "aten::empty_like": _empty_like,
+    "aten::copy_": _copy,
+    "aten::slice.Tensor": _slice,
+    "aten::split.Tensor": _split,
+    "aten::constant_pad_nd": _pad,
+    "c10d::scatter_": _collective("scatter_"),
+    "c10d::broadcast_": _collective("broadcast_"),
+}

@@ -156,7 +156,7 @@ def stored(matrix: Matrix) -> torch.Tensor:
 def scale_shape(shape: Sequence[int], scaling: Scaling | None) -> Shape:
     *rows, k = shape
     if scaling == "block" and rows:
-        rows[-1] = -(-rows[-1] // SCALE_BLOCK)
+        rows = [*rows[:-1], -(-rows[-1] // SCALE_BLOCK)]
     columns = 1 if scaling == "row" else -(-k // (SCALE_BLOCK if scaling else MX_BLOCK))
     return () if scaling == "tensor" else (*rows, columns)
 

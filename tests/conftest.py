@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="also the tests that need gigabytes")
+    parser.addoption("--stress", type=int, metavar="COUNT", help="so many random specs, in place of a few")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -9,7 +9,19 @@ from gemmcore import Access, Dim
 from gemmcore._registry import target_of
 from gemmcore.testing import ConformanceError, check_kernel, conformance_cases
 
-GROUPS = ("sizes", "operands", "configs", "random", "values", "scales", "fusion", "ready", "views", "streams")
+GROUPS = (
+    "sizes",
+    "operands",
+    "configs",
+    "random",
+    "values",
+    "scales",
+    "fusion",
+    "ready",
+    "invariance",
+    "views",
+    "streams",
+)
 
 
 def built_in_runs():

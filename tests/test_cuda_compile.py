@@ -124,10 +124,12 @@ def quantized_problems(draw):
     return problem
 
 
-@given(problems() | quantized_problems(), st.sampled_from(["sm_75", "sm_80", "sm_86", "sm_90"]))
+@given(
+    problems() | quantized_problems(), st.sampled_from(["sm_75", "sm_80", "sm_86", "sm_90"]), st.booleans()
+)
 @settings(max_examples=2000)
-def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem, arch):
-    target = Target.preset(arch)
+def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem, arch, invariant):
+    target, problem = Target.preset(arch), problem.replace(batch_invariant=invariant and not problem.split_k)
     ours = {name: kernel for name, kernel in gemmcore.kernels().items() if name.startswith("cuda.")}
     ours = {name: kernel for name, kernel in ours.items() if not kernel.support.refusals(problem, target)}
     if Scheme.of(problem).scaled:
@@ -150,7 +152,7 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
             assert (
                 splits == problem.split_k
                 if problem.split_k
-                else splits == 1 or scratch <= target.multiprocessors * 2**18
+                else splits == 1 or problem.batch_invariant or scratch <= target.multiprocessors * 2**18
             )
             assert config.tile.shared_bytes <= target.shared_memory
 

@@ -42,10 +42,10 @@ def linear(multiply: Multiply, x: Any, weight: Any, bias: Any) -> torch.Tensor:
             for each in weight.placements
         ]
 
-    x = x.redistribute(mesh, placed(Replicate(), Shard(last)))
+    x = _moved(x, placed(Replicate(), Shard(last)))
     own_x = x.to_local(grad_placements=placed(Partial(), Shard(last)))
     own_weight = weight.to_local() if weight.requires_grad else local(weight)
-    own_bias = None if bias is None else bias.redistribute(mesh, placed(Shard(0), Replicate())).to_local()
+    own_bias = None if bias is None else _moved(bias, placed(Shard(0), Replicate())).to_local()
     shape, finished = (*x.shape[:-1], weight.shape[0]), placed(Shard(last), Replicate())
     if any(each.is_shard(1) for each in weight.placements):
         sums = multiply(own_x, own_weight, None, torch.float32)
@@ -58,6 +58,11 @@ def linear(multiply: Multiply, x: Any, weight: Any, bias: Any) -> torch.Tensor:
     else:
         result = multiply(own_x, own_weight, own_bias, None)
     return _assembled(result, mesh, finished, shape)
+
+
+def _moved(tensor: Any, placements: list[Any]) -> Any:
+    """In inference mode, torch 2.11 cannot redistribute a parameter even to where it is."""
+    return tensor if list(tensor.placements) == placements else tensor.redistribute(placements=placements)
 
 
 def _assembled(part: torch.Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> Any:

@@ -29,7 +29,7 @@ def _function(name: str) -> Elementwise:
     return elementwise(_FUNCTIONS[name])
 
 
-def _with_epilogue(problem: Problem, name: str = "arithmetic", *tensors: Operand) -> Problem:
+def with_epilogue(problem: Problem, name: str = "arithmetic", *tensors: Operand) -> Problem:
     like = Operand(format=problem.out.format)
     return problem.replace(
         epilogue=Fusion(expression=_function(name).expression, tensors=tensors or (like, like))
@@ -55,7 +55,7 @@ def _many_tiles(subject: Subject, k: int) -> tuple[int, int, int]:
 
 def epilogue_for_each_format(subject: Subject) -> None:
     for problem in _problems(subject, 7, 40, 133):
-        subject.check_problem(_with_epilogue(problem))
+        subject.check_problem(with_epilogue(problem))
 
 
 def epilogue_at_each_size(subject: Subject) -> None:
@@ -68,7 +68,7 @@ def epilogue_at_each_size(subject: Subject) -> None:
         (300, 1000, 64),
         _many_tiles(subject, 64),
     ):
-        problem = _with_epilogue(_first(subject, *sizes))
+        problem = with_epilogue(_first(subject, *sizes))
         subject.check_problem(problem)
         spec = subject.spec(problem)
         assert spec.epilogue and spec.out is not None
@@ -85,9 +85,9 @@ def epilogue_tensors_of_any_kind(subject: Subject) -> None:
         Operand(format="fp16", layout="strided", alignment=2),
     )
     for batch in ((), (3,), (2, 3)):
-        subject.check_problem(_with_epilogue(_first(subject).replace(batch=batch), "arithmetic", *odd))
-    subject.check_problem(_with_epilogue(with_operand(_first(subject), "out", layout="column")))
-    spec = subject.spec(_with_epilogue(_first(subject, 70, 136)))
+        subject.check_problem(with_epilogue(_first(subject).replace(batch=batch), "arithmetic", *odd))
+    subject.check_problem(with_epilogue(with_operand(_first(subject), "out", layout="column")))
+    spec = subject.spec(with_epilogue(_first(subject, 70, 136)))
     assert spec.epilogue
     y, z = spec.epilogue.tensors
     for tensors in ((y[0], z[:, :1]), (y[0, 0], z[:1])):
@@ -99,7 +99,7 @@ def epilogue_once_under_splits(subject: Subject) -> None:
         raise Skipped("the kernel takes no split_k")
     for count, batch in ((3, ()), (13, ()), (13, (2,))):
         problem = _first(subject, 17, 72, 2888).replace(split_k=counts.nearest(count), batch=batch)
-        subject.check_problem(_with_epilogue(problem))
+        subject.check_problem(with_epilogue(problem))
 
 
 def epilogue_functions(subject: Subject) -> None:
@@ -108,7 +108,7 @@ def epilogue_functions(subject: Subject) -> None:
         row for row in subject.support.formats if row[:2] == _first(subject).formats[:2] and row[2] in FLOATS
     ][-1]
     wide = Operand(format="fp32")
-    spec = subject.spec(_with_epilogue(subject.problem(7, 520, 32, last), "others", wide, wide), "normal")
+    spec = subject.spec(with_epilogue(subject.problem(7, 520, 32, last), "others", wide, wide), "normal")
     assert spec.epilogue
     for place, tensor in enumerate(spec.epilogue.tensors):
         tensor.mul_(torch.logspace(-5, 2, tensor.shape[1], device=tensor.device).roll(99 * place))
@@ -154,7 +154,7 @@ def fused_operands_of_any_kind(subject: Subject) -> None:
         spec.replace(a=spec.a.function.bind(a, other[0]), b=spec.b.function.bind(b[:, :1], another))
     )
     splits = subject.support.split_k and subject.support.split_k.nearest(13)
-    subject.check_problem(_with_epilogue(_fused(problem, "ab")).replace(split_k=splits))
+    subject.check_problem(with_epilogue(_fused(problem, "ab")).replace(split_k=splits))
 
 
 def fused_operands_are_rounded_once(subject: Subject) -> None:

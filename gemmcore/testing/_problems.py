@@ -175,6 +175,8 @@ def _kinds(support: Support) -> Iterator[Problem]:
             yield base.replace(fp16_sums=True)
         if support.split_k:
             yield base.replace(split_k=support.split_k.nearest(2))
+        if support.batch_invariant and formats == support.formats[0]:
+            yield base.replace(batch_invariant=True)
         if support.bias:
             yield base.replace(bias=_admitted("bias", support.bias, base.out)[0])
         if support.batch_dims != 0:

@@ -118,7 +118,7 @@ class Subject:
         """Pinned to the kernel, which therefore is the one that runs."""
         guard_bytes = GUARD_BYTES if self.guard_bands else 0
         spec = make_spec(problem, self.device, seed, data=data, guard_bytes=guard_bytes)
-        return spec.replace(kernel=Unchecked(self.kernel.name))
+        return spec.replace(kernel=Unchecked(self.kernel.name), out_dtype=DTYPES[problem.out.format])
 
     def check(self, spec: GemmSpec, *, exact: bool = True) -> torch.Tensor:
         """The kernel gets the spec right. Or it refuses, and the kernel that takes over gets it right.

@@ -12,7 +12,7 @@ from gemmcore._devices import made_current, resolve_device
 from gemmcore._errors import summarise
 from gemmcore._registry import kernel_named
 from gemmcore._select import why_not_here
-from gemmcore.testing import _functions, _numerics, _problems, _ready, _scales, _streams, _views
+from gemmcore.testing import _functions, _invariance, _numerics, _problems, _ready, _scales, _streams, _views
 from gemmcore.testing._oracle import ConformanceError
 from gemmcore.testing._subject import Skipped, Subject
 
@@ -92,6 +92,7 @@ def _checks(subject: Subject) -> Iterator[tuple[str, Callable[[], object]]]:
         ("scales", _scales),
         ("fusion", _functions),
         ("ready", _ready),
+        ("invariance", _invariance),
         ("views", _views),
         ("streams", _streams),
     ):

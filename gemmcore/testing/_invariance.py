@@ -1,0 +1,62 @@
+"""Cases about `batch_invariant`: a row has the same bits in any company."""
+
+
+import torch
+
+import gemmcore
+from gemmcore import Problem
+from gemmcore._devices import is_accelerator
+from gemmcore._formats import FLOATS
+from gemmcore._prepared import prepare_as
+from gemmcore._problem import REPACKED, can_repack
+from gemmcore.testing._buffers import bits
+from gemmcore.testing._functions import with_epilogue
+from gemmcore.testing._oracle import ConformanceError, check_result
+from gemmcore.testing._subject import Subject, scale_variants
+
+# On both sides of the sizes at which tiles change.
+TOKENS = (1, 2, 9, 16, 17, 33, 64, 65, 130, 257, 520, 1030)
+
+
+def _check(subject: Subject, problem: Problem, tokens: tuple[int, ...]) -> None:
+    spec = subject.spec(problem.replace(batch_invariant=True), "normal")
+    if not subject.admits(spec.problem):
+        subject.check(spec, exact=False)
+        return
+    if isinstance(spec.a, torch.Tensor) and spec.a.dtype == torch.bfloat16:
+        spec.a[-1, 0] = 2.0**-100  # for which a kernel may take other instructions
+    layouts = (each for each in subject.support.b.layouts if each in REPACKED)
+    repacked = (prepare_as(spec.b, each) for each in layouts if can_repack(problem.b.replace(layout=each)))
+    for b in (spec.b, *repacked):
+        whole = gemmcore.run(spec.replace(b=b))
+        check_result(whole, spec, exact=False)
+        for count in (each for each in tokens if each < problem.m):
+            start = 7 * count % (problem.m - count)
+            rows = slice(start, start + count)
+            part = spec.replace(a=spec.a[rows], b=b, out=None, epilogue=spec.epilogue and spec.epilogue[rows])
+            if not torch.equal(bits(gemmcore.run(part)), bits(whole[rows])):
+                raise ConformanceError(f"rows {start} to {rows.stop} of {spec.problem} have other bits alone")
+
+
+def rows_alone(subject: Subject) -> None:
+    """For each pair of operands, with the widest result, in which any change of order shows."""
+    rows = {row[:2]: row for row in sorted(subject.support.formats, key=lambda row: row[2] == "fp32")}
+    if not is_accelerator(subject.device):
+        for row in rows.values():
+            _check(subject, subject.problem(35, 24, 2336, row), (1, 17))
+        return
+    for row in rows.values():
+        for sizes in ((2100, 4096, 2048), (1100, 136, 7168), (300, 1001, 1001)):
+            for problem in scale_variants(subject.support, subject.problem(*sizes, row)):
+                if problem.a.scale != "block":  # whose rows share scales, and so depend on each other
+                    _check(subject, problem, TOKENS)
+
+
+def rows_alone_with_an_epilogue(subject: Subject) -> None:
+    """In the usual result format, which may leave the kernel by several ways."""
+    sizes = (2100, 2048, 512) if is_accelerator(subject.device) else (5, 37, 64)
+    for row in [row for row in subject.support.formats if row[2] in FLOATS][:1]:
+        _check(subject, with_epilogue(subject.problem(*sizes, row)), TOKENS)
+
+
+CASES = (rows_alone, rows_alone_with_an_epilogue)

@@ -84,13 +84,12 @@ class Llama(nn.Module):
 def captured(model: Llama, batch: int, context: int) -> tuple[Callable[[], float], torch.Tensor]:
     """A function that decodes the context's last tokens and gives their rate; and the first step's logits."""
     torch.manual_seed(1)
-    caches = [tuple(torch.randn(batch, KV_HEADS, context, HEAD) for _ in "kv") for _ in model.blocks]
-    tokens, position = torch.randint(VOCABULARY, (batch,)), torch.tensor([context - STEPS])
+    with torch.device("cuda"):
+        caches = [tuple(torch.randn(batch, KV_HEADS, context, HEAD) for _ in "kv") for _ in model.blocks]
+        tokens, position = torch.randint(VOCABULARY, (batch,)), torch.tensor([context - STEPS])
     # One compilation serves all the blocks.
-    start, block, finish = (
-        torch.compile(each, fullgraph=True, dynamic=False)
-        for each in (Llama.start, Block.forward, Llama.finish)
-    )
+    parts: list[Any] = [Llama.start, Block.forward, Llama.finish]
+    start, block, finish = (torch.compile(each, fullgraph=True, dynamic=False) for each in parts)
 
     def step() -> torch.Tensor:
         x, residual, angles = start(model, tokens, position)
@@ -98,7 +97,7 @@ def captured(model: Llama, batch: int, context: int) -> tuple[Callable[[], float
             x, residual = block(layer, x, residual, cache, position, angles)
         logits, chosen = finish(model, x, residual)
         tokens.copy_(chosen), position.add_(1)
-        return logits
+        return logits  # type: ignore[no-any-return]
 
     logits, graph = step(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -131,11 +130,11 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available() or options.context < STEPS or min(options.batch) < 1:
         parser.error(f"it needs a GPU, batches of 1 or more, and a context of {STEPS} or more")
-    torch.set_default_device("cuda")
     torch.set_default_dtype(torch.bfloat16)
     torch._dynamo.config.recompile_limit = 64
 
-    models = {"stock torch": with_memory(Llama)}
+    with torch.device("cuda"):
+        models = {"stock torch": with_memory(Llama)}
     stock = models["stock torch"][0]
     for name, format in FORMATS.items():
         models[name] = with_memory(lambda format: gemmcore.nn.convert(copy.deepcopy(stock), format), format)

@@ -30,7 +30,7 @@ def main() -> None:
     sharded = model(x)
     torch.testing.assert_close(sharded, whole, rtol=2**-7, atol=2**-9)
     if mesh.get_rank() == 0:
-        print(f"{ranks} ranks on {device} agree with one. This rank holds {model[2].weight.to_local()}")
+        print(f"{ranks} ranks on {device} agree with one. The last weight is {model[2].weight}")
     torch.distributed.destroy_process_group()
 
 

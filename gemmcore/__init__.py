@@ -30,6 +30,7 @@ from gemmcore._registry import kernels, register, unregister
 from gemmcore._spec import GemmSpec
 from gemmcore._support import Access, Dim, Support
 from gemmcore._target import Target
+from gemmcore._tuning import load_tuning
 
 __version__ = "0.1.0"
 
@@ -65,6 +66,7 @@ __all__ = [
     "hookimpl",
     "kernels",
     "linear",
+    "load_tuning",
     "load_weight",
     "matmul",
     "nn",

@@ -20,7 +20,7 @@ from gemmcore._errors import (
 from gemmcore._kernel import Kernel, Launch
 from gemmcore._problem import Problem
 from gemmcore._registry import kernel_named, kernels, target_of
-from gemmcore._select import disabled_kernels, record_failure, select, why_unavailable
+from gemmcore._select import able_kernels, disabled_kernels, record_failure, select, why_unavailable
 from gemmcore._target import Target
 from gemmcore._trial import try_out
 
@@ -82,10 +82,8 @@ def launch_failed(
     if isinstance(error, LaunchError | torch.OutOfMemoryError):
         raise error
     target = target_of(device)
-    others = (other for other in kernels().values() if other is not kernel and not why_unavailable(other))
-    if not _may_fall_back(problem, pinned) or all(
-        other.support.refusals(problem, target) for other in others
-    ):
+    others = [other for other in able_kernels(problem, target) if other is not kernel]
+    if not (others and _may_fall_back(problem, pinned)):
         raise LaunchError(f"{kernel.name} failed on {problem}: {summarise(error)}") from error
     _pass_over(kernel, problem, target, error)
 

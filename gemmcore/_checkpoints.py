@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from gemmcore._devices import resolve_device
 from gemmcore._errors import SpecError, summarise
+from gemmcore._files import replacing
 from gemmcore._formats import DTYPES, FLOATS, FORMATS, QUANTIZED
 from gemmcore._prepared import Prepared, unwrap
 from gemmcore._quantized import Matrix, Quantized, plain, scale_shape
@@ -74,11 +74,9 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, Matrix | Pr
             raise SpecError(f"two weights would be saved as {taken.pop()}; rename one")
         for key, part in parts.items():
             tensors[key] = part.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    target = Path(path).expanduser()
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # a failure leaves the old file whole
-            save_file(tensors, partial := Path(folder, "partial"), {"format": "pt", VERSION_KEY: VERSION})
-            partial.replace(target)
+        with replacing(Path(path).expanduser()) as partial:
+            save_file(tensors, partial, {"format": "pt", VERSION_KEY: VERSION})
     except (OSError, SafetensorError) as error:
         raise SpecError(f"cannot write {path}: {summarise(error)}") from None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import platform
 from collections.abc import Callable
 
 import torch
@@ -37,6 +38,10 @@ def resolve_device(name: torch.device | str | None = None) -> torch.device:
     if device is None or device not in present:
         raise SpecError(f"device is {str(name)!r}; this machine has {', '.join(map(str, present))}")
     return device
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({platform.machine()})"
 
 
 def is_one_of_several(device: torch.device) -> bool:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from pydantic import ValidationError
 
 from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
@@ -18,7 +17,7 @@ from gemmcore._problem import MAX_ALIGNMENT, Layout, Problem
 from gemmcore._quantized import Quantized
 from gemmcore._ready import as_ready, check_ready
 from gemmcore._repacked import Repacked
-from gemmcore._validate import as_spec_error, check_choice, check_tensor
+from gemmcore._validate import check_choice, check_tensor, validated
 
 if TYPE_CHECKING:
     from gemmcore._spec import GemmSpec
@@ -157,10 +156,9 @@ def measure(spec: GemmSpec) -> Geometry:
         "ready_rows": ready and ready.rows,
         "batch_invariant": spec.batch_invariant,
     }
-    try:
-        problem = Problem(m=m, n=n, k=spec.a.shape[-1], batch=tuple(batch), **options, **operands)
-    except ValidationError as error:
-        raise as_spec_error(error) from None
+    problem = validated(
+        Problem, {"m": m, "n": n, "k": spec.a.shape[-1], "batch": tuple(batch)} | options | operands
+    )
     if spec.out is not None:
         check_writable(spec.out)
         for name in tensors.keys() - {"out"}:

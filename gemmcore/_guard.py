@@ -77,7 +77,7 @@ def remember(kernel: Kernel, problem: Problem, target: Target, found: str) -> No
     key = kernel.name, variant(kernel, problem, target), target
     _outcomes.put(key, found)
     if disk_key := _disk_key(kernel, key):
-        cache.store(disk_key, found.encode())
+        cache.store(disk_key, found.encode(), quietly=True)  # a read-only cache only repeats the check
 
 
 def _disk_key(kernel: Kernel, key: Hashable) -> str | None:

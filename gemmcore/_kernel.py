@@ -73,6 +73,8 @@ class Kernel:
     """
     verified: tuple[Verified, ...] = ()
     """On an architecture with no "hardware" claim, each config checks itself at first use."""
+    precompiles: bool = False
+    """Whether `build` reaches the device only through gemmcore's launchers, and so can run without one."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and re.fullmatch(r"\w[\w.-]{0,99}", self.name, re.ASCII)):

@@ -1,17 +1,16 @@
 """Weights that no longer change."""
 
-from typing import Any
-
 import torch
 from torch._compile import _disable_dynamo
 
 from gemmcore._devices import is_capturing, made_current, synchronize
 from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
-from gemmcore._formats import DENSE, FORMATS, default_result
-from gemmcore._problem import MAX_ALIGNMENT, REPACKED, Layout, can_repack, plain_problem
+from gemmcore._formats import DENSE, FORMATS, Format, default_result
+from gemmcore._problem import MAX_ALIGNMENT, REPACKED, Layout, Problem, can_repack, plain_problem
 from gemmcore._quantized import Matrix, Quantized, each_tensor, plain, stored
 from gemmcore._repacked import Repacked, packing
+from gemmcore._target import Target
 from gemmcore._validate import check_tensor
 
 MANY_TOKENS = 1024
@@ -104,24 +103,36 @@ def already_prepared(matrix: Matrix) -> Prepared:
     return prepared
 
 
-def _best_layout(weight: Matrix, many_tokens: bool) -> Layout:
-    """A repacked one, if the kernel that would take this weight with many tokens asks for it."""
-    from gemmcore import _guard, _registry, _select  # which all know specs, and so this module
+def as_prepared(problem: Problem, target: Target) -> Problem:
+    """What it becomes on that hardware once its weight has come through `prepare`."""
+    repacks = problem.b.format == "mxfp4"
+    layout = _wanted_layout(problem.n, problem.k, "mxfp4", target, here=False) if repacks else "packed"
+    return problem.replace(prepared=True, b=problem.b.replace(layout=layout, alignment=MAX_ALIGNMENT))
 
-    if isinstance(weight, Quantized):
-        formats: Any = ("bf16", "mxfp4", "bf16") if weight.format == "mxfp4" else None
-    elif many_tokens and not weight.requires_grad:  # a copy would get no gradient
-        formats = (*[FORMATS[weight.dtype]] * 2, default_result(FORMATS[weight.dtype], quantized=False))
-    else:
-        formats = None
-    if not formats or not weight.shape.numel():
+
+def _best_layout(weight: Matrix, many_tokens: bool) -> Layout:
+    from gemmcore._registry import target_of  # which knows specs, and so this module
+
+    name = weight.format if isinstance(weight, Quantized) else FORMATS[weight.dtype]
+    # A copy would get no gradient.
+    dense_too = many_tokens and isinstance(weight, torch.Tensor) and not weight.requires_grad
+    if not weight.shape.numel() or not (name == "mxfp4" or dense_too):
         return "packed"
-    (n, k), target = weight.shape[-2:], _registry.target_of(weight.device)
-    problem = plain_problem(MANY_TOKENS, n, k, formats).replace(prepared=True)
-    name = _select.select(problem, target, None, here=True).kernel
-    layouts = () if name in (None, _guard.REFERENCE) else _registry.kernels()[str(name)].support.b.layouts
+    return _wanted_layout(weight.shape[-2], weight.shape[-1], name, target_of(weight.device), here=True)
+
+
+def _wanted_layout(n: int, k: int, name: Format, target: Target, *, here: bool) -> Layout:
+    """A repacked one, if the kernel that would take this weight with many tokens asks for it."""
+    from gemmcore import _guard, _registry, _select
+
+    a: Format = "bf16" if name == "mxfp4" else name
+    problem = plain_problem(MANY_TOKENS, n, k, (a, name, default_result(a, quantized=False))).replace(
+        prepared=True
+    )
+    chosen = _select.select(problem, target, None, here=here).kernel
+    layouts = () if chosen in (None, _guard.REFERENCE) else _registry.kernels()[str(chosen)].support.b.layouts
     wanted = (each for each in layouts if each in REPACKED and can_repack(problem.b.replace(layout=each)))
-    return next((each for each in wanted if packing(each, formats[1]).suits(n, k)), "packed")
+    return next((each for each in wanted if packing(each, name).suits(n, k)), "packed")
 
 
 def unwrap(weight: Matrix | Prepared) -> Matrix:

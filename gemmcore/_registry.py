@@ -17,7 +17,12 @@ from gemmcore._target import Target
 
 T = TypeVar("T")
 
-BUILT_IN = ("gemmcore.backends.pytorch", "gemmcore.backends.cuda", "gemmcore.backends.rocm")
+BUILT_IN = (
+    "gemmcore.backends.pytorch",
+    "gemmcore.backends.cuda",
+    "gemmcore.backends.rocm",
+    "gemmcore._tuning",
+)
 
 _manager: pluggy.PluginManager | None = None
 _load_failures: dict[str, str] = {}
@@ -85,9 +90,12 @@ def target_of(device: torch.device) -> Target:
 def quantizer_for(device: torch.device) -> Quantizer | None:
     with LOCK:
         if device not in _quantizers:
-            answers = _call("gemmcore_quantizer", lambda answer: answer, target=target_of(device))
-            _quantizers.put(device, next(answers, None))
+            _quantizers.put(device, quantizer_of(target_of(device)))
         return _quantizers[device]
+
+
+def quantizer_of(target: Target) -> Quantizer | None:
+    return next(_call("gemmcore_quantizer", lambda answer: answer, target=target), None)
 
 
 def selected_by_plugin(problem: Problem, target: Target, candidates: list[Kernel]) -> Kernel | None:

@@ -101,7 +101,7 @@ class Repacked(Quantized):
     It may stand for a dense weight too, and then has no scales.
     """
 
-    __slots__ = ("_k", "_kind", "_rows", "layout", "usual_scales")
+    __slots__ = ("_k", "_rows", "_text", "layout", "usual_scales")
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class Repacked(Quantized):
         self._data, self._scale, self._format, self._scaling = data, scale, name, None
         self.layout, self._rows, self._k, self.usual_scales = layout, rows, k, usual_scales
         # As text, which torch.compile keeps constant: it would make symbols of numbers.
-        self._kind = f"{layout} {len(rows)} {k} {usual_scales}"
+        self._text = f"{layout} {len(rows)} {k} {usual_scales}"
 
     @classmethod
     def of(cls, matrix: Matrix, layout: str) -> Repacked:
@@ -132,6 +132,10 @@ class Repacked(Quantized):
         )
         data, scale = (each.unflatten(0, (*batch, -1)) for each in way.pack(*padded))
         return cls(data, scale, layout, range(n), k, is_dense or int(tensors[1].max()) <= LARGEST_USUAL_SCALE)
+
+    @property
+    def _kind(self) -> str:
+        return self._text
 
     @property
     def shape(self) -> torch.Size:

@@ -33,9 +33,8 @@ def select(
     if here:
         for name in (name for name in kernels if not reasons[name]):
             obstacle = why_unavailable(kernels[name])
-            if not problem.batch_invariant:  # whose kernel must not change with M, as these findings do
-                obstacle = obstacle or _failures.get((name, problem, target))
-                obstacle = obstacle or _guard.outcome(kernels[name], problem, target)
+            if not problem.batch_invariant:  # whose kernel must not change with M, as faults do
+                obstacle = obstacle or fault(kernels[name], problem, target)
             reasons[name] = (obstacle,) if obstacle else ()
     candidates = [kernel for name, kernel in kernels.items() if not reasons[name]]
 
@@ -55,6 +54,17 @@ def select(
     return Explanation(
         problem, target, chosen, refusals, _guard.standing(kernels[chosen], target) if chosen else ""
     )
+
+
+def able_kernels(problem: Problem, target: Target) -> list[Kernel]:
+    """Those that admit the problem, and that this machine has the means for."""
+    admitting = (each for each in _registry.kernels().values() if not each.support.refusals(problem, target))
+    return [kernel for kernel in admitting if not why_not_here(kernel)]
+
+
+def fault(kernel: Kernel, problem: Problem, target: Target) -> str | None:
+    """How the kernel has failed on this problem, or in the first-use check of its config."""
+    return _failures.get((kernel.name, problem, target)) or _guard.outcome(kernel, problem, target)
 
 
 def disabled_kernels() -> set[str]:

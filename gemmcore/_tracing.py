@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import ValidationError
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from gemmcore._errors import SpecError, summarise
 from gemmcore._expression import LARGEST, MAX_INPUTS, Expression, Step
-from gemmcore._validate import as_spec_error
+from gemmcore._validate import validated
 
 ALLOWED = "+ - * /, whole powers, abs, minimum, maximum, clamp, relu, gelu, silu, sigmoid, tanh and exp"
 _MODULES = (operator, torch, F, torch.special)
@@ -67,7 +66,9 @@ class _Builder:
     def _finish(self, result: Any) -> Expression:
         if self._value(result) != self._inputs + len(self._steps) - 1:
             self.mul(result, 1)
-        return Expression(inputs=self._inputs, steps=tuple(self._steps))
+        return validated(
+            Expression, {"inputs": self._inputs, "steps": tuple(self._steps)}, "the function is too long: "
+        )
 
     def add(self, input: Any, other: Any, *, alpha: Any = None) -> _Value:
         return self._step("add", input, other if alpha is None else self.mul(other, alpha))
@@ -170,10 +171,7 @@ def trace(function: Callable[..., Any]) -> Expression:
     for node in graph.nodes:
         if node not in values:
             values[node] = _lower(builder, node, values)
-    try:
-        return builder._finish(values[last])
-    except ValidationError as error:
-        raise as_spec_error(error, "the function is too long: ") from None
+    return builder._finish(values[last])
 
 
 def _arity(function: Callable[..., Any]) -> int:

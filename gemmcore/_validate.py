@@ -1,13 +1,17 @@
 """Checks of single arguments: that a tensor's memory means what it seems to, and that a name is known."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from gemmcore._errors import SpecError
 from gemmcore._formats import FORMATS
+
+Model = TypeVar("Model", bound=BaseModel)
+
+MAX_FINDINGS = 8
 
 
 def check_choice(name: str, value: object, choices: Sequence[object], why: str = "") -> None:
@@ -43,12 +47,19 @@ def check_memory(name: str, tensor: object) -> None:
         raise SpecError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
 
 
-def as_spec_error(error: ValidationError, prefix: str = "") -> SpecError:
+def validated(model: type[Model], fields: object, prefix: str = "", **options: Any) -> Model:
+    try:
+        return model.model_validate(fields, **options)
+    except ValidationError as error:
+        raise SpecError(prefix + _findings(error)) from None
+
+
+def _findings(error: ValidationError) -> str:
     """pydantic's findings, one clause each."""
     clauses = []
-    for found in error.errors():
+    for found in error.errors()[:MAX_FINDINGS]:
         place = ".".join(map(str, found["loc"]))
         message = found["msg"].removeprefix("Value error, ")
         value = "" if found["type"] == "missing" else f" (found {found['input']!r:.60})"
         clauses.append(f"{place}: {message}{value}" if place else message)
-    return SpecError(prefix + "; ".join(clauses))
+    return "; ".join(clauses)

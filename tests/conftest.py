@@ -42,6 +42,11 @@ def fresh_registry():
 
 
 @pytest.fixture
+def quick_timing(monkeypatch):
+    monkeypatch.setattr("gemmcore.bench.timing.MAX_COPIES", 2)
+
+
+@pytest.fixture
 def add_kernels():
     """Registers a plugin that offers these kernels."""
 

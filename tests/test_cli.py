@@ -8,15 +8,12 @@ from safetensors.torch import save_file
 
 import gemmcore
 from gemmcore import Problem, Verified
-from gemmcore.bench import timing
 from gemmcore.bench.report import Report
 
 SIZES = ("--m", 4, "--n", 4096, "--k", 4096)
 
 
-@pytest.fixture(autouse=True)
-def quick_timing(monkeypatch):
-    monkeypatch.setattr(timing, "MAX_COPIES", 2)
+pytestmark = pytest.mark.usefixtures("quick_timing")
 
 
 def wrong_kernel():

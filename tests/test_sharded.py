@@ -18,4 +18,4 @@ def test_two_ranks_agree_with_one(python, tmp_path):
 def test_the_torchrun_example(python):
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     done = python(*torchrun, ROOT / "examples/tensor_parallel.py", env=ONE_MACHINE)
-    assert "2 ranks on cpu agree with one" in done.stdout and "[512, 512]" in done.stdout
+    assert "2 ranks on cpu agree with one" in done.stdout and "[512, 512], format='mxfp4'" in done.stdout

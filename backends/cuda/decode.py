@@ -204,6 +204,7 @@ def _kernel(name: str, ring: Ring, arch: str, priority: int, summary: str, *veri
         summary=summary,
         config=functools.partial(choose_config, ring),
         check_available=check_available,
+        precompiles=True,
         verified=verified,
     )
 

@@ -13,7 +13,7 @@ import torch
 from gemmcore import BackendUnavailableError, CompileError, GemmError, LaunchError, Target
 from gemmcore._support import arch_matches
 from gemmcore.backends.cuda.compiler import ENTRY_POINT, Program, compile_cubin
-from gemmcore.jit import cache
+from gemmcore.jit import ahead, cache
 
 MAX_CLUSTER = 8  # blocks
 
@@ -48,6 +48,12 @@ def launcher(
     With `overlap` the kernel may start before the previous one has finished, and must wait for it itself.
     With `cooperative` all blocks run at once, so that they may wait for each other.
     """
+    if (jobs := ahead.jobs.get()) is not None:
+        # A Struct is equal only to itself.
+        jobs[program.type, program.functions] = lambda: cache.fetch(
+            program.cache_key(target.arch), lambda: compile_cubin(program, target.arch)[0]
+        )
+        return ahead.no_launch
     device = torch.cuda.current_device()
     function, context = _function(program, target, device), _primary_context(device)
     launch_kernel, current_stream = _driver().cuLaunchKernelEx, torch._C._cuda_getCurrentRawStream
@@ -75,6 +81,8 @@ def can_overlap(target: Target) -> bool:
 def zeros(words: int, device: torch.device) -> torch.Tensor:
     """With no kernel."""
     tensor = torch.empty(words, dtype=torch.int32, device=device)
+    if tensor.is_meta:
+        return tensor
     stream = c_void_p(torch._C._cuda_getCurrentRawStream(device.index))
     with _entered(_primary_context(device.index)):
         _call(LaunchError, "cuMemsetD32Async", c_void_p(tensor.data_ptr()), 0, ctypes.c_size_t(words), stream)

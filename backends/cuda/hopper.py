@@ -81,6 +81,7 @@ def _kernel(name: str, formats: tuple[Formats, ...], summary: str) -> Kernel:
         summary=summary,
         config=lambda problem, target: plan(member(problem, 1), target)[1],
         check_available=check_available,
+        precompiles=True,
         verified=(RUN_ON_HOPPER,),
     )
 

@@ -69,6 +69,7 @@ def _sibling(name: str, dense: Kernel, summary: str, **limits: object) -> Kernel
         config=functools.partial(config, dense),
         check_available=dense.check_available,
         verified=dense.verified,
+        precompiles=True,
     )
 
 

@@ -39,7 +39,8 @@ def program(encoder: str) -> Program:
 def quantize(target: Target, x: torch.Tensor, into: Quantized, rounding: Rounding) -> None:
     rows = x.shape[-2] if into.scaling == "block" and x.dim() > 1 else x.shape[:-1].numel()
     x = x.reshape(-1, rows, x.shape[-1])
-    encode = _encoder(into.format, into.scaling, *x.shape, target, x.device)
+    make = _encoder if x.is_meta else _cached_encoder  # a meta tensor is only for compiling ahead
+    encode = make(into.format, into.scaling, *x.shape, target, x.device)
     encode(x, into.data.data_ptr(), into.scale.data_ptr(), rounding)
 
 
@@ -48,9 +49,8 @@ def activations(problem: Problem, target: Target) -> Callable[[Matrix], Matrix] 
     name, m, k = problem.quantize_a, problem.m, problem.k
     if name is None:
         return _expander(m, k, target) if problem.a.format == "mxfp4" else None
-    device = torch.device("cuda", torch.cuda.current_device())
     kind = ("mxfp4 as bf16", None) if name == "mxfp4" else (name, "row")
-    encode = _encoder(*kind, 1, m, k, target, device)
+    encode = _encoder(*kind, 1, m, k, target)
 
     def quantized(a: torch.Tensor) -> Matrix:
         if name == "mxfp4":
@@ -64,10 +64,10 @@ def activations(problem: Problem, target: Target) -> Callable[[Matrix], Matrix] 
     return quantized  # type: ignore[return-value]
 
 
-@functools.lru_cache(1024)
 def _encoder(
-    encoder: str, scaling: Scaling | None, batch: int, rows: int, k: int, target: Target, device: torch.device
+    encoder: str, scaling: Scaling | None, batch: int, rows: int, k: int, target: Target, *device: object
 ) -> Encode:
+    """For the current device, which the last argument names for a cache."""
     region = {
         None: (1, MX_BLOCK),
         "group": (1, SCALE_BLOCK),
@@ -85,12 +85,15 @@ def _encoder(
     start = launcher(program(encoder), target, grid, overlap=overlap, cooperative=whole_grid)
 
     def encode(x: torch.Tensor, data: int, scales: int, rounding: Rounding) -> None:
-        meeting = zeros(2, device) if whole_grid else None
+        meeting = zeros(2, x.device) if whole_grid else None
         source = *epilogue.matrix(x), *epilogue.batch_strides(x, 1)
         to = data, scales, ROUNDING_CARRY[rounding], 0 if meeting is None else meeting.data_ptr()
         start(ARGUMENTS.pack(*source, *to, regions, rows, k, *region, team))
 
     return encode
+
+
+_cached_encoder = functools.lru_cache(1024)(_encoder)
 
 
 def _expander(m: int, k: int, target: Target) -> Callable[[Matrix], Matrix]:

@@ -184,6 +184,7 @@ def _kernel(name: str, turing: bool, priority: int, summary: str, *verified: Ver
         summary=summary,
         config=lambda problem, target: plan(turing, member(problem, 2), target)[1],
         check_available=check_available,
+        precompiles=True,
         verified=(RUN_ON_HOPPER, *verified),
     )
 

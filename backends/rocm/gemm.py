@@ -124,4 +124,5 @@ def kernel(
         config=config,
         check_available=check_available,
         verified=verified,
+        precompiles=True,
     )

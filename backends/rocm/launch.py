@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from gemmcore import SpecError, Target
 from gemmcore.backends.rocm import compiler, runtime, toolchain
 from gemmcore.backends.rocm.program import Program
+from gemmcore.jit import ahead
 
 
 def check_available() -> str:
@@ -21,9 +22,10 @@ def launcher(program: Program, target: Target, grid: Sequence[int]) -> Callable[
     if not 1 <= len(grid) <= 3 or min(grid) < 1 or max(grid[0] * program.threads, *grid) >= 2**32:
         raise SpecError(f"grid is {grid}; HIP takes one to three sizes, each of 1 to 2^32 - 1 threads")
     x, y, z = (*grid, 1, 1)[:3]
-    code_object = _code_object(
-        program, target.arch, toolchain.find()
-    )  # what cannot be built is not simulated
+    if (jobs := ahead.jobs.get()) is not None:
+        jobs[program] = functools.partial(compiler.code_object, program, target.arch)
+        return ahead.no_launch
+    code_object = _code_object(program, target.arch, toolchain.find())  # even to simulate it
     if target.simulated:
         from gemmcore.backends.rocm import simulator
 

@@ -1,5 +1,6 @@
 """One problem: gemmcore beside its peer."""
 
+import math
 from typing import Literal
 
 import torch
@@ -7,19 +8,23 @@ from pydantic import PositiveFloat, field_validator
 
 import gemmcore
 from gemmcore import GemmSpec, Problem
+from gemmcore._formats import DTYPES
 from gemmcore._frozen import Frozen
+from gemmcore._problem import REPACKED
 from gemmcore._quantized import Matrix, Quantized, stored
 from gemmcore._registry import target_of
 from gemmcore.backends.cuda import floor
 from gemmcore.bench.peers import peer_for
 from gemmcore.bench.timing import Call, device_times, rotation
-from gemmcore.testing import check_result
+from gemmcore.testing import check_result, make_spec
 
 Mode = Literal["plain", "prepared", "plain_between", "prepared_between"]
 
 # Up to this M the time goes into reading the weights: only then do prepare, the neighbouring kernels and the
 # floor matter. MXFP4 may be repacked, which matters at any M.
 MEMORY_BOUND_M = 256
+# In any one operand: checking a result takes several float64 copies of it.
+MAX_ELEMENTS = 2**31
 
 
 class Timing(Frozen):
@@ -51,6 +56,32 @@ class Row(Frozen):
         return timings
 
 
+def check_timeable(problem: Problem) -> None:
+    m, n, k, count = problem.m, problem.n, problem.k, math.prod(problem.batch)
+    if not m * n * k * count:
+        raise gemmcore.SpecError(f"{problem} is empty: there is nothing to time")
+    if count * max(m * k, n * k, m * n) > MAX_ELEMENTS:
+        raise gemmcore.SpecError(
+            f"{problem} is too large to time: an operand has over {MAX_ELEMENTS} elements"
+        )
+
+
+def timed_spec(problem: Problem, device: torch.device) -> GemmSpec:
+    """With a weight that is not yet prepared."""
+    b = problem.b.replace(layout="packed") if problem.b.layout in REPACKED else problem.b
+    spec = make_spec(problem.replace(prepared=False, b=b), device, guard_bytes=0)
+    if (
+        b.layout == "column"
+        and b.alignment == 16
+        and not b.is_quantized
+        and not problem.n * spec.b.itemsize % 16
+    ):
+        spec = spec.replace(b=spec.b.mT.contiguous().mT)  # as attention has it, with no gaps
+    if problem.out.layout == "packed":  # a new result, as the peer has
+        spec = spec.replace(out=None, out_dtype=DTYPES[problem.out.format])
+    return spec
+
+
 def compare(spec: GemmSpec) -> Row:
     """Check the result, then time it."""
     device, problem, weights = spec.a.device, spec.problem, rotation(spec.b)
@@ -68,7 +99,7 @@ def compare(spec: GemmSpec) -> Row:
         ours["prepared"] = [spec.replace(b=gemmcore.prepare(weight)) for weight in weights]
     error = max(check_result(gemmcore.run(specs[-1]), specs[-1]) for specs in ours.values())
 
-    calls: dict[str, Call] = {mode: _running(specs) for mode, specs in ours.items()}
+    calls: dict[str, Call] = {mode: running(specs) for mode, specs in ours.items()}
     calls["peer"] = peer.call
     if thorough:
         calls |= {f"{name}_between": _after_a_torch_op(call, spec.a) for name, call in calls.items()}
@@ -94,7 +125,7 @@ def compare(spec: GemmSpec) -> Row:
     )
 
 
-def _running(specs: list[GemmSpec]) -> Call:
+def running(specs: list[GemmSpec]) -> Call:
     return lambda index: gemmcore.run(specs[index])
 
 

@@ -34,7 +34,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 def device_times(calls: Mapping[Key, Call], copies: int, device: torch.device) -> dict[Key, float]:
     """Microseconds per call: on a GPU from replays of a graph, elsewhere by the wall clock."""
     if device.type != "cuda":
-        return _medians({key: _wall_timer(call, copies, device) for key, call in calls.items()})
+        return _medians({key: wall_timer(call, copies, device) for key, call in calls.items()})
     count = math.ceil(MIN_CALLS / copies) * copies
     stream = torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
@@ -84,7 +84,7 @@ def _graph_timer(call: Call, copies: int, count: int) -> Callable[[], float]:
     return run
 
 
-def _wall_timer(call: Call, copies: int, device: torch.device) -> Callable[[], float]:
+def wall_timer(call: Call, copies: int, device: torch.device) -> Callable[[], float]:
     turn = 0
 
     def run() -> float:

@@ -12,6 +12,8 @@ from gemmcore.cli.demo import demo
 from gemmcore.cli.docs import docs
 from gemmcore.cli.doctor import doctor
 from gemmcore.cli.explain import explain
+from gemmcore.cli.precompile import precompile
+from gemmcore.cli.tune import tune
 
 app = typer.Typer(
     help="Matrix multiplication on any GPU, with one numerical contract.",
@@ -20,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (doctor, explain, bench, docs, test, demo):
+for command in (doctor, explain, bench, tune, precompile, docs, test, demo):
     app.command()(command)
 
 

@@ -1,6 +1,5 @@
 """`gemmcore bench`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -9,46 +8,33 @@ import typer
 
 import gemmcore
 from gemmcore import Problem, SpecError, UnsupportedError
-from gemmcore._devices import made_current, resolve_device
-from gemmcore._formats import DTYPES
+from gemmcore._devices import device_name, made_current, resolve_device
 from gemmcore._registry import target_of
-from gemmcore.bench.compare import Row, compare
+from gemmcore._validate import validated
+from gemmcore.bench.compare import Row, check_timeable, compare, timed_spec
 from gemmcore.bench.overhead import measure_overhead
 from gemmcore.bench.report import Report
 from gemmcore.bench.suites import SUITES
 from gemmcore.cli import bench_output as output
-from gemmcore.cli.common import (
-    FORMAT_HELP,
-    BFormatOption,
-    DeviceOption,
-    QuantizeOption,
-    ScaleOption,
-    device_name,
-    matching_kernels,
-    software,
-    with_progress,
-)
-from gemmcore.cli.problems import problem_from_flags, read_problem
-from gemmcore.testing import make_spec
+from gemmcore.cli import options
+from gemmcore.cli.common import matching_kernels, software, with_progress
+from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_shape, read_problem
 
 SUITE_NAMES = (*SUITES, "overhead")
-MAX_ELEMENTS = 2**31
-"""In any one operand: checking a result takes several float64 copies of it."""
+TOKENS = (1, 16)
 
 
 def bench(
     suite: Annotated[
         list[str] | None, typer.Option(help=f"{', '.join(SUITE_NAMES)}. Repeatable. Default: decode.")
     ] = None,
-    shape: Annotated[
-        list[str] | None, typer.Option(help="Your own MxNxK, such as 16x4096x4096. Repeatable.")
-    ] = None,
-    format: Annotated[str, typer.Option("--format", "--dtype", help=f"For --shape. {FORMAT_HELP}")] = "bf16",
+    shape: options.Shapes = None,
+    format: options.Format = None,
     problem: Annotated[
         list[typer.FileBinaryRead] | None, typer.Option(help="A file with a problem's JSON. Repeatable.")
     ] = None,
     kernel: Annotated[str | None, typer.Option(help="Only kernels of this name, such as 'cuda.*'.")] = None,
-    device: DeviceOption = None,
+    device: options.Device = None,
     json: Annotated[
         Path | None,
         typer.Option(dir_okay=False, allow_dash=True, help="Write the results here; - prints only them."),
@@ -63,37 +49,63 @@ def bench(
         list[Path] | None,
         typer.Option(help="Measure nothing, and take a file from --json instead. Repeatable."),
     ] = None,
-    b_format: BFormatOption = None,
-    scale: ScaleOption = None,
-    quantize_a: QuantizeOption = None,
+    b_format: options.BFormat = None,
+    scale: options.Scale = None,
+    quantize_a: options.QuantizeA = None,
+    batch_invariant: options.BatchInvariant = False,
+    config: options.Config = None,
+    tp: options.Ranks = None,
+    tokens: options.Tokens = None,
+    unfused: options.Unfused = False,
 ) -> None:
     """Time gemmcore beside torch, or Humming. Every result is checked before it is timed."""
     output.check_outputs(json, markdown, plot)
-    names_formats = format != "bf16" or b_format or scale or quantize_a
+    check_model_flags(config, tp, tokens, unfused)
+    formats = Formats(format, b_format, scale, quantize_a)
+    names_formats = format not in (None, "bf16") or b_format or scale or quantize_a
     if load:
-        if suite or shape or problem or kernel or device or json or names_formats:
+        if (
+            suite
+            or shape
+            or problem
+            or kernel
+            or device
+            or json
+            or names_formats
+            or config
+            or batch_invariant
+        ):
             raise SpecError("--load measures nothing, so it goes only with --markdown and --plot")
         reports = [output.read_report(path) for path in load]
         output.show(reports)
         output.write(reports, markdown, plot)
         return
     where = resolve_device(device)
-    own = [
-        problem_from_flags(*_parse_shape(text), format, b_format=b_format, scale=scale, quantize_a=quantize_a)
-        for text in shape or []
-    ] + [read_problem(file) for file in problem or []]
-    if names_formats and not shape:
+    own = [problem_from_shape(text, formats) for text in shape or []] + [
+        read_problem(file) for file in problem or []
+    ]
+    if config is not None:
+        layers = model_problems(config, tp or 1, [not unfused], formats, target_of(where))
+        own += [each.replace(m=m) for each in dict.fromkeys(layers.values()) for m in tokens or TOKENS]
+    if names_formats and not (shape or config):
         raise SpecError(
-            "--format, --b-format, --scale and --quantize-a apply to --shape; "
+            "--format, --b-format, --scale and --quantize-a apply to --shape and --config; "
             "the suites and problem files have their own formats"
         )
     names = suite or ([] if own else ["decode"])
     if unknown := set(names) - set(SUITE_NAMES):
         raise SpecError(f"suite is {unknown.pop()!r}; the suites are {', '.join(SUITE_NAMES)}")
     suites = {name: SUITES[name] for name in names if name in SUITES} | ({"own shapes": own} if own else {})
+    if batch_invariant:
+        suites = {
+            f"{name}, batch-invariant": [
+                validated(Problem, dict(each) | {"batch_invariant": True}) for each in problems
+            ]
+            for name, problems in suites.items()
+        }
     for problems in suites.values():
         for each in problems:
-            _check_problem(each)
+            check_timeable(each)
             _pin(each, where, kernel)
 
     with made_current(where):
@@ -117,21 +129,6 @@ def bench(
     output.write([report], markdown, plot)
 
 
-def _parse_shape(text: str) -> tuple[int, int, int]:
-    sizes = re.fullmatch(r"\s*" + r"\s*[xX×*,]\s*".join([r"([0-9]{1,18})"] * 3) + r"\s*", text)
-    if not sizes:
-        raise SpecError(f"shape is {text!r}; write MxNxK, such as 16x4096x4096")
-    return int(sizes[1]), int(sizes[2]), int(sizes[3])
-
-
-def _check_problem(problem: Problem) -> None:
-    m, n, k, count = problem.m, problem.n, problem.k, torch.Size(problem.batch).numel()
-    if not m * n * k * count:
-        raise SpecError(f"{problem} is empty: there is nothing to time")
-    if count * max(m * k, n * k, m * n) > MAX_ELEMENTS:
-        raise SpecError(f"{problem} is too large to benchmark: an operand has over {MAX_ELEMENTS} elements")
-
-
 def _pin(problem: Problem, device: torch.device, pattern: str | None) -> str | None:
     """The kernel that would run if it matches, or else the first that matches and takes the problem."""
     if pattern is None:
@@ -148,15 +145,4 @@ def _pin(problem: Problem, device: torch.device, pattern: str | None) -> str | N
 
 
 def _measure(problem: Problem, device: torch.device, kernel: str | None) -> Row:
-    spec = make_spec(problem.replace(prepared=False), device, guard_bytes=0)
-    spec = spec.replace(kernel=_pin(problem, device, kernel))
-    b = problem.b
-    if (b.layout, b.alignment, b.is_quantized) == (
-        "column",
-        16,
-        False,
-    ) and not problem.n * spec.b.itemsize % 16:
-        spec = spec.replace(b=spec.b.mT.contiguous().mT)  # as attention has it, with no gaps
-    if problem.out.layout == "packed":  # a new result, as the peer has
-        spec = spec.replace(out=None, out_dtype=DTYPES[problem.out.format])
-    return compare(spec)
+    return compare(timed_spec(problem, device).replace(kernel=_pin(problem, device, kernel)))

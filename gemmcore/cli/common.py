@@ -1,37 +1,25 @@
-"""Options and output that several commands share."""
+"""What several commands share."""
 
 import fnmatch
+import os
 import platform
 from collections.abc import Iterable, Sequence
-from typing import Annotated, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
 import rich.box
 import rich.progress
 import torch
-import typer
 from rich.console import Console
 from rich.table import Column, Table
 
 import gemmcore
-from gemmcore import Kernel, SpecError
-from gemmcore._formats import DTYPES, OPERAND_FORMATS, Format
+from gemmcore import Kernel, SpecError, Target
+from gemmcore._devices import resolve_device
+from gemmcore._formats import DTYPES, Format
+from gemmcore._registry import target_of
 
 T = TypeVar("T")
-
-DeviceOption = Annotated[
-    str | None, typer.Option(help="Such as cpu or cuda:1. Default: the best one present.")
-]
-KernelsOption = Annotated[
-    list[str] | None,
-    typer.Option("--kernel", help="Only kernels of this name, such as 'cuda.*'. Repeatable."),
-]
-BFormatOption = Annotated[str | None, typer.Option(help="The format of b, where it is not a's.")]
-ScaleOption = Annotated[
-    str | None,
-    typer.Option(help="For FP8 (default: row) and int8: tensor, row, or block, which gives a one per group."),
-]
-QuantizeOption = Annotated[str | None, typer.Option(help="Quantise a to this format in the call.")]
-FORMAT_HELP = f"The format of a and b: {', '.join(OPERAND_FORMATS)}."
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -84,8 +72,13 @@ def parse_format(text: str) -> Format:
     raise SpecError(f"format is {text!r}; it must be one of {', '.join(DTYPES)}")
 
 
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({platform.machine()})"
+def resolve_target(name: str | None) -> Target:
+    return target_of(resolve_device()) if name is None else Target.preset(name)
+
+
+def check_writable(path: Path) -> None:
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise SpecError(f"cannot write {path}: its folder is missing or it is read-only")
 
 
 def software() -> dict[str, str]:

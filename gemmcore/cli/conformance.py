@@ -10,7 +10,8 @@ import typer
 from gemmcore import BackendUnavailableError, Kernel, SpecError, testing
 from gemmcore._devices import present_devices, resolve_device
 from gemmcore._registry import plugin_status, target_of
-from gemmcore.cli.common import KernelsOption, matching_kernels, with_progress
+from gemmcore.cli import options
+from gemmcore.cli.common import matching_kernels, with_progress
 from gemmcore.testing import Case, conformance_cases
 from gemmcore.testing._simulation import ARCHS
 
@@ -18,7 +19,7 @@ MAX_FAILURES_SHOWN = 20
 
 
 def test(
-    kernels: KernelsOption = None,
+    kernels: options.Kernels = None,
     device: Annotated[str | None, typer.Option(help="Default: one of each kind present.")] = None,
     case: Annotated[
         list[str] | None, typer.Option(help="Only cases with this in their name. Repeatable.")

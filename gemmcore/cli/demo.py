@@ -7,12 +7,13 @@ import torch
 import typer
 
 from gemmcore import GemmSpec, SpecError
-from gemmcore._devices import made_current, resolve_device
+from gemmcore._devices import device_name, made_current, resolve_device
 from gemmcore.bench.compare import compare
 from gemmcore.bench.peers import peer_for
 from gemmcore.bench.suites import LLAMA_3_8B, SMOLLM2_135M
+from gemmcore.cli import options
 from gemmcore.cli.checkpoint import Matrix, load_layer
-from gemmcore.cli.common import DeviceOption, device_name, print_table, with_progress
+from gemmcore.cli.common import print_table, with_progress
 from gemmcore.testing import error_bound, oracle
 
 
@@ -25,7 +26,7 @@ def demo(
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, max=4096, help="M. Repeatable. Default: 1 and 16.")
     ] = None,
-    device: DeviceOption = None,
+    device: options.Device = None,
 ) -> None:
     """Run one decoder layer's multiplications, and show each one's kernel, error and time beside torch's."""
     where = resolve_device(device)

@@ -7,7 +7,8 @@ import typer
 
 from gemmcore import GemmError, SpecError
 from gemmcore._registry import plugin_status
-from gemmcore.cli.common import KernelsOption, matching_kernels
+from gemmcore.cli import options
+from gemmcore.cli.common import matching_kernels
 from gemmcore.cli.pages import MARK, render
 
 
@@ -16,7 +17,7 @@ def docs(
     check: Annotated[
         bool, typer.Option("--check", help="Write nothing; fail if a page is out of date.")
     ] = False,
-    kernels: KernelsOption = None,
+    kernels: options.Kernels = None,
 ) -> None:
     """Write the supported-shapes pages from the registered kernels."""
     pages = render(matching_kernels(kernels))

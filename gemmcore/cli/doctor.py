@@ -8,13 +8,14 @@ import typer
 
 import gemmcore
 from gemmcore import GemmWarning, Kernel
-from gemmcore._devices import present_devices
+from gemmcore._devices import device_name, present_devices
 from gemmcore._errors import summarise
 from gemmcore._kernel import describe_verified
 from gemmcore._problem import plain_problem
 from gemmcore._registry import plugin_status, target_of
-from gemmcore._select import why_not_here
-from gemmcore.cli.common import device_name, print_table, software
+from gemmcore._select import able_kernels, fault, why_not_here
+from gemmcore._tuning import path_in_use, usable
+from gemmcore.cli.common import print_table, software
 from gemmcore.jit import cache
 from gemmcore.testing import check_result, make_spec
 
@@ -29,7 +30,10 @@ def doctor() -> None:
         for module in COMPILERS
     }
     facts = software() | {name: found or "not installed" for name, found in compilers.items()}
-    print_table(("software", ""), [*facts.items(), ("kernel cache", str(cache.directory()))])
+    tuning = usable(path) if (path := path_in_use()) else None
+    facts |= {"kernel cache": str(cache.directory())}
+    facts |= {"tuning file": f"ignored: {tuning}" if isinstance(tuning, str) else path or "none"}
+    print_table(("software", ""), facts.items())
 
     with warnings.catch_warnings(action="ignore", category=GemmWarning):  # the tables say it all
         devices = present_devices()
@@ -61,9 +65,11 @@ def _try(device: torch.device) -> tuple[bool, str]:
     except Exception as error:
         return False, f"FAILED: {summarise(error)}"
     found = gemmcore.explain(spec)
-    failures = [
-        f"{name}: {why}" for name, reasons in found.refusals.items() for why in reasons if "first-use" in why
-    ]
+    faults = {
+        each.name: fault(each, found.problem, found.target)
+        for each in able_kernels(found.problem, found.target)
+    }
+    failures = [f"{name}: {why}" for name, why in faults.items() if why]
     return not failures, "; ".join([f"right, by {found.kernel}", *failures])
 
 

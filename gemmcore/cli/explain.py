@@ -1,15 +1,20 @@
 """`gemmcore explain`."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import gemmcore
-from gemmcore import SpecError
-from gemmcore._target import PRESETS
-from gemmcore.cli.common import FORMAT_HELP, BFormatOption, QuantizeOption, ScaleOption
-from gemmcore.cli.problems import problem_from_flags, read_problem
+from gemmcore import Explanation, Problem, SpecError, Target
+from gemmcore._prepared import as_prepared
+from gemmcore._support import describe_formats
+from gemmcore.cli import options
+from gemmcore.cli.common import print_table, resolve_target
+from gemmcore.cli.model import Layer
+from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_flags, read_problem
+
+TOKENS = (1, 16, 256, 4096)
 
 
 def explain(
@@ -20,52 +25,67 @@ def explain(
     m: Annotated[int | None, typer.Option("--m", "-m", help="Rows of a (tokens).")] = None,
     n: Annotated[int | None, typer.Option("--n", "-n", help="Rows of b (outputs).")] = None,
     k: Annotated[int | None, typer.Option("--k", "-k", help="The shared length.")] = None,
-    format: Annotated[
-        str | None, typer.Option("--format", "--dtype", help=f"{FORMAT_HELP} Default: bf16.")
-    ] = None,
+    format: options.Format = None,
     out_format: Annotated[str | None, typer.Option(help="The result's format.")] = None,
     batch: Annotated[int | None, typer.Option(help="The size of a batch.")] = None,
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias of shape [N].")] = False,
     prepared: Annotated[bool, typer.Option("--prepared", help="b comes from prepare.")] = False,
     split_k: Annotated[int | None, typer.Option(help="Force this many splits of K.")] = None,
     fp16_sums: Annotated[bool, typer.Option("--fp16-sums", help="Allow sums in fp16.")] = False,
-    target: Annotated[str | None, typer.Option(help=f"{', '.join(PRESETS)}. Default: this machine.")] = None,
+    target: options.Target = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    b_format: BFormatOption = None,
-    scale: ScaleOption = None,
-    quantize_a: QuantizeOption = None,
+    b_format: options.BFormat = None,
+    scale: options.Scale = None,
+    quantize_a: options.QuantizeA = None,
+    batch_invariant: options.BatchInvariant = False,
+    config: options.Config = None,
+    tp: options.Ranks = None,
+    tokens: options.Tokens = None,
+    unfused: options.Unfused = False,
 ) -> None:
-    """Say which kernel would run a problem, and why no other would."""
+    """Say which kernel would run a problem, and why no other would; or which would run a model's layers."""
+    check_model_flags(config, tp, tokens, unfused)
+    formats, where = Formats(format, b_format, scale, quantize_a), resolve_target(target)
+    of_one_problem = bias or prepared or fp16_sums or {m, n, k, out_format, batch, split_k} != {None}
+    if config is not None:
+        if problem is not None or of_one_problem:
+            raise SpecError("--config gives the layers' sizes and biases itself; for M use --tokens")
+        layers = model_problems(
+            config, tp or 1, [not unfused], formats, where, batch_invariant=batch_invariant
+        )
+        return _explain_model(layers, tokens or TOKENS, where if target else None, as_json)
     if problem is not None:
-        if (
-            bias
-            or prepared
-            or fp16_sums
-            or any(
-                flag is not None
-                for flag in (m, n, k, format, out_format, batch, split_k, b_format, scale, quantize_a)
-            )
-        ):
+        if of_one_problem or any(formats) or batch_invariant:
             raise SpecError("give the problem as JSON or as flags, not both")
         described = read_problem(problem)
     elif m is None or n is None or k is None:
-        raise SpecError("give --m, --n and --k, or a file with a problem's JSON")
+        raise SpecError("give --m, --n and --k, a file with a problem's JSON, or a model's --config")
     else:
-        described = problem_from_flags(
-            m,
-            n,
-            k,
-            format or "bf16",
-            out_format,
-            bias=bias,
-            batch=batch,
-            b_format=b_format,
-            scale=scale,
-            quantize_a=quantize_a,
-            prepared=prepared,
-            split_k=split_k,
-            fp16_sums=fp16_sums,
-        )
+        rest = {"split_k": split_k, "fp16_sums": fp16_sums, "batch_invariant": batch_invariant}
+        described = problem_from_flags(m, n, k, formats, out_format, bias=bias, batch=batch, **rest)
+        described = as_prepared(described, where) if prepared else described
     found = gemmcore.explain(described, target)
-    fields = {"problem": found.problem.model_dump(), "target": found.target.model_dump()}
-    print(json.dumps(vars(found) | fields, indent=2) if as_json else found)
+    print(json.dumps(_fields(found), indent=2) if as_json else found)
+
+
+def _explain_model(layers: dict[Layer, Problem], tokens: Any, target: Target | None, as_json: bool) -> None:
+    found = {
+        layer: [gemmcore.explain(problem.replace(m=m), target) for m in tokens]
+        for layer, problem in layers.items()
+    }
+    if as_json:
+        rows = [{"layer": layer.name} | _fields(each) for layer, row in found.items() for each in row]
+        return print(json.dumps(rows, indent=2))
+    first = next(iter(found.values()))[0]
+    print_table(
+        ["layer", "N", "K", *(f"M = {m}" for m in tokens)],
+        (
+            [layer.name, str(layer.n), str(layer.k), *(str(each.kernel) for each in row)]
+            for layer, row in found.items()
+        ),
+        title=f"{describe_formats(first.problem.formats)} on {first.target.arch}",
+    )
+
+
+def _fields(found: Explanation) -> dict[str, Any]:
+    return vars(found) | {"problem": found.problem.model_dump(), "target": found.target.model_dump()}

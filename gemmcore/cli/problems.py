@@ -1,51 +1,60 @@
-"""Problems as users give them: in flags or as JSON."""
+"""Problems as users give them: in flags, as JSON, or as a model."""
 
-import json
-from typing import Any, BinaryIO
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
-from pydantic import ValidationError
-
-from gemmcore import Problem, SpecError
-from gemmcore._formats import SCALINGS, default_result
-from gemmcore._validate import as_spec_error
+from gemmcore import Problem, SpecError, Target
+from gemmcore._files import read_json
+from gemmcore._formats import FLOATS, SCALINGS, default_result
+from gemmcore._prepared import as_prepared
+from gemmcore._validate import validated
 from gemmcore.cli.common import parse_format
+from gemmcore.cli.model import Layer, read_model
 
 MAX_JSON_BYTES = 2**20
 
 
+class Formats(NamedTuple):
+    """The flags that say what is multiplied."""
+
+    format: str | None = None
+    b_format: str | None = None
+    scale: str | None = None
+    quantize_a: str | None = None
+
+
 def read_problem(file: BinaryIO) -> Problem:
-    return _validated(read_json(file, MAX_JSON_BYTES), f"{getattr(file, 'name', '<stdin>')}: ")
+    name, fields = getattr(file, "name", "<stdin>"), read_json(file, MAX_JSON_BYTES)
+    if isinstance(fields, dict) and fields.keys() & {"model_type", "hidden_size"}:
+        raise SpecError(f"{name} is a model's config; give it with --config")
+    return validated(Problem, fields, f"{name}: ")
 
 
-def read_json(file: BinaryIO, max_bytes: int) -> Any:
-    name, text = getattr(file, "name", "<stdin>"), file.read(max_bytes + 1)
-    if len(text) > max_bytes:
-        raise SpecError(f"{name} is over {max_bytes} bytes, more than such a file can need")
-    try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise SpecError(f"{name} is not valid JSON: {error}") from None
+def problem_from_shape(text: str, formats: Formats, **options: Any) -> Problem:
+    sizes = re.fullmatch(r"\s*" + r"\s*[xX×*,]\s*".join([r"([0-9]{1,18})"] * 3) + r"\s*", text)
+    if not sizes:
+        raise SpecError(f"shape is {text!r}; write MxNxK, such as 16x4096x4096")
+    return problem_from_flags(int(sizes[1]), int(sizes[2]), int(sizes[3]), formats, **options)
 
 
 def problem_from_flags(
     m: int,
     n: int,
     k: int,
-    operand_format: str,
+    formats: Formats,
     out_format: str | None = None,
     *,
     bias: bool = False,
     batch: int | None = None,
-    b_format: str | None = None,
-    scale: str | None = None,
-    quantize_a: str | None = None,
-    **options: object,
+    **options: Any,
 ) -> Problem:
-    a = parse_format(operand_format)
-    b = parse_format(b_format) if b_format else a
-    if scale and not SCALINGS.keys() & {a, b}:
+    a = parse_format(formats.format or "bf16")
+    b = parse_format(formats.b_format) if formats.b_format else a
+    if formats.scale and not SCALINGS.keys() & {a, b}:
         raise SpecError(f"--scale applies to {', '.join(SCALINGS)}; a is {a} and b is {b}")
-    scale = scale or (None if a == b == "int8" else "row")
+    scale = formats.scale or (None if a == b == "int8" else "row")
     a_scale, b_scale = (scale if name in SCALINGS else None for name in (a, b))
     quantized = bool(a_scale) or a == "mxfp4"
     out = default_result(a, quantized=quantized) if out_format is None else parse_format(out_format)
@@ -56,25 +65,35 @@ def problem_from_flags(
         "batch": () if batch in (None, 1) else (batch,),
         "a": {"format": a, "scale": "group" if a_scale == "block" else a_scale},
         "b": {"format": b, "scale": b_scale},
-        "quantize_a": quantize_a and parse_format(quantize_a),
+        "quantize_a": formats.quantize_a and parse_format(formats.quantize_a),
         "out": {"format": out},
         "bias": {"format": out, "layout": "vector"} if bias else None,
         **options,
     }
-    return _validated(fields, "")
+    return validated(Problem, fields)
 
 
-def _validated(fields: Any, prefix: str) -> Problem:
+def model_problems(
+    path: Path, ranks: int, fusings: Iterable[bool], formats: Formats, target: Target, **options: Any
+) -> dict[Layer, Problem]:
+    """For one token, as `gemmcore.nn.convert` would pose them. A quantised --format is the weights' alone."""
+    model = read_model(path)
+    if formats.format is None or parse_format(formats.format) not in FLOATS:
+        formats = formats._replace(format=model.dtype, b_format=formats.b_format or formats.format)
     try:
-        return Problem.model_validate(fields)
-    except ValidationError as error:
-        raise as_spec_error(error, prefix) from None
+        layers = [layer for fused in fusings for layer in model.layers(ranks, fused)]
+    except SpecError as error:
+        raise SpecError(f"{path}: {error}") from None
+    problems = {}
+    for layer in layers:
+        try:
+            problem = problem_from_flags(1, layer.n, layer.k, formats, bias=layer.bias, **options)
+        except SpecError as error:
+            raise SpecError(f"{layer.name} of {path}: {error}") from None
+        problems[layer] = as_prepared(problem, target) if problem.b.is_quantized else problem
+    return problems
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise ValueError(f"{key!r} is given twice")
-        fields[key] = value
-    return fields
+def check_model_flags(config: Path | None, *others: object) -> None:
+    if config is None and any(others):
+        raise SpecError("--tp, --tokens and --unfused describe a model; give its --config")

@@ -17,7 +17,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 def directory() -> Path:
     if chosen := os.environ.get("GEMMCORE_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))  # noqa: PTH111
     # Whoever has had to move CuPy's cache wants ours there too.
     parent = os.environ.get("CUPY_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.expanduser(parent), "gemmcore")  # noqa: PTH111 (Path's raises for a user with no home)
@@ -32,7 +32,7 @@ def load(key: str) -> bytes | None:
     return contents if digest == _digest(key, contents) else None
 
 
-def store(key: str, contents: bytes) -> None:
+def store(key: str, contents: bytes, *, quietly: bool = False) -> None:
     path = _path(key)
     partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
@@ -40,11 +40,12 @@ def store(key: str, contents: bytes) -> None:
         partial.write_bytes(_digest(key, contents) + contents)
         partial.replace(path)
     except OSError as error:
-        warn_once(
-            "disk cache",
-            f"gemmcore cannot write to its kernel cache ({error}), so every process will compile again. "
-            "Set GEMMCORE_CACHE_DIR to a writable folder.",
-        )
+        if not quietly:
+            warn_once(
+                "disk cache",
+                f"gemmcore cannot write to its kernel cache ({error}), so every process will compile again. "
+                "Set GEMMCORE_CACHE_DIR to a writable folder, or fill it with `gemmcore precompile`.",
+            )
 
 
 def fetch(key: str, make: Callable[[], bytes]) -> bytes:

@@ -48,12 +48,10 @@ def linear(multiply: Multiply, x: Any, weight: Any, bias: Any) -> torch.Tensor:
     own_bias = None if bias is None else _moved(bias, placed(Shard(0), Replicate())).to_local()
     shape, finished = (*x.shape[:-1], weight.shape[0]), placed(Shard(last), Replicate())
     if any(each.is_shard(1) for each in weight.placements):
-        sums = multiply(own_x, own_weight, None, torch.float32)
-        sums = (
-            _assembled(sums, mesh, placed(Shard(last), Partial()), shape)
-            .redistribute(mesh, finished)
-            .to_local()
+        partial = _assembled(
+            multiply(own_x, own_weight, None, torch.float32), mesh, placed(Shard(last), Partial()), shape
         )
+        sums = _moved(partial, finished).to_local()
         result = (sums if own_bias is None else sums + own_bias).to(x.dtype)
     else:
         result = multiply(own_x, own_weight, own_bias, None)
@@ -65,7 +63,7 @@ def _moved(tensor: Any, placements: list[Any]) -> Any:
     return tensor if list(tensor.placements) == placements else tensor.redistribute(placements=placements)
 
 
-def _assembled(part: torch.Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> Any:
+def _assembled(part: torch.Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> torch.Tensor:
     from torch.distributed.tensor import DTensor
 
     stride = torch.empty(shape, device="meta").stride()
@@ -73,9 +71,9 @@ def _assembled(part: torch.Tensor, mesh: Any, placements: Any, shape: tuple[int,
 
 
 def placed_like(part: torch.Tensor, weight: Any) -> torch.Tensor:
-    return (
-        _assembled(part, weight.device_mesh, weight.placements, weight.shape) if is_sharded(weight) else part
-    )  # type: ignore[no-any-return]
+    if not is_sharded(weight):
+        return part
+    return _assembled(part, weight.device_mesh, weight.placements, weight.shape)
 
 
 def changed_as_a_whole(change: Callable[[torch.Tensor], torch.Tensor], weight: Any) -> torch.Tensor:

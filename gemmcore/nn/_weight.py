@@ -6,6 +6,7 @@ other operation reads its real values, and none may edit them.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -183,9 +184,12 @@ def _collective(name: str) -> Callable[..., Any]:
         plain: dict[int, Any] = {
             key: each_tensor(torch.Tensor.contiguous, each.matrix._plain()) for key, each in weights.items()
         }
+
+        def as_bytes(part: str, weight: QuantizedWeight) -> Any:
+            return getattr(plain[id(weight)], part).view(-1).view(torch.uint8)
+
         for part in ("data", "scale"):
-            sent = {key: getattr(each, part).view(-1).view(torch.uint8) for key, each in plain.items()}
-            given = tree_map_only(QuantizedWeight, lambda each, sent=sent: sent[id(each)], arguments)
+            given = tree_map_only(QuantizedWeight, functools.partial(as_bytes, part), arguments)
             _, work = getattr(torch.ops.c10d, name)(*given)
             if (pending := torch.distributed.Work.unbox(work)) is not None:
                 pending.wait()

@@ -1,6 +1,5 @@
 """Cases about `batch_invariant`: a row has the same bits in any company."""
 
-
 import torch
 
 import gemmcore
@@ -38,10 +37,15 @@ def _check(subject: Subject, problem: Problem, tokens: tuple[int, ...]) -> None:
                 raise ConformanceError(f"rows {start} to {rows.stop} of {spec.problem} have other bits alone")
 
 
+def _is_thorough(subject: Subject) -> bool:
+    """Many sizes are worth their time only where they get other configs."""
+    return is_accelerator(subject.device) and subject.kernel.config is not None
+
+
 def rows_alone(subject: Subject) -> None:
     """For each pair of operands, with the widest result, in which any change of order shows."""
     rows = {row[:2]: row for row in sorted(subject.support.formats, key=lambda row: row[2] == "fp32")}
-    if not is_accelerator(subject.device):
+    if not _is_thorough(subject):
         for row in rows.values():
             _check(subject, subject.problem(35, 24, 2336, row), (1, 17))
         return
@@ -54,7 +58,7 @@ def rows_alone(subject: Subject) -> None:
 
 def rows_alone_with_an_epilogue(subject: Subject) -> None:
     """In the usual result format, which may leave the kernel by several ways."""
-    sizes = (2100, 2048, 512) if is_accelerator(subject.device) else (5, 37, 64)
+    sizes = (2100, 2048, 512) if _is_thorough(subject) else (5, 37, 64)
     for row in [row for row in subject.support.formats if row[2] in FLOATS][:1]:
         _check(subject, with_epilogue(subject.problem(*sizes, row)), TOKENS)
 

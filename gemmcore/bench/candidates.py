@@ -1,0 +1,44 @@
+"""One problem on every kernel that takes it."""
+
+import torch
+
+import gemmcore
+from gemmcore import GemmError, GemmSpec, Problem
+from gemmcore._errors import summarise, warn_once
+from gemmcore._prepared import prepare_as
+from gemmcore._registry import target_of
+from gemmcore._select import able_kernels
+from gemmcore._tuning import Entry
+from gemmcore.bench.compare import running, timed_spec
+from gemmcore.bench.timing import Call, device_times, rotation, wall_timer
+from gemmcore.testing import check_result
+
+# The usual kernel stays unless another is this much faster, which noise alone is not.
+MARGIN = 1.02
+# A kernel whose one eager call takes so many times the best one's is not timed further.
+HOPELESS = 10
+
+
+def tuned(problem: Problem, device: torch.device) -> Entry:
+    """A kernel that fails, or gives a wrong result, is left out with a warning."""
+    spec = timed_spec(problem, device)
+    weights = [prepare_as(each, problem.b.layout) if problem.prepared else each for each in rotation(spec.b)]
+    calls: dict[str, Call] = {}
+    for kernel in able_kernels(problem, target_of(device)):
+        specs: list[GemmSpec] = [spec.replace(b=weight, kernel=kernel.name) for weight in weights]
+        try:
+            check_result(gemmcore.run(specs[0]), specs[0])
+            calls[kernel.name] = running(specs)
+        except GemmError as error:
+            warn_once(f"tune {kernel.name}", f"{kernel.name} is left out for {problem}: {summarise(error)}")
+    if not calls:
+        raise GemmError(f"no kernel gets {problem} right")
+    timers = {name: wall_timer(call, len(weights), device) for name, call in calls.items()}
+    times = {name: min(timer(), timer()) for name, timer in timers.items()}
+    hopeful = {name: call for name, call in calls.items() if times[name] < HOPELESS * min(times.values())}
+    times |= device_times(hopeful, len(weights), device)
+    usual = gemmcore.explain(spec.replace(b=weights[0])).kernel
+    best = min(hopeful, key=lambda name: times[name] / (MARGIN if name == usual else 1))
+    return Entry(
+        problem=problem, kernel=best, times_us={name: round(time, 2) for name, time in times.items()}
+    )

@@ -1,0 +1,114 @@
+"""`gemmcore precompile`."""
+
+import contextlib
+import os
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+import gemmcore
+from gemmcore import BackendUnavailableError, Operand, Problem, SpecError, Target, _guard
+from gemmcore._prepared import as_prepared
+from gemmcore._registry import kernel_named, quantizer_of
+from gemmcore._select import why_unavailable
+from gemmcore._trial import small_problem
+from gemmcore._tuning import Table, read_tuning
+from gemmcore.cli import options
+from gemmcore.cli.common import check_writable, resolve_target, with_progress
+from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_shape
+from gemmcore.jit import ahead, cache
+
+
+def precompile(
+    config: options.Config = None,
+    tp: options.Ranks = None,
+    tokens: options.Tokens = None,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, max=options.MAX_TOKENS, help="Without --tokens, cover M up to this.")
+    ] = 8192,
+    shape: options.Shapes = None,
+    format: options.Format = None,
+    b_format: options.BFormat = None,
+    scale: options.Scale = None,
+    quantize_a: options.QuantizeA = None,
+    batch_invariant: options.BatchInvariant = False,
+    target: options.Target = None,
+    multiprocessors: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="The GPU's count, if it is not the preset's.")
+    ] = None,
+    tuning: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="A tuning file: compile for its GPU, and its choices.")
+    ] = None,
+) -> None:
+    """Fill the kernel cache, GEMMCORE_CACHE_DIR, for a model's layers, fused or not. Needs no GPU."""
+    check_model_flags(config, tp, tokens)
+    tuned = None if tuning is None else read_tuning(tuning)
+    where = tuned.target if tuned and not target else resolve_target(target)
+    where = where.replace(multiprocessors=multiprocessors or where.multiprocessors)
+    if tuned and tuned.target != where:
+        raise SpecError(f"{tuning} is for {tuned.device}; leave out --target and --multiprocessors")
+    if where.vendor == "cpu" and not target:
+        raise SpecError("this machine has no GPU; name the one to compile for, as in --target sm_90")
+    formats = Formats(format, b_format, scale, quantize_a)
+    problems = [problem_from_shape(text, formats, batch_invariant=batch_invariant) for text in shape or []]
+    problems += [as_prepared(each, where) for each in problems]
+    if config is not None:
+        layers = model_problems(
+            config, tp or 1, (True, False), formats, where, batch_invariant=batch_invariant
+        )
+        # gemmcore.nn adds the ranks' sums in fp32, and the bias after that.
+        summed = [
+            each.replace(out=Operand(format="fp32"), bias=None)
+            for layer, each in layers.items()
+            if layer.shares_k
+        ]
+        distinct = dict.fromkeys([*layers.values(), *summed])
+        problems += [
+            each.model_copy(update={"m": m}) for each in distinct for m in tokens or _edges(max_tokens)
+        ]
+    if not problems:
+        raise SpecError("give a model's --config, or a --shape")
+    cache.directory().mkdir(parents=True, exist_ok=True)
+    check_writable(cache.directory())
+
+    with contextlib.ExitStack() as stack:
+        if tuned:
+            gemmcore.register(table := Table(tuned))
+            stack.callback(gemmcore.unregister, table)
+        jobs = _jobs(problems, where)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for job in with_progress([pool.submit(each) for each in jobs.values()], "compiling"):
+            job.result()
+    print(f"{cache.directory()} has the {len(jobs)} programs that these problems need on {where.arch}")
+
+
+def _edges(most: int) -> Iterator[int]:
+    """Every M where tiles are small, and beyond that both sides of their edges."""
+    for m in range(1, most + 1):
+        if m <= 128 or m % (16 if m <= 1024 else 64 if m <= 2**14 else 4096) < 2 or m == most:
+            yield m
+
+
+def _jobs(problems: list[Problem], target: Target) -> ahead.Jobs:
+    checked: set[Hashable] = set()
+    with ahead.collecting() as jobs:
+        for problem in with_progress(problems, "choosing"):
+            kernel = kernel_named(gemmcore.explain(problem, target).kernel or _guard.REFERENCE)
+            if not kernel.precompiles or 0 in (problem.m, problem.n):
+                continue
+            if reason := why_unavailable(kernel):
+                raise BackendUnavailableError(f"{kernel.name} cannot be compiled here: {reason}")
+            kernel.build(problem, target)
+            if (variant := (kernel.name, _guard.variant(kernel, problem, target))) not in checked:
+                checked.add(variant)
+                kernel.build(small_problem(kernel, problem, target), target)  # for its first-use check
+        weights: set[Any] = {(each.b.format, each.b.scale) for each in problems if each.b.is_quantized}
+        if quantizer := quantizer_of(target):  # with which `convert` makes them
+            like = torch.empty(128, 128, device="meta")
+            for name, scaling in weights:
+                quantizer(like, gemmcore.quantize(like, name, scale=scaling), "even")
+    return jobs

@@ -22,7 +22,6 @@ class BulkRing {
 
   template <class Work>
   INLINE bool start(Work meanwhile) {
-    let_next_kernel_start();
     const int producer = warp_index() - kWarps;
     if (producer == -1 && elect_one()) {
 #pragma unroll 1

@@ -13,7 +13,8 @@ struct Expand {
   };
 
   static INLINE void run(const Arguments& arguments) {
-    if constexpr (kHasDependentLaunch) let_next_kernel_start(), wait_for_previous_kernel();
+    // The next kernel is our product.
+    if constexpr (kHasDependentLaunch) let_next_kernel_start(), wait_for_previous_kernel(false);
     const i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x;
     if (index >= arguments.blocks) return;
     const int row = index / arguments.row_blocks, block = index % arguments.row_blocks;

@@ -90,7 +90,7 @@ struct Hopper {
                              arguments.column_count,      arguments.k, schedule.first_line()};
       Sums sums;
       if constexpr (Math::kPromotes) memset(sums, 0, sizeof sums);
-      wait_for_previous_kernel();
+      wait_for_previous_kernel(!kStreams);  // the next one's blocks would take the producer's room
       const TileScales<kSwapped, kColumns> scales(arguments.epilogue, tile);
       const BiasEpilogue& rest = arguments.epilogue.unscaled();
       Copied copied(rest, tile, at.batch);
@@ -124,7 +124,6 @@ struct Hopper {
     const u32 ring = uniform((dynamic_shared_address() + 1023) & ~1023u);  // as the swizzle needs
     const Schedule schedule{arguments.plan, barriers, ring};
     const int warp = warp_index(), lane = lane_index();
-    if (!kStreams) let_next_kernel_start();  // whose blocks would take the producer's room
     if (warp == 0) {
       if (lane < arguments.plan.stages) {
         barriers.full[lane].init(2);

@@ -50,7 +50,7 @@ struct HopperOperand {
       for_each_box(at, line, [&](u32, TensorMap::Corner corner) { map.prefetch_to_l2(corner, policy); });
     }
     if (schedule.in_cluster()) cluster_wait();
-    if (!prepared) wait_for_previous_kernel();
+    if (!prepared) wait_for_previous_kernel(!Schedule::kStreams);
 
     for (u32 tile = schedule.first_tile(); tile < plan.tiles;
          at = schedule.corner(tile += schedule.tile_step())) {

@@ -71,6 +71,16 @@ INLINE uint4 load_global(const void* pointer) {
   return v;
 }
 
+// The same for data that is read once, so that it does not push out what is read again.
+INLINE uint4 load_once(const void* pointer) {
+  uint4 v;
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(pointer)
+               : "memory");
+  return v;
+}
+
 template <int kBytes>
 INLINE u32 load_element(const void* pointer) {
   u32 v;

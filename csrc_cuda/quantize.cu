@@ -44,6 +44,7 @@ struct Quantize {
     return of_grid;
   }
 
+  // It overlaps the previous kernel only where the next is our product.
   static INLINE void run(const Arguments& arguments) {
     if constexpr (kHasDependentLaunch) let_next_kernel_start();
     const u32 team = arguments.team, region_rows = arguments.region_rows, region_k = arguments.region_k;
@@ -67,7 +68,7 @@ struct Quantize {
       }
     };
 
-    if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
+    if constexpr (kHasDependentLaunch) wait_for_previous_kernel(false);
     u32 largest = 0;
     for_each_run([&](const Run<float>& run, i64, int) { largest = largest_magnitude(run, largest); });
     const Encoder encoder(largest_of_team(largest, arguments), x.format, arguments.to);

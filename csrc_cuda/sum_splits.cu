@@ -15,7 +15,7 @@ struct SumSplits {
   };
 
   static INLINE void run(const Arguments& arguments) {
-    if constexpr (kHasDependentLaunch) wait_for_previous_kernel(), let_next_kernel_start();
+    if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
     const i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x;
     if (index >= arguments.results) return;
     const i64 rows = index / arguments.n;

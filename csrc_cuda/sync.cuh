@@ -27,7 +27,12 @@ INLINE void sync_threads(u32 barrier = 1) {
 // Programmatic dependent launch (sm_90). The next kernel's blocks may start as soon as there is room for
 // them, and must then neither read what earlier kernels write nor write anything, until they have waited.
 INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
-INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Only then is an unknown kernel let in: Inductor's read the results of older ones before their own wait.
+INLINE void wait_for_previous_kernel(bool let_next_start = true) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (let_next_start) let_next_kernel_start();
+}
 
 // Lets the copy engine see this thread's earlier writes to shared memory, new barriers among them (sm_90).
 INLINE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -91,7 +91,7 @@ struct Tiled {
       for (int j = 0; j < kFragmentsB; ++j) to.b[j] = B::fragment(reading + A::kBytes, b_lane, 16 * j, step);
     };
 
-    if constexpr (kHasDependentLaunch) wait_for_previous_kernel(), let_next_kernel_start();
+    if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
     if constexpr (Epilogue::kScales)
       a.start(arguments.epilogue.scales.inner_a), b.start(arguments.epilogue.scales.inner_b);
     if constexpr (FunctionA::kIsGiven) a.start(arguments, 0, batch.member(place.batch));

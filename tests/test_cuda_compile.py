@@ -59,6 +59,11 @@ def test_the_small_kernels_compile(arch):
         assert compile_cubin(program, arch)[0].startswith(b"\x7fELF")
 
 
+def test_equal_configs_share_one_loaded_module():
+    config = gemmcore.kernels()["cuda.decode"].config(Problem(m=4, n=64, k=64), Target.preset("sm_90"))
+    assert len({config.program(), config.program()}) == 1
+
+
 def test_a_compile_error_carries_the_log():
     with pytest.raises(CompileError, match='"Missing" is undefined'):
         compile_cubin(Program("read.cu", "Missing", 32, floor.PROGRAM.arguments), "sm_90")
@@ -160,6 +165,8 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
 @pytest.mark.parametrize(
     ("problem", "arch", "kernel"),
     [
+        (Problem(m=1, n=4096, k=4096), "sm_90", "cuda.gemv"),
+        (Problem(m=1, n=65536, k=64), "sm_90", "cuda.decode"),
         (Problem(m=16, n=4096, k=4096), "sm_90", "cuda.decode"),
         (Problem(m=17, n=4096, k=4096), "sm_90", "cuda.hopper"),
         (Problem(m=4, n=4096, k=4096, split_k=16), "sm_90", "cuda.tiled"),

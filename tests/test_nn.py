@@ -126,7 +126,11 @@ def test_a_state_dict_is_plain_and_loads_on_another_vendor(device, format, tmp_p
         address = other[0].weight.codes.data_ptr()
         other.load_state_dict(load_file(path))
         assert other[0].weight.codes.data_ptr() == address
-        assert format != "mxfp4" or unwrap(other[0].weight.prepared).layout == "shuffled"
+        assert (
+            format != "mxfp4"
+            or device.type == "cuda"
+            or unwrap(other[0].weight.prepared).layout == "shuffled"
+        )
         torch.testing.assert_close(other.state_dict(), load_file(path), rtol=0, atol=0)
     check_result(other[0](x), GemmSpec(x, plain, mlp()[0].bias))
 

@@ -7,13 +7,15 @@ import torch
 
 from gemmcore import BackendUnavailableError, Kernel, Problem, Target, hookimpl
 from gemmcore._kernel import Quantizer
-from gemmcore.backends.cuda import choice, cublaslt, decode, hopper, quantized, quantizer, tiled
+from gemmcore.backends.cuda import choice, cublaslt, decode, gemv, hopper, quantized, quantizer, tiled
 from gemmcore.backends.cuda.compiler import check_available
 
 
 @hookimpl
 def gemmcore_kernels() -> list[Kernel]:
     return [
+        gemv.FLOAT,
+        gemv.FP8,
         decode.HOPPER,
         decode.AMPERE,
         hopper.FLOAT,

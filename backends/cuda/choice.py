@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from gemmcore import Kernel, Problem, Target
-from gemmcore.backends.cuda import costs, cublaslt, decode, hopper, quantized, tiled
+from gemmcore.backends.cuda import costs, cublaslt, decode, gemv, hopper, quantized, tiled
 from gemmcore.backends.cuda.scheme import Scheme
 
 # The library takes over only where it is this much faster.
@@ -50,6 +50,8 @@ def torch_us(problem: Problem, target: Target) -> float:
 
 
 ESTIMATES: dict[str, Callable[[Problem, Target], float]] = {
+    gemv.FLOAT.name: gemv.estimate_us,
+    gemv.FP8.name: gemv.estimate_us,
     decode.HOPPER.name: decode_us,
     decode.AMPERE.name: decode_us,
     hopper.FLOAT.name: hopper.estimate_us,

@@ -6,7 +6,7 @@ longer than loading a cached kernel should.
 
 import importlib.util
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,7 +29,8 @@ class Program:
     file: str
     type: str
     threads: int
-    arguments: struct.Struct
+    arguments: struct.Struct = field(compare=False)
+    """They follow from the type. A Struct equals only itself, and equal programs must share one module."""
     resident_blocks: int = 1
     """How many blocks must fit the registers of a multiprocessor."""
     arch_suffix: str = ""

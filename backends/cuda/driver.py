@@ -49,8 +49,7 @@ def launcher(
     With `cooperative` all blocks run at once, so that they may wait for each other.
     """
     if (jobs := ahead.jobs.get()) is not None:
-        # A Struct is equal only to itself.
-        jobs[program.type, program.functions] = lambda: cache.fetch(
+        jobs[program] = lambda: cache.fetch(
             program.cache_key(target.arch), lambda: compile_cubin(program, target.arch)[0]
         )
         return ahead.no_launch

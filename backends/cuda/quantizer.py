@@ -40,7 +40,7 @@ def quantize(target: Target, x: torch.Tensor, into: Quantized, rounding: Roundin
     rows = x.shape[-2] if into.scaling == "block" and x.dim() > 1 else x.shape[:-1].numel()
     x = x.reshape(-1, rows, x.shape[-1])
     make = _encoder if x.is_meta else _cached_encoder  # a meta tensor is only for compiling ahead
-    encode = make(into.format, into.scaling, *x.shape, target, x.device)
+    encode = make(into.format, into.scaling, *x.shape, target, False, x.device)
     encode(x, into.data.data_ptr(), into.scale.data_ptr(), rounding)
 
 
@@ -50,7 +50,7 @@ def activations(problem: Problem, target: Target) -> Callable[[Matrix], Matrix] 
     if name is None:
         return _expander(m, k, target) if problem.a.format == "mxfp4" else None
     kind = ("mxfp4 as bf16", None) if name == "mxfp4" else (name, "row")
-    encode = _encoder(*kind, 1, m, k, target)
+    encode = _encoder(*kind, 1, m, k, target, can_overlap(target))
 
     def quantized(a: torch.Tensor) -> Matrix:
         if name == "mxfp4":
@@ -65,7 +65,14 @@ def activations(problem: Problem, target: Target) -> Callable[[Matrix], Matrix] 
 
 
 def _encoder(
-    encoder: str, scaling: Scaling | None, batch: int, rows: int, k: int, target: Target, *device: object
+    encoder: str,
+    scaling: Scaling | None,
+    batch: int,
+    rows: int,
+    k: int,
+    target: Target,
+    overlap: bool,
+    *device: object,
 ) -> Encode:
     """For the current device, which the last argument names for a cache."""
     region = {
@@ -81,7 +88,7 @@ def _encoder(
         team = THREADS * min(target.multiprocessors, math.ceil(runs / THREADS))
     else:
         team = THREADS if runs > 128 else min(32, 1 << (runs - 1).bit_length())
-    grid, overlap = (math.ceil(regions * team / THREADS), 1), can_overlap(target) and not whole_grid
+    grid = math.ceil(regions * team / THREADS), 1
     start = launcher(program(encoder), target, grid, overlap=overlap, cooperative=whole_grid)
 
     def encode(x: torch.Tensor, data: int, scales: int, rounding: Rounding) -> None:

@@ -12,7 +12,7 @@ from gemmcore._problem import Operand, plain_problem
 from gemmcore.backends.rocm import skinny
 from gemmcore.backends.rocm.gemm import ARCHS
 from gemmcore.bench.suites import SUITES
-from gemmcore.testing import check_kernel, check_result, make_spec, simulate
+from gemmcore.testing import check_kernel, check_result, configs, make_spec, simulate
 
 KERNELS = ("rocm.gemv", "rocm.skinny", "rocm.split_k")
 
@@ -25,12 +25,25 @@ VLLM_LARGEST = [(4, 16384, 8192), (4, 32784, 8193)]
 VLLM_SPLIT_K = list(itertools.product((13, 17, 32, 51, 103, 128), (2880, 2888, 3072), (128, 144, 640, 656)))
 
 
+@pytest.mark.parametrize("cus", [19, pytest.param(None, marks=pytest.mark.large)])
 @pytest.mark.parametrize(("name", "arch"), ROCM_RUNS)
-def test_the_shared_suite(name, arch):
-    with simulate(arch) as simulation:
+def test_the_shared_suite(name, arch, cus):
+    """With few CUs, much smaller problems reach the same configs."""
+    kernel, whole = gemmcore.kernels()[name], Target.preset(arch)
+    target = whole.replace(multiprocessors=cus or whole.multiprocessors)
+    assert configs(kernel, whole).keys() <= configs(kernel, target).keys()
+    with simulate(target) as simulation:
         outcomes = check_kernel(name, "cpu")
     assert len(simulation.launches) > 150
     assert all(outcome.status == "passed" for outcome in outcomes if outcome.case.startswith("configs"))
+
+
+def test_the_mxfp4_kernel_at_its_largest_m():
+    """The suite leaves it to --large."""
+    m = gemmcore.kernels()["rocm.mxfp4"].support.m.max
+    spec = make_spec(plain_problem(m, 1, 32, ("mxfp4", "mxfp4", "bf16")), data="integers")
+    with simulate("gfx950"):
+        check_result(gemmcore.run(spec.replace(kernel="rocm.mxfp4")), spec, exact=True)
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -29,7 +29,8 @@ class Skipped(Exception):
 def cost(problem: Problem) -> int:
     """Roughly the time to make and check a problem, in elements: a multiply-add is far cheaper than one."""
     m, n, k = problem.m, problem.n, problem.k
-    return math.prod(problem.batch) * (m * k + n * k + m * n + m * n * k // 64)
+    results = m * max(n, 64)  # a kernel works on whole tiles, and a simulator feels that
+    return math.prod(problem.batch) * (m * k + n * k + results + m * n * k // 64)
 
 
 def plain(access: Access, name: Format, preferred: str = "packed", scale: Scaling | None = None) -> Operand:

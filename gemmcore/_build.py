@@ -112,7 +112,7 @@ def _choose(problem: Problem, target: Target, pinned: str | None, postponed: set
 
 def _check(kernel: Kernel, problem: Problem, target: Target, device: torch.device) -> str | None:
     """The outcome of the first-use check, which is made now if it is due and can be."""
-    if device.type == "meta" or 0 in (problem.m, problem.n, *problem.batch):
+    if device.type == "meta" or problem.is_empty:
         return _guard.PASSED  # nothing will be computed
     if _guard.outcome(kernel, problem, target) is None and not is_capturing(device):
         with made_current(device):
@@ -131,6 +131,8 @@ def _switched_off(kernel: Kernel, finding: str | None) -> str:
 
 
 def _build(kernel: Kernel, problem: Problem, target: Target, device: torch.device) -> Launch:
+    if problem.is_empty:
+        return lambda spec, out: None
     key = (kernel.name, problem, device)
     if key not in _launches:
         try:

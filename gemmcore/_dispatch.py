@@ -42,8 +42,6 @@ class Route:
             self.launch = _on_views(self.launch, geometry.views)
         if geometry.packs_a:
             self.launch = _with_a_packed(self.launch)
-        if 0 in geometry.result_shape:
-            self.launch = lambda spec, out: None
         _log(self.problem, spec.a.device, self.kernel.name)
 
 

@@ -132,6 +132,11 @@ class Problem(Frozen):
         return self.quantize_a or self.a.format, self.b.format, self.out.format
 
     @property
+    def is_empty(self) -> bool:
+        """Whether the result is."""
+        return 0 in (self.m, self.n, *self.batch)
+
+    @property
     def is_quantized(self) -> bool:
         return self.a.is_quantized or self.b.is_quantized or self.quantize_a is not None
 

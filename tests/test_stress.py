@@ -3,6 +3,7 @@
 import collections
 import gc
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ SHARES = 16  # of a long run, so that processes can take one each
 
 def check_random_specs(count, own_seed, strategy, wanted=lambda name: True):
     """Returns how often each kernel ran."""
-    runs = collections.Counter()
+    runs, problems = collections.Counter(), set()
 
     @seed(own_seed)
     @settings(max_examples=count, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
@@ -38,9 +39,10 @@ def check_random_specs(count, own_seed, strategy, wanted=lambda name: True):
             snapshot.check()
             runs[name] += 1
         runs["specs"] += 1
+        problems.add(found.problem)
 
     check()
-    return runs
+    return runs + collections.Counter(distinct=len(problems))
 
 
 def test_random_specs_on_the_cpu(request):
@@ -55,7 +57,7 @@ def test_random_specs_in_the_simulator(request, arch):
         runs = check_random_specs(
             count or 40, arch, specs("cpu", (6, 7, 10), bool(count)), lambda name: "rocm" in name
         )
-    assert runs.total() > runs["specs"] + 5
+    assert runs.total() > runs["specs"] + runs["distinct"] + 5
 
 
 @pytest.mark.gpu
@@ -75,6 +77,7 @@ def resident_bytes():
 def test_memory_is_flat_over_100000_calls_of_10000_shapes(device, record_property):
     x, weight = (torch.ones(rows, 160, dtype=torch.bfloat16, device=device) for rows in (25, 160))
     shapes = [(m, 8 * n, 8 * k) for n in range(1, 21) for k in range(1, 21) for m in range(1, 26)]
+    random.Random(0).shuffle(shapes)  # so that no kernel is still to be compiled by the first reading
     readings = []
     for index, (m, n, k) in enumerate(shapes, 1):
         spec = GemmSpec(x[:m, :k], weight[:n, :k])

@@ -16,6 +16,7 @@ def gemmcore_kernels() -> list[Kernel]:
     return [
         gemv.FLOAT,
         gemv.FP8,
+        gemv.MXFP4,
         decode.HOPPER,
         decode.AMPERE,
         hopper.FLOAT,

@@ -52,6 +52,7 @@ def torch_us(problem: Problem, target: Target) -> float:
 ESTIMATES: dict[str, Callable[[Problem, Target], float]] = {
     gemv.FLOAT.name: gemv.estimate_us,
     gemv.FP8.name: gemv.estimate_us,
+    gemv.MXFP4.name: gemv.estimate_us,
     decode.HOPPER.name: decode_us,
     decode.AMPERE.name: decode_us,
     hopper.FLOAT.name: hopper.estimate_us,
@@ -71,7 +72,7 @@ ESTIMATES: dict[str, Callable[[Problem, Target], float]] = {
 
 def fastest(problem: Problem, target: Target, candidates: list[Kernel]) -> Kernel | None:
     """None leaves it to the priorities: where they agree, or put a plugin's kernel first."""
-    if target.vendor != "nvidia" or candidates[0].name not in ESTIMATES:
+    if target.vendor != "nvidia" or problem.is_empty or candidates[0].name not in ESTIMATES:
         return None
     known = (kernel for kernel in candidates if kernel.name in ESTIMATES)
     best = min(known, key=lambda kernel: ESTIMATES[kernel.name](problem, target))

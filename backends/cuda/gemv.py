@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from gemmcore import Dim, GemmSpec, Kernel, Launch, Problem, Target
-from gemmcore._formats import FLOATS
+from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Target
+from gemmcore._formats import FLOATS, MX_BLOCK
 from gemmcore._quantized import stored
 from gemmcore.backends.cuda import costs, decode, epilogue
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, Program, check_available
@@ -16,6 +16,7 @@ from gemmcore.backends.cuda.scheme import BYTES, Scheme
 from gemmcore.jit.functions import PLAIN, Functions
 
 NARROW_ROWS = 8  # for each multiprocessor: with fewer, a block's own time counts and not the memory's
+PIECE_ROWS, PIECE_K = 16, 128  # what a warp takes of MXFP4 at a time
 
 
 class Config(NamedTuple):
@@ -23,26 +24,40 @@ class Config(NamedTuple):
     warps: int
     rows: int
     loads: int
-    """Of 16 bytes, by each thread from each row in one round."""
+    """In a round: of vectors of each row by a thread, or for MXFP4 of pieces by a warp."""
+    repacked: bool = False
     functions: Functions = PLAIN
+
+    @property
+    def round_k(self) -> int:
+        return (
+            self.warps
+            * self.loads
+            * (PIECE_K if self.scheme.b == "mxfp4" else int(512 / BYTES[self.scheme.b]))
+        )
 
     def program(self) -> Program:
         scheme, a = self.scheme, self.scheme.a.capitalize()
-        b = "FromE4m3<Fp16, true>" if scheme.scaled else f"Stored<{a}>"
-        name = f"Gemv<{a}, {b}, {scheme.epilogue}, {self.warps}, {self.rows}, {self.loads}>"
-        arguments = struct.Struct(f"PPq3i 0P {epilogue.layout(scheme.scaled, self.functions)}")
+        if scheme.b == "mxfp4":
+            sums = f"Fp4Sums<{'Repacked' if self.repacked else 'Plain'}Piece, {self.warps}, {self.loads}>"
+        else:
+            b = "FromE4m3<Fp16, true>" if scheme.scaled else f"Stored<{a}>"
+            sums = f"RowSums<{a}, {b}, {self.warps}, {self.rows}, {self.loads}>"
+        arguments = struct.Struct(f"PPq2i iI {epilogue.layout(scheme.scaled, self.functions)}")
+        name = f"Gemv<{sums}, {scheme.epilogue}>"
         return Program("gemv.cu", name, 32 * self.warps, arguments, functions=self.functions)
-
-
-def row_vectors(problem: Problem) -> int:
-    return int(problem.k * BYTES[Scheme.of(problem).b]) // 16
 
 
 def choose_config(problem: Problem, target: Target) -> Config:
     """Few enough threads that a row keeps all busy, and enough that it takes them few rounds of loads."""
-    scheme, vectors = Scheme.of(problem), row_vectors(problem)
-    is_narrow = problem.n < NARROW_ROWS * target.multiprocessors
-    if vectors <= 128:
+    scheme = Scheme.of(problem)
+    vectors, is_narrow = problem.k * BYTES[scheme.b] / 16, problem.n < NARROW_ROWS * target.multiprocessors
+    if scheme.b == "mxfp4":
+        # By the blocks for each multiprocessor, which holds 3, 6 or 9 of these: a second wave's tail costs most.
+        blocks = problem.n / PIECE_ROWS / target.multiprocessors
+        warps = 16 if blocks <= 3 and vectors > 32 else 4 if 6 < blocks <= 9 or vectors <= 16 else 8
+        sizes = warps, PIECE_ROWS, 2 if warps == 4 and vectors > 16 else 1
+    elif vectors <= 128:
         sizes = 4, 4, 1
     elif scheme.scaled:  # more rows share the work of widening the activations
         sizes = (16, 2, 1) if is_narrow else (4, 4, 1) if vectors <= 512 else (8, 4, 1)
@@ -50,35 +65,33 @@ def choose_config(problem: Problem, target: Target) -> Config:
         sizes = 8, 1, 4
     else:
         sizes = 8, 2, 1 if vectors <= 256 else 2
-    return Config(scheme, *sizes, Functions.of(problem))
+    return Config(scheme, *sizes, problem.b.layout == "fragments", Functions.of(problem))
 
 
 def estimate_us(problem: Problem, target: Target) -> float:
     """Bound by memory; or by the warps' instructions, where rows are short; or by the rounds of one block."""
     config = choose_config(problem, target)
-    rounds = math.ceil(row_vectors(problem) / (32 * config.warps * config.loads))
-    warp_loads = problem.n * config.warps * config.loads * rounds / target.multiprocessors
-    return 0.5 + max(costs.Work.of(problem).memory_us(target), 0.008 * warp_loads, 0.5 * rounds)
+    rounds = math.ceil(problem.k / config.round_k)
+    vectors = problem.n * rounds * config.round_k * BYTES[config.scheme.b] / 16 / target.multiprocessors
+    return 0.5 + max(costs.Work.of(problem).memory_us(target), vectors / 4000, 0.5 * rounds)
 
 
 def build(problem: Problem, target: Target) -> Launch:
-    config, vectors = choose_config(problem, target), row_vectors(problem)
-    program, scaled = config.program(), config.scheme.scaled
+    config = choose_config(problem, target)
+    program, scheme, size = config.program(), config.scheme, BYTES[config.scheme.b]
     start = launcher(program, target, (math.ceil(problem.n / config.rows), 1), overlap=True)
-    share = 16 * vectors * problem.n // target.multiprocessors
-    prefetched = (
-        target.multiprocessors * decode.PREFETCH_BYTES * (2 if share > decode.SHORT_BLOCK_BYTES else 1)
-    )
-    round_bytes = 16 * config.rows * min(vectors, program.threads * config.loads)
-    sizes = problem.n, vectors, prefetched // round_bytes
-    pack = program.arguments.pack
+    is_long = problem.n * problem.k * size > decode.SHORT_BLOCK_BYTES * target.multiprocessors
+    prefetched = target.multiprocessors * decode.PREFETCH_BYTES * (2 if is_long else 1)
+    early_row = int(min(problem.k, config.round_k) * size)
+    early = prefetched // (config.rows * early_row), early_row * (PIECE_ROWS if config.repacked else 1)
+    pack, gain = program.arguments.pack, epilogue.gain(problem, "bf16")
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
         b = stored(spec.b)
-        operands = spec.a.data_ptr(), b.data_ptr(), b.stride(0) * b.itemsize
+        operands = spec.a.data_ptr(), b.data_ptr(), b.stride(0) * b.itemsize, problem.n, problem.k
         tensors = epilogue.tensors(spec.epilogue) if spec.epilogue else ()
-        scales = epilogue.scales(spec.a, spec.b, 1) if scaled else ()
-        start(pack(*operands, *sizes, *tensors, *epilogue.matrix(out), *epilogue.matrix(spec.bias), *scales))
+        scales = epilogue.scales(spec.a, spec.b, gain) if scheme.scaled else ()
+        start(pack(*operands, *early, *tensors, *epilogue.matrix(out), *epilogue.matrix(spec.bias), *scales))
 
     return launch
 
@@ -105,4 +118,12 @@ FP8 = _kernel(
     k=Dim(max=2**29, multiple_of=16),
     fp16_sums=False,
     b_scales=("tensor", "row"),
+)
+MXFP4 = _kernel(
+    "cuda.gemv_mxfp4",
+    "The same for MXFP4 weights, on the tensor cores.",
+    formats=tuple(("bf16", "mxfp4", result) for result in FLOATS),
+    k=Dim(max=2**29, multiple_of=MX_BLOCK),
+    b=Access(layouts=("packed", "row", "fragments")),
+    fp16_sums=False,
 )

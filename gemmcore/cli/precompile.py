@@ -98,7 +98,7 @@ def _jobs(problems: list[Problem], target: Target) -> ahead.Jobs:
     with ahead.collecting() as jobs:
         for problem in with_progress(problems, "choosing"):
             kernel = kernel_named(gemmcore.explain(problem, target).kernel or _guard.REFERENCE)
-            if not kernel.precompiles or 0 in (problem.m, problem.n):
+            if not kernel.precompiles or problem.is_empty:
                 continue
             if reason := why_unavailable(kernel):
                 raise BackendUnavailableError(f"{kernel.name} cannot be compiled here: {reason}")

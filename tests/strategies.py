@@ -1,4 +1,7 @@
-"""Random valid specs: shapes, strides, offsets, formats and options."""
+"""Random valid specs: shapes, strides, offsets, formats and options.
+
+They come from one generator that hypothesis seeds. With a draw for each choice, half would repeat a problem.
+"""
 
 import math
 
@@ -7,17 +10,9 @@ from hypothesis import strategies as st
 
 import gemmcore
 from gemmcore import Bound, Operand, Problem, Quantized
-from gemmcore._formats import (
-    DTYPES,
-    FLOATS,
-    QUANTIZED,
-    ROUNDINGS,
-    SCALINGS,
-    VALID_FORMATS,
-    bias_formats,
-    can_be_dense,
-)
+from gemmcore._formats import DTYPES, FLOATS, QUANTIZED, ROUNDINGS, SCALINGS, bias_formats, can_be_dense
 from gemmcore._problem import Fusion
+from gemmcore._registry import target_of
 from gemmcore.testing import make_spec
 from gemmcore.testing._buffers import poison
 
@@ -25,42 +20,30 @@ from gemmcore.testing._buffers import poison
 EPILOGUE = gemmcore.elementwise(lambda total, y: F.silu(total) + y).expression
 OPERAND = gemmcore.elementwise(lambda x, y: x - y + 1).expression
 
-DENSE_ROWS = [row for row in VALID_FORMATS if can_be_dense(row)]
-# Those that a kernel of ours takes.
-SERVED_ROWS = sorted(
-    {
-        row
-        for name, each in gemmcore.kernels().items()
-        if name != "torch.matmul"
-        for row in each.support.formats
-    }
-)
+
+def specs(device, bits, functions=True):
+    """Pairs of a spec and whether its result is exact. M, N and K reach 2 to the power of their `bits`."""
+    return st.randoms(use_true_random=True).map(lambda chance: random_spec(chance, device, bits, functions))
 
 
-def rarely(draw, one_in):
-    return draw(st.sampled_from([False] * (one_in - 1) + [True]))
-
-
-def size(draw, bits):
+def random_size(chance, bits):
     """Even in its logarithm; often a round one, or next to one."""
-    plain = round(2 ** (draw(st.integers(0, 16 * bits)) / 16))
-    step, offset = draw(
-        st.sampled_from([(16, 0)] * 5 + [(8, 0), (128, 0), (1, 0), (1, 0), (16, 1), (16, -1)])
-    )
-    return 0 if rarely(draw, 60) else plain + -plain % step + offset
+    plain = round(2 ** chance.uniform(0, bits))
+    step, offset = chance.choice([(16, 0)] * 7 + [(8, 0), (128, 0), (1, 0), (1, 0), (16, 1), (16, -1)])
+    return 0 if chance.random() < 0.01 else plain + -plain % step + offset
 
 
-@st.composite
-def problems(draw, bits, functions):
-    """In plain layouts. M, N and K reach 2 to the power of their `bits`."""
-    a, b, out = row = draw(
-        st.sampled_from(draw(st.sampled_from([SERVED_ROWS, SERVED_ROWS, DENSE_ROWS, VALID_FORMATS])))
+def random_problem(chance, target, bits, functions):
+    """In plain layouts. The formats and M are those of some kernel, so that each gets its share."""
+    support = chance.choice(
+        [each.support for each in gemmcore.kernels().values() if each.support.runs_on(target)]
     )
-    dense = can_be_dense(row) and (a != "int8" or out == "int32" or draw(st.booleans()))
-    m = draw(st.integers(1, 16)) if rarely(draw, 3) else size(draw, bits[0])
-    n, k = size(draw, bits[1]), size(draw, bits[2])
-    batch = tuple(draw(st.lists(st.integers(1, 3), min_size=1, max_size=3))) if rarely(draw, 5) else ()
-    m, n = (math.ceil(each / math.prod(batch)) for each in (m, n))
+    a, b, out = row = chance.choice(support.formats)
+    dense = can_be_dense(row) and (a != "int8" or out == "int32" or chance.random() < 0.3)
+    m, n, k = (random_size(chance, each) for each in bits)
+    m = m if m <= (support.m.max or m) else chance.randint(1, support.m.max)
+    batch = chance.choices([1, 2, 3] * 9 + [0], k=chance.randint(1, 3)) if chance.random() < 0.15 else []
+    m, n = (math.ceil(each / max(1, math.prod(batch))) for each in (m, n))
     fields = {
         "m": m,
         "n": n,
@@ -69,80 +52,65 @@ def problems(draw, bits, functions):
         "out": Operand(format=out),
     }
     for role, name in (("a", a), ("b", b)):
-        scale = None if dense or name not in SCALINGS else draw(st.sampled_from(SCALINGS[name]))
-        fields[role] = Operand(format=name, scale=scale)
-    if not dense and a in QUANTIZED and draw(st.booleans()):
-        fields |= {"a": Operand(format=draw(st.sampled_from(FLOATS))), "quantize_a": a}
-        fields["rounding"] = draw(st.sampled_from(ROUNDINGS)) if a == "mxfp4" else "even"
-    if draw(st.booleans()):
-        name = draw(st.sampled_from([out, *bias_formats(out)]))
-        fields["bias"] = Operand(format=name, layout="packed" if rarely(draw, 4) else "vector")
-    if functions and out != "int32" and rarely(draw, 6):
-        name = draw(st.sampled_from([out, out, *FLOATS]))
-        fields["epilogue"] = Fusion(expression=EPILOGUE, tensors=(Operand(format=name),))
-    for role in "ab" * (functions and dense and a in FLOATS):
-        if rarely(draw, 12):
-            fields[f"fused_{role}"] = Fusion(expression=OPERAND, tensors=(fields[role],) * 2)
-    fields["fp16_sums"] = row[:2] == ("fp16", "fp16") and rarely(draw, 4)
-    option = draw(st.sampled_from([None] * 6 + ["split_k", "batch_invariant"] + ["ready_rows"] * (not batch)))
-    if option:
-        fields[option] = option == "batch_invariant" or draw(
-            st.integers(1, 12 if option == "split_k" else 300)
+        fields[role] = Operand(
+            format=name, scale=None if dense else chance.choice(SCALINGS.get(name, [None]))
         )
-    return Problem(**fields)
+    if not dense and a in QUANTIZED and chance.random() < 0.4:
+        fields |= {"a": Operand(format=chance.choice(FLOATS)), "quantize_a": a}
+        fields["rounding"] = chance.choice(ROUNDINGS) if a == "mxfp4" else "even"
+    if chance.random() < 0.5:
+        layout = "packed" if chance.random() < 0.25 else "vector"
+        fields["bias"] = Operand(format=chance.choice([out, *bias_formats(out)]), layout=layout)
+    if functions and out != "int32" and chance.random() < 0.15:
+        fields["epilogue"] = Fusion(
+            expression=EPILOGUE, tensors=(Operand(format=chance.choice([out, out, *FLOATS])),)
+        )
+    for role in "ab" * (functions and dense and a in FLOATS):
+        if chance.random() < 0.06:
+            fields[f"fused_{role}"] = Fusion(expression=OPERAND, tensors=(fields[role],) * 2)
+    fields["fp16_sums"] = row[:2] == ("fp16", "fp16") and chance.random() < 0.25
+    options = [{"split_k": chance.randint(1, 12)}, {"batch_invariant": True}]
+    options += [] if batch else [{"ready_rows": chance.randint(1, 300)}]
+    return Problem(**fields, **chance.choice(options) if chance.random() < 0.25 else {})
 
 
-def moved(draw, tensor, role):
-    """The same values, with other strides and at another offset, among NaN."""
-    kind = draw(st.sampled_from(["as it is"] * 6 + ["aligned gaps"] * 3 + ["any gaps", "any order"]))
+def moved(chance, tensor, role):
+    """The same values, maybe with other strides and at another offset, among NaN."""
+    kind = chance.choice(["as it is"] * 8 + ["aligned gaps"] * 4 + ["any gaps", "any order"])
     if kind == "as it is":
         return tensor
-    order, unit = list(range(tensor.dim())), 16 // tensor.itemsize if kind == "aligned gaps" else 1
-    step, strides = 1, [0] * tensor.dim()
+    order, strides = list(range(tensor.dim())), [0] * tensor.dim()
+    step, unit = 1, 16 // tensor.itemsize if kind == "aligned gaps" else 1
     if kind == "any order":
-        order, step, unit = (
-            draw(st.permutations(order)),
-            draw(st.sampled_from([1, 1, 1, 2])),
-            draw(st.sampled_from([1, 16])),
-        )
+        chance.shuffle(order)
+        step, unit = chance.choice([1, 1, 1, 2]), chance.choice([1, 16])
     for dim in reversed(order):
         strides[dim] = step
-        step = (math.ceil(step * max(1, tensor.shape[dim]) / unit) + draw(st.integers(0, 3))) * unit
-    offset = 64 + unit * draw(st.integers(0, 7))
+        step = (math.ceil(step * max(1, tensor.shape[dim]) / unit) + chance.randint(0, 3)) * unit
+    offset = 64 + unit * chance.randint(0, 7)
     buffer = poison(tensor.new_empty(offset + step + 64), role)
     return buffer.as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
-@st.composite
-def specs(draw, device, bits, functions=True):
-    """A spec, and whether its result is exact."""
-    problem, data = draw(problems(bits, functions)), draw(st.sampled_from(["integers", "normal"]))
-    spec = make_spec(problem, device, draw(st.integers(0, 999)), data=data)
-    changes = {}
+def random_spec(chance, device, bits, functions):
+    problem = random_problem(chance, target_of(device), bits, functions)
+    data = chance.choice(["integers", "normal"])
+    spec = make_spec(problem, device, chance.getrandbits(31), data=data)
+    changes, shared = {}, chance.choice([None, "a", "b"])  # by the members of a batch
     for role in ("a", "b", "bias", "out", "epilogue"):
         operand = getattr(spec, role)
-        if (
-            problem.batch
-            and role != "out"
-            and operand is not None
-            and len(operand.shape) > 2
-            and rarely(draw, 4)
-        ):
-            operand = (
-                operand[0]
-                if role != "b" or "a" not in changes or changes["a"].shape == spec.a.shape
-                else operand
-            )
+        if role == shared and problem.batch and problem.batch[0]:
+            operand = operand[0]
         if isinstance(operand, Quantized):
-            parts = moved(draw, operand.data, role), moved(draw, operand.scale, f"{role}.scale")
+            parts = moved(chance, operand.data, role), moved(chance, operand.scale, f"{role}.scale")
             operand = Quantized(*parts, operand.format)
         elif isinstance(operand, Bound):
-            operand = operand.function.bind(*(moved(draw, each, f"{role}.0") for each in operand.tensors))
+            operand = operand._each(lambda each, role=role: moved(chance, each, f"{role}.0"))
         elif operand is not None:
-            operand = moved(draw, operand, role)
+            operand = moved(chance, operand, role)
         changes[role] = operand
-    if not problem.fused_b and rarely(draw, 3):
-        changes["b"] = gemmcore.prepare(changes["b"], many_tokens=draw(st.booleans()))
-    if draw(st.booleans()):
+    if not problem.fused_b and chance.random() < 0.3:
+        changes["b"] = gemmcore.prepare(changes["b"], many_tokens=chance.random() < 0.5)
+    if chance.random() < 0.5:
         changes |= {"out": None, "out_dtype": DTYPES[problem.out.format]}
     return spec.replace(**changes), data == "integers" and not (problem.fused_a or problem.fused_b)

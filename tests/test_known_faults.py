@@ -61,7 +61,8 @@ def test_operands_6_bytes_into_a_buffer_after_an_aligned_call(device):
 def test_empty_sizes(device, monkeypatch):
     x, bias = integers(5, 64, device=device), integers(5, device=device)
     assert torch.equal(check(x[:, :0], x[:, :0], bias, out=x.new_full((5, 5), math.nan)), bias.expand(5, 5))
-    monkeypatch.setattr("gemmcore.backends.pytorch.matmul._multiply", None)  # so that a launch would fail
+    monkeypatch.setattr("gemmcore._build._launches", None)  # so that even building a kernel would fail
+    assert check(x, x.expand(0, 5, 64)).shape == (0, 5, 5)
     assert (check(x[:0], x).shape, check(x, x[:0]).shape) == ((0, 5), (5, 0))
 
 

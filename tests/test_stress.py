@@ -47,7 +47,7 @@ def check_random_specs(count, own_seed, strategy, wanted=lambda name: True):
 
 def test_random_specs_on_the_cpu(request):
     count = request.config.getoption("stress") or 300
-    assert check_random_specs(count, 0, specs("cpu", (7, 8, 10)))["torch.matmul"] == count
+    assert check_random_specs(count, 0, specs(torch.device("cpu"), (7, 8, 10)))["torch.matmul"] == count
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1100"])
@@ -55,7 +55,10 @@ def test_random_specs_in_the_simulator(request, arch):
     count = request.config.getoption("stress")
     with simulate(arch):
         runs = check_random_specs(
-            count or 40, arch, specs("cpu", (6, 7, 10), bool(count)), lambda name: "rocm" in name
+            count or 40,
+            arch,
+            specs(torch.device("cpu"), (6, 7, 10), bool(count)),
+            lambda name: "rocm" in name,
         )
     assert runs.total() > runs["specs"] + runs["distinct"] + 5
 
@@ -64,7 +67,7 @@ def test_random_specs_in_the_simulator(request, arch):
 @pytest.mark.parametrize("share", range(SHARES))
 def test_random_specs_on_the_gpu(request, share, record_property):
     count = -(-(request.config.getoption("stress") or 480) // SHARES)
-    runs = check_random_specs(count, share, specs("cuda", (10, 12, 13)))
+    runs = check_random_specs(count, share, specs(torch.device("cuda", 0), (10, 12, 13)))
     record_property("runs", dict(runs))
     assert runs["specs"] == runs["torch.matmul"] == count and runs["cuda.tiled"]
 

@@ -53,7 +53,7 @@ def choose_config(problem: Problem, target: Target) -> Config:
     scheme = Scheme.of(problem)
     vectors, is_narrow = problem.k * BYTES[scheme.b] / 16, problem.n < NARROW_ROWS * target.multiprocessors
     if scheme.b == "mxfp4":
-        # By the blocks for each multiprocessor, which holds 3, 6 or 9 of these: a second wave's tail costs most.
+        # A multiprocessor holds 3, 6 or 9 such blocks, and a short second wave would cost the most.
         blocks = problem.n / PIECE_ROWS / target.multiprocessors
         warps = 16 if blocks <= 3 and vectors > 32 else 4 if 6 < blocks <= 9 or vectors <= 16 else 8
         sizes = warps, PIECE_ROWS, 2 if warps == 4 and vectors > 16 else 1

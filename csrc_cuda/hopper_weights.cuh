@@ -49,15 +49,20 @@ class MxScaleQueue {
 class BlockScaleQueue {
  public:
   INLINE BlockScaleQueue(const Scale& scale, const WarpTile& tile, int half)
-      : scale(scale), tile(tile), row(tile.lane_row(half)), next(scale.at(row, tile.first_line)) {}
+      : scale(scale), tile(tile), row(tile.lane_row(half)), next(fetch(0)) {}
 
   INLINE u32 of_line(int line) {
     const float now = next;
-    next = scale.at(row, min(tile.first_line + line + 1, (tile.k - 1) / kScaleBlock));
+    next = fetch(line + 1);
     return __float_as_uint(now);
   }
 
  private:
+  // With more splits than lines, even the first may lie past the end of K.
+  INLINE float fetch(int line) const {
+    return scale.at(row, min(tile.first_line + line, (tile.k - 1) / kScaleBlock));
+  }
+
   const Scale& scale;
   const WarpTile& tile;
   int row;

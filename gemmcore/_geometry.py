@@ -112,9 +112,11 @@ def measure(spec: GemmSpec) -> Geometry:
             raise SpecError(f"{name} has shape {list(shape)}, which is over the limit of 2^40 elements")
 
     copied = {"a", "a.scale"} & tensors.keys() if spec.batch_invariant is True else set()
-    existing = {name: each for name, each in tensors.items() if name not in {"flags", *copied}}
-    given = {name: View(tuple(each.shape), each.stride()) for name, each in existing.items()}
-    given |= {name: _contiguous(tuple(tensors[name].shape)) for name in copied}
+    packs_a = not all(is_packed(tensors[name]) for name in copied)
+    tensors |= {name: tensors[name].new_empty(tensors[name].shape, device="meta") for name in copied}
+    given = {
+        name: View(tuple(each.shape), each.stride()) for name, each in tensors.items() if name != "flags"
+    }
     given.setdefault("out", _contiguous(result_shape))
     single = [f"{name}.scale" for name in "ab" if operands[name].get("scale") == "tensor"]
     whole = {
@@ -135,7 +137,7 @@ def measure(spec: GemmSpec) -> Geometry:
         elif _role(name) == "epilogue" and _is_vector(view):
             layout = "vector"
         fields.setdefault("layout", layout)
-        fields["alignment"] = _alignment(views[own], layout, existing.get(own))
+        fields["alignment"] = _alignment(views[own], layout, tensors.get(own))
     for name, each in bound.items():
         own_tensors = [operands.pop(f"{name}.{index}") for index in range(len(each.tensors))]
         fusion = {"expression": each.function.expression, "tensors": own_tensors}
@@ -161,10 +163,11 @@ def measure(spec: GemmSpec) -> Geometry:
     )
     if spec.out is not None:
         check_writable(spec.out)
-        for name in tensors.keys() - {"out"}:
-            check_disjoint(spec.out, name, tensors[name])
+        for name, tensor in named_tensors(spec).items():
+            if name != "out":
+                check_disjoint(spec.out, name, tensor)
     changed = {name: view for name, view in views.items() if not _same_elements(view, given[name])}
-    return Geometry(problem, result_shape, changed, not all(is_packed(tensors[name]) for name in copied))
+    return Geometry(problem, result_shape, changed, packs_a)
 
 
 def result_dtype(spec: GemmSpec) -> torch.dtype:
@@ -301,7 +304,7 @@ def _is_vector(view: View) -> bool:
 
 
 def _alignment(view: View, layout: Layout, tensor: torch.Tensor | None) -> int:
-    if tensor is None:  # it is still to be allocated
+    if tensor is None:  # a fresh result
         return MAX_ALIGNMENT
     strides = [] if layout in ("packed", "vector") else list(_expand(view, view.shape).strides)
     if layout in ("row", "column"):

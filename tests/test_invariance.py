@@ -44,6 +44,12 @@ def test_neither_m_nor_any_layout_changes_a_row(where, format, k):
         assert torch.equal(step(x.view(2, 3, 4, -1), out).reshape(24, 40), whole)
 
 
+def test_the_copy_of_a_is_described_as_it_lies():
+    """A batch that shares it sees rows, which are no better aligned than K makes them."""
+    spec = GemmSpec(torch.ones(133, 4).bfloat16().T, torch.ones(3, 8, 133).bfloat16(), batch_invariant=True)
+    assert (spec.problem.a.layout, spec.problem.a.alignment) == ("row", 2)
+
+
 @pytest.mark.parametrize("arch", PRESETS)
 def test_one_kernel_takes_every_m(arch):
     for formats in (("fp16",) * 3, ("bf16", "mxfp4", "bf16"), ("fp8_e4m3", "fp8_e4m3", "bf16")):

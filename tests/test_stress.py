@@ -22,7 +22,7 @@ SHARES = 16  # of a long run, so that processes can take one each
 
 def check_random_specs(count, own_seed, strategy, wanted=lambda name: True):
     """Returns how often each kernel ran."""
-    runs, problems = collections.Counter(), set()
+    runs, problems, started = collections.Counter(), set(), []
 
     @seed(own_seed)
     @settings(max_examples=count, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
@@ -35,13 +35,18 @@ def check_random_specs(count, own_seed, strategy, wanted=lambda name: True):
             if spec.out is not None:
                 poison(spec.out, "out")
             snapshot = Snapshot(spec)
+            started.append(f"{name} on {found.problem}")
             check_result(gemmcore.run(spec.replace(kernel=Unchecked(name))), spec, exact=exact)
             snapshot.check()
             runs[name] += 1
         runs["specs"] += 1
         problems.add(found.problem)
 
-    check()
+    try:
+        check()
+    except Exception as error:  # after a fault on a GPU, hypothesis cannot run the case again to show it
+        error.add_note(f"the last run was {started[-1:]}")
+        raise
     return runs + collections.Counter(distinct=len(problems))
 
 

@@ -95,11 +95,12 @@ def quantised_in_the_call(subject: Subject) -> None:
 
 
 def splits_among_scale_blocks(subject: Subject) -> None:
-    """K = 12800 is 100 blocks, which 8 splits cannot share evenly."""
+    """K = 12800 is 100 blocks, which 8 splits cannot share evenly. With K = 272, most get none."""
     if not (counts := subject.support.split_k):
         raise Skipped("the kernel takes no split_k")
-    for spec in _specs(subject, lambda problem: problem.b.scale == "block", 3, 136, 12800):
-        subject.check(spec.replace(split_k=counts.nearest(8)))
+    for k in (12800, 272):
+        for spec in _specs(subject, lambda problem: problem.b.scale == "block", 3, 136, k):
+            subject.check(spec.replace(split_k=counts.nearest(8)))
 
 
 CASES = (

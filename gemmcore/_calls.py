@@ -5,6 +5,7 @@ import torch
 from gemmcore._dispatch import bound_token, check_spec, execute, route_for
 from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
+from gemmcore._operators import OPTIONS
 from gemmcore._prepared import Prepared, alias, unwrap
 from gemmcore._quantized import Matrix
 from gemmcore._ready import Ready
@@ -44,35 +45,20 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 class Plan:
     """A spec's `b`, bias and options, bound and ready for any `a`. See `plan`."""
 
-    __slots__ = (
-        "_acc_dtype",
-        "_b",
-        "_batch_invariant",
-        "_bias",
-        "_epilogue",
-        "_kernel",
-        "_key",
-        "_out_dtype",
-        "_pinned",
-        "_quantize_a",
-        "_rounding",
-        "_sources",
-        "_split_k",
-    )
+    __slots__ = ("_b", "_bias", "_epilogue", "_kernel", "_key", "_options", "_sources", "_tracked")
 
     def __init__(self, spec: GemmSpec) -> None:
         route = route_for(spec)
-        self._kernel = route.kernel.name
-        self._sources = spec.b, spec.bias
+        self._kernel, self._epilogue = route.kernel.name, spec.epilogue
+        self._sources, self._tracked = (spec.b, spec.bias), unwrap(spec.b)
         # Aliases share the memory, but nobody else can change their shapes, so their key stays true.
         self._b = alias(spec.b)
         self._bias = None if spec.bias is None else spec.bias.detach()
-        self._out_dtype = route.dtype if spec.out is not None else spec.out_dtype
-        self._acc_dtype, self._split_k, self._pinned = spec.acc_dtype, spec.split_k, spec.kernel
-        self._quantize_a, self._rounding = spec.quantize_a, spec.rounding
-        self._epilogue, self._batch_invariant = spec.epilogue, spec.batch_invariant
-        bound = spec.replace(b=self._b, bias=self._bias, out_dtype=self._out_dtype, epilogue=None, ready=None)
+        out_dtype = route.dtype if spec.out is not None else spec.out_dtype
+        bound = spec.replace(b=self._b, bias=self._bias, out_dtype=out_dtype, epilogue=None, ready=None)
         self._key = bound_token(bound)
+        # Only those that are set, as each keyword costs every call some time.
+        self._options = {name: value for name in OPTIONS if (value := getattr(bound, name))}
 
     @property
     def kernel(self) -> str:
@@ -89,23 +75,10 @@ class Plan:
     ) -> torch.Tensor:
         """`epilogue` takes the place of the spec's. `ready` goes with `a`, so the spec's is not kept."""
         epilogue = self._epilogue if epilogue is None else epilogue
-        spec = GemmSpec(
-            a,
-            self._b,
-            self._bias,
-            out=out,
-            out_dtype=self._out_dtype,
-            acc_dtype=self._acc_dtype,
-            quantize_a=self._quantize_a,
-            rounding=self._rounding,
-            split_k=self._split_k,
-            kernel=self._pinned,
-            epilogue=epilogue,
-            ready=ready,
-            batch_invariant=self._batch_invariant,
-        )
+        spec = GemmSpec(a, self._b, self._bias, **self._options)
+        spec.out, spec.epilogue, spec.ready = out, epilogue, ready
         b, bias = self._sources
-        if is_tracked(a, unwrap(b), bias, out, epilogue):
+        if is_tracked(a, self._tracked, bias, out, epilogue):
             return execute_tracked(spec.replace(b=b, bias=bias))
         return execute(spec, self._key if epilogue is None and ready is None else None)
 

@@ -59,10 +59,8 @@ def _log(*run: object) -> None:
         LOGGER.info("%s on %s runs %s", *run)
 
 
-def signature(tensor: Any) -> tuple[object, ...] | None:
+def signature(tensor: Any) -> tuple[object, ...]:
     """Everything about an operand that a route depends on."""
-    if tensor is None:
-        return None
     if isinstance(tensor, Quantized):
         scale = tensor._scale
         kind = (tensor.layout, tensor._rows, tensor._k) if type(tensor) is Repacked else tensor._scaling
@@ -93,10 +91,10 @@ def bound_key(spec: GemmSpec) -> tuple[object, ...]:
         spec.batch_invariant,
         spec.kernel,
         type(spec.kernel),
-        signature(spec.epilogue),
+        spec.epilogue is not None and signature(spec.epilogue),
         None if spec.ready is None else _ready_key(spec.ready),
     )
-    return type(b), signature(unwrap(b)), signature(spec.bias), options
+    return type(b), signature(unwrap(b)), spec.bias is not None and signature(spec.bias), options
 
 
 def _ready_key(given: object) -> tuple[object, ...]:
@@ -112,7 +110,7 @@ def bound_token(spec: GemmSpec) -> Hashable:
 
 def route_for(spec: GemmSpec, bound: Hashable = None) -> Route:
     try:
-        key = bound or bound_key(spec), signature(spec.a), signature(spec.out)
+        key = bound or bound_key(spec), signature(spec.a), spec.out is not None and signature(spec.out)
         route = _routes.get(key)
     except (AttributeError, RuntimeError, TypeError):
         check_spec(spec)

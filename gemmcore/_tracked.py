@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from gemmcore import _operators
 from gemmcore._autograd import Recorded
@@ -24,11 +24,11 @@ from gemmcore._spec import GemmSpec
 
 def is_tracked(*operands: object) -> bool:
     """Malformed operands are reported later."""
-    if is_compiling():
+    if is_dynamo_compiling() or torch.compiler._is_compiling_flag:  # `is_compiling`, in half the time
         return True
     if torch.is_grad_enabled():
         for operand in operands:
-            if getattr(operand, "requires_grad", False):
+            if operand is not None and getattr(operand, "requires_grad", False):
                 return True
     return forward_ad._current_level >= 0
 

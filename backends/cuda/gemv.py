@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Target
-from gemmcore._formats import FLOATS, MX_BLOCK
+from gemmcore._formats import DTYPES, FLOATS, MX_BLOCK
 from gemmcore._quantized import stored
 from gemmcore.backends.cuda import costs, decode, epilogue
 from gemmcore.backends.cuda.compiler import RUN_ON_HOPPER, Program, check_available
@@ -78,20 +78,25 @@ def estimate_us(problem: Problem, target: Target) -> float:
 
 def build(problem: Problem, target: Target) -> Launch:
     config = choose_config(problem, target)
-    program, scheme, size = config.program(), config.scheme, BYTES[config.scheme.b]
+    program, size = config.program(), BYTES[config.scheme.b]
     start = launcher(program, target, (math.ceil(problem.n / config.rows), 1), overlap=True)
     is_long = problem.n * problem.k * size > decode.SHORT_BLOCK_BYTES * target.multiprocessors
     prefetched = target.multiprocessors * decode.PREFETCH_BYTES * (2 if is_long else 1)
     early_row = int(min(problem.k, config.round_k) * size)
     early = prefetched // (config.rows * early_row), early_row * (PIECE_ROWS if config.repacked else 1)
-    pack, gain = program.arguments.pack, epilogue.gain(problem, "bf16")
+    pack, gain, scaled = program.arguments.pack, epilogue.gain(problem, "bf16"), config.scheme.scaled
+    sizes, out_format = (problem.n, problem.k, *early), epilogue.FORMAT_CODES[DTYPES[problem.out.format]]
+    packed_strides = (
+        (int(problem.k * size), 1) if problem.b.layout == problem.out.layout == "packed" else None
+    )
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
-        b = stored(spec.b)
-        operands = spec.a.data_ptr(), b.data_ptr(), b.stride(0) * b.itemsize, problem.n, problem.k
+        a, b, bias = spec.a, stored(spec.b) if scaled else spec.b, epilogue.matrix(spec.bias)
+        b_row, out_column = packed_strides or (b.stride(0) * b.itemsize, out.stride(1))
         tensors = epilogue.tensors(spec.epilogue) if spec.epilogue else ()
-        scales = epilogue.scales(spec.a, spec.b, gain) if scheme.scaled else ()
-        start(pack(*operands, *early, *tensors, *epilogue.matrix(out), *epilogue.matrix(spec.bias), *scales))
+        scales = epilogue.scales(a, spec.b, gain) if scaled else ()
+        result = out.data_ptr(), 0, out_column, out_format
+        start(pack(a.data_ptr(), b.data_ptr(), b_row, *sizes, *tensors, *result, *bias, *scales))
 
     return launch
 

@@ -113,6 +113,7 @@ def _best(
         tile = lines * line + width * (0.7 if config.copy_buffers else store_us + 0.65 * config.decodes)
         waves = math.ceil(blocks / processors)
         busy, idle_share = waves * tile, 1 - blocks / (waves * processors)
+        busy *= 1.6 if splits > 1 and waves > 1 else 1  # clusters do not stay, so nothing hides their ends
         time = 1.7 + costs.overlapped(busy, memory * (1 + 0.05 * idle_share), blocks * lines * loaded / 16e6)
         time += QUANTIZER_US * (like.quantizes and not config.quantizes)
         if splits > 1:

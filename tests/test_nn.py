@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -178,6 +179,8 @@ def test_other_code_reads_a_quantised_weights_real_values(mode):
         for edit in (weight.zero_, lambda: torch.add(real, 1, out=weight), lambda: weight.data.mul_(2)):
             with pytest.raises(SpecError, match="cannot edit"):
                 edit()
+        with pytest.raises(SpecError, match="cannot become dense"):
+            weight.data = real
         with pytest.raises(SpecError, match="32 values there share a scale"):
             weight[:, 5:]
 
@@ -190,6 +193,9 @@ def test_training_and_autocast(device, format):
     result.sum().backward()
     assert result.dtype == torch.bfloat16 and x.grad.any() and model[0].bias.grad.any()
     assert (model[0].weight.grad is None) == bool(format)
+    if format:
+        with pytest.raises(SpecError, match="requires grad, but gets none"):
+            model.requires_grad_()(x)
 
 
 @pytest.mark.parametrize("format", FORMATS[:3])
@@ -202,7 +208,8 @@ def test_a_compiled_model_sees_new_weights_and_can_still_be_cast(device, format)
         assert torch.equal(fast(x), model(x))
         model.load_state_dict(mlp(device, seed=m).state_dict())
     with torch.no_grad():
-        model.half()
+        watched = weakref.ref(model[0].weight)  # as the compiler's guards may
+        assert model.half()[0].weight is watched()
         assert torch.equal(fast(x.half()), model(x.half()))
 
 

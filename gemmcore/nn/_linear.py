@@ -62,13 +62,33 @@ class Linear(torch.nn.Linear):
     ) -> torch.Tensor:
         if hasattr(x, "trigger_wait"):  # the result of a collective that may still be on its way
             x = x.clone()
-        # A dense weight is not prepared: it is a parameter, which may be written at any time.
-        b = weight.prepared if isinstance(weight, QuantizedWeight) else weight
+        b: Any = weight  # not prepared if dense: it is a parameter, which may be written at any time
+        if isinstance(weight, QuantizedWeight):
+            if torch.is_grad_enabled() and weight.requires_grad:
+                raise SpecError("a quantised weight requires grad, but gets none; freeze it, or use no_grad")
+            b = weight.prepared
         return run(
             GemmSpec(
                 x, b, bias, out_dtype=dtype, quantize_a=self.quantize_a, batch_invariant=self.batch_invariant
             )
         )
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """torch would swap a quantised weight with its new self, which fails once it has been compiled."""
+        weight: Any = self.weight
+        if not isinstance(weight, QuantizedWeight):
+            return super()._apply(fn, recurse)
+        with torch.no_grad():
+            applied = fn(weight)
+        if torch._has_compatible_shallow_copy_type(weight, applied):
+            weight.data = applied  # so that ties hold
+        else:
+            weight = torch.nn.Parameter(applied, requires_grad=False)
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = weight
 
     def extra_repr(self) -> str:
         options = ((name, getattr(self, name)) for name in ("format", "quantize_a", "batch_invariant"))
@@ -118,6 +138,8 @@ def check_options(format: Any, scale: Any, quantize_a: Any, batch_invariant: Any
 
 
 def check_weight(weight: torch.Tensor, format: QuantizedFormat | None, scale: Scaling | None) -> None:
+    if not isinstance(weight, torch.nn.Parameter):
+        raise SpecError("its weight is no parameter, as after pruning or weight_norm")
     if FORMATS.get(weight.dtype) not in FLOATS:
         raise SpecError(f"its weight is {weight.dtype}; it must be float16, bfloat16 or float32")
     if format is None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +47,22 @@ class QuantizedWeight(torch.Tensor):
     @property
     def scales(self) -> torch.Tensor:
         return self.matrix.scale
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: torch.Tensor) -> None:
+        """torch's own would change the shape and the type, but leave the values."""
+        if not isinstance(other, QuantizedWeight):
+            raise SpecError("a quantised weight's data cannot become dense; copy_ quantises new values")
+        torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self.prepared = other.prepared
+
+    def share_memory_(self) -> Self:
+        self.codes.share_memory_(), self.scales.share_memory_()
+        return self
 
     def assign(self, other: Quantized) -> None:
         """Within the memory that it has, which aliases and captured graphs know."""

@@ -44,6 +44,15 @@ SCALINGS: dict[Format, tuple[Scaling, ...]] = {
 MX_BLOCK = 32
 SCALE_BLOCK = 128
 
+SCALE_EXTENTS: dict[Scaling | None, tuple[int | None, int | None]] = {
+    None: (1, MX_BLOCK),
+    "tensor": (None, None),
+    "row": (1, None),
+    "group": (1, SCALE_BLOCK),
+    "block": (SCALE_BLOCK, SCALE_BLOCK),
+}
+"""The rows and the values of k that share a scale, None for all. MXFP4's are the first."""
+
 
 def values_per_element(name: Format) -> int:
     return 2 if name == "mxfp4" else 1

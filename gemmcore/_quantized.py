@@ -14,6 +14,7 @@ from gemmcore._formats import (
     MX_BLOCK,
     QUANTIZED,
     SCALE_BLOCK,
+    SCALE_EXTENTS,
     SCALINGS,
     QuantizedFormat,
     Scaling,
@@ -154,11 +155,10 @@ def stored(matrix: Matrix) -> torch.Tensor:
 
 
 def scale_shape(shape: Sequence[int], scaling: Scaling | None) -> Shape:
-    *rows, k = shape
-    if scaling == "block" and rows:
-        rows = [*rows[:-1], -(-rows[-1] // SCALE_BLOCK)]
-    columns = 1 if scaling == "row" else -(-k // (SCALE_BLOCK if scaling else MX_BLOCK))
-    return () if scaling == "tensor" else (*rows, columns)
+    if scaling == "tensor":
+        return ()
+    extents = (*[1] * len(shape), *SCALE_EXTENTS[scaling])[-len(shape) :]
+    return tuple([-(-size // each) if each else 1 for size, each in zip(shape, extents, strict=True)])
 
 
 def _typed(

@@ -10,7 +10,7 @@ import torch
 
 from gemmcore import _hookspecs
 from gemmcore._caches import LOCK, Cache, clear_caches
-from gemmcore._errors import SpecError, forget_warnings, summarise, warn_once
+from gemmcore._errors import GemmWarning, SpecError, forget_warnings, summarise, warn_once
 from gemmcore._kernel import Kernel, Quantizer
 from gemmcore._problem import Problem
 from gemmcore._target import Target
@@ -175,6 +175,8 @@ def _call(
             answer = impl.function(*(arguments[name] for name in impl.argnames))
             if answer is not None:
                 yield accept(answer)
+        except GemmWarning:  # which the user has made an error
+            raise
         except Exception as error:
             _warn(
                 impl.plugin_name, _hook_failures.put(impl.plugin_name, f"{hook} failed: {summarise(error)}")

@@ -104,7 +104,7 @@ def test_a_quantised_model_is_explained_as_convert_prepares_it(cli, arch):
     [
         (TINY, ["--tp", 3], "num_attention_heads is 4, which 3 ranks cannot share"),
         (TINY, ["--tp", 2, "--format", "mxfp4"], "down of"),
-        (TINY | {"hidden_size": "64"}, [], "hidden_size: Input should be a valid integer"),
+        (TINY | {"hidden_size": 64.5}, [], "hidden_size: Input should be a valid integer"),
         (TINY | {"vocab_size": 10**12}, [], "vocab_size: Input should be less than or equal to 16777216"),
         (TINY | {"is_encoder_decoder": True}, [], "encoder-decoder"),
         ({"hidden_size": 64, "num_attention_heads": 4}, [], "no intermediate_size"),

@@ -9,7 +9,7 @@ import torch
 
 from gemmcore import Problem, Quantized, Target
 from gemmcore._codec import ROUNDING_CARRY
-from gemmcore._formats import DTYPES, MX_BLOCK, SCALE_BLOCK, Rounding, Scaling
+from gemmcore._formats import DTYPES, MX_BLOCK, SCALE_EXTENTS, Rounding, Scaling
 from gemmcore._quantized import Matrix, assembled
 from gemmcore.backends.cuda import epilogue
 from gemmcore.backends.cuda.compiler import Program
@@ -75,13 +75,7 @@ def _encoder(
     *device: object,
 ) -> Encode:
     """For the current device, which the last argument names for a cache."""
-    region = {
-        None: (1, MX_BLOCK),
-        "group": (1, SCALE_BLOCK),
-        "block": (SCALE_BLOCK, SCALE_BLOCK),
-        "row": (1, k),
-        "tensor": (rows, k),
-    }[scaling]
+    region = [extent or size for extent, size in zip(SCALE_EXTENTS[scaling], (rows, k), strict=True)]
     regions = batch * math.ceil(rows / region[0]) * math.ceil(k / region[1])
     runs, whole_grid = region[0] * math.ceil(region[1] / RUN), scaling == "tensor"
     if whole_grid:

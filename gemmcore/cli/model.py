@@ -11,8 +11,8 @@ from gemmcore import SpecError
 from gemmcore._files import read_json
 from gemmcore._validate import validated
 
-Size = Annotated[int, Field(ge=1, le=2**24, strict=True)]
-Count = Annotated[int, Field(ge=0, le=2**24, strict=True)]
+Size = Annotated[int, Field(ge=1, le=2**24)]
+Count = Annotated[int, Field(ge=0, le=2**24)]
 
 # Their MLP has no gate. A config does not say so.
 UNGATED = {

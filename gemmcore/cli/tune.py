@@ -67,7 +67,7 @@ def tune(
         )
     headers = "M×N×K", "fastest", "usual", "µs", "usual µs", "the library's µs"
     print_table(headers, (_row(each, where) for each in entries), title=f"on {tuning.device}", text_columns=3)
-    print(f"wrote {len(merged)} entries to {out}. Set {SETTING} to that file, or call gemmcore.load_tuning.")
+    print(f"wrote {out}. Set {SETTING} to that file, or call gemmcore.load_tuning.")
 
 
 def _earlier_entries(path: Path, like: Tuning) -> tuple[Entry, ...]:

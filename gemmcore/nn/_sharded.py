@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from gemmcore._errors import SpecError
-from gemmcore._formats import values_per_element
+from gemmcore._formats import SCALE_EXTENTS, values_per_element
 from gemmcore._quantized import Quantized, scale_shape
-from gemmcore.nn._weight import scale_extent
 
 Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.dtype | None], torch.Tensor]
 """Takes x, the weight, the bias and the result's type."""
@@ -95,7 +94,7 @@ def saved(matrix: Quantized, weight: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
     mesh, (n, k) = weight.device_mesh, weight.shape
     of_scale = [
-        each if each.is_shard() and scale_extent(matrix, each.dim) else Replicate()
+        each if each.is_shard() and SCALE_EXTENTS[matrix.scaling][each.dim] else Replicate()
         for each in weight.placements
     ]
     return (

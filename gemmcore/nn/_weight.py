@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from gemmcore._devices import synchronize
 from gemmcore._errors import SpecError
 from gemmcore._flat import flattened, restored
-from gemmcore._formats import MX_BLOCK, SCALE_BLOCK, values_per_element
+from gemmcore._formats import SCALE_EXTENTS, values_per_element
 from gemmcore._prepared import Prepared, prepare, prepare_as
 from gemmcore._quantize import dequantize, quantize
 from gemmcore._quantized import Quantized, each_tensor, scale_shape
@@ -107,18 +107,6 @@ def describe(matrix: Quantized) -> str:
     return f"{matrix.format}{f' per {matrix.scaling}' if matrix.scaling else ''} {list(matrix.shape)}"
 
 
-def scale_extent(matrix: Quantized, dim: int) -> int | None:
-    """How many rows, or values of k, share a scale. None for all."""
-    extents = {
-        None: (1, MX_BLOCK),
-        "tensor": (None, None),
-        "row": (1, None),
-        "group": (1, SCALE_BLOCK),
-        "block": (SCALE_BLOCK, SCALE_BLOCK),
-    }
-    return extents[matrix.scaling][dim]
-
-
 def _alias(weight: QuantizedWeight, shape: Sequence[int] | None = None) -> Any:
     same = shape is None or tuple(shape) == weight.shape
     return QuantizedWeight(weight.prepared, weight.dtype) if same else NotImplemented
@@ -161,7 +149,7 @@ def _slice(
     if step != 1:
         return NotImplemented
     matrix, kept = weight.matrix._plain(), range(weight.shape[dim])[start:end]
-    scale, extent = matrix.scale, scale_extent(matrix, dim)
+    scale, extent = matrix.scale, SCALE_EXTENTS[matrix.scaling][dim]
     if extent:
         if any(edge % extent and edge != weight.shape[dim] for edge in (kept.start, kept.stop)):
             raise SpecError(

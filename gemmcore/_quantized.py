@@ -120,7 +120,8 @@ class Quantized:
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Quantized, (self._data, self._scale, self._format)
+        # A shape may fit two scalings, which differ once the matrix is a shard of a larger one.
+        return Quantized, (self._data, self._scale, self._format), (None, {"_scaling": self._scaling})
 
     def __repr__(self) -> str:
         scaling = f", scaling={self._scaling!r}" if self._scaling else ""

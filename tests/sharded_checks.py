@@ -20,7 +20,7 @@ KINDS = [
     (None, None),
     ("mxfp4", None),
     ("int8", "row"),
-    *(("fp8_e4m3", each) for each in ("tensor", "row", "block")),
+    *(("fp8_e4m3", each) for each in ("tensor", "row", "block", "group")),
 ]
 
 
@@ -57,7 +57,7 @@ def each_way_gives_the_unsharded_result(mesh, kinds):
                 assert sharded.weight.placements == (Shard(dim),) and sharded.format == format
             if format:
                 assert matrix_of(first.weight).shape[dim] <= (dense.weight.shape[dim] + 1) // 2
-                state = first.state_dict()
+                state = copy.deepcopy(loaded).state_dict()
                 assert torch.equal(state["weight_scale"].full_tensor(), spec.b.scale)
                 assert state["weight"].shape == spec.b.data.shape
 

@@ -8,7 +8,7 @@ from gemmcore._calls import run
 from gemmcore._errors import SpecError
 from gemmcore._formats import FLOATS, FORMATS, QUANTIZED, QuantizedFormat, Scaling
 from gemmcore._quantize import check_quantizable, quantize
-from gemmcore._quantized import Quantized
+from gemmcore._quantized import Quantized, assembled, scale_shape
 from gemmcore._spec import GemmSpec
 from gemmcore._validate import check_choice
 from gemmcore.nn import _sharded
@@ -124,8 +124,9 @@ class Linear(torch.nn.Linear):
         if own is None:
             raise SpecError("it is quantised, but the layer is not; convert the model to that format first")
         matrix = Quantized(_sharded.local(data), _sharded.local(scale), own.format)
-        if describe(matrix) != describe(own):
+        if (matrix.shape, matrix.scale.shape) != (own.shape, scale_shape(own.shape, own.scaling)):
             raise SpecError(f"it is {describe(matrix)}, but the layer's is {describe(own)}")
+        matrix = assembled(matrix.data, matrix.scale, own.format, own.scaling)
         return _sharded.placed_like(QuantizedWeight(matrix, self.weight.dtype), self.weight)
 
 

@@ -13,7 +13,7 @@ from gemmcore._devices import allocator, is_one_of_several
 from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
 from gemmcore._formats import DTYPES
-from gemmcore._geometry import View, measure, named_tensors
+from gemmcore._geometry import measure, named_tensors
 from gemmcore._kernel import Launch
 from gemmcore._overlap import check_disjoint, extent
 from gemmcore._prepared import packed, unwrap
@@ -23,6 +23,7 @@ from gemmcore._ready import Ready, as_ready
 from gemmcore._registry import kernel_named
 from gemmcore._repacked import Repacked
 from gemmcore._spec import GemmSpec
+from gemmcore._views import View, role_of
 
 
 class Route:
@@ -168,7 +169,7 @@ def _with_a_packed(launch: Launch) -> Launch:
 
 
 def _on_views(launch: Launch, views: dict[str, View]) -> Launch:
-    changed, out_view = {name.partition(".")[0] for name in views}, views.get("out")
+    changed, out_view = set(map(role_of, views)), views.get("out")
 
     def launch_on_views(spec: GemmSpec, out: torch.Tensor) -> None:
         a, b, bias, epilogue = operands = cast(Any, (spec.a, unwrap(spec.b), spec.bias, spec.epilogue))

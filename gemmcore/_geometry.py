@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,31 +13,29 @@ from gemmcore._errors import SpecError
 from gemmcore._formats import DTYPES, FORMATS, QUANTIZED, ROUNDINGS, Format, default_result
 from gemmcore._overlap import check_disjoint, check_writable
 from gemmcore._prepared import Prepared, is_packed, unwrap
-from gemmcore._problem import MAX_ALIGNMENT, Layout, Problem
-from gemmcore._quantized import Quantized
+from gemmcore._problem import Problem
+from gemmcore._quantized import Quantized, Shape
 from gemmcore._ready import as_ready, check_ready
 from gemmcore._repacked import Repacked
 from gemmcore._validate import check_choice, check_tensor, validated
+from gemmcore._views import (
+    View,
+    alignment_of,
+    broadcast,
+    contiguous,
+    expand,
+    fold,
+    is_vector,
+    layout_of,
+    role_of,
+    same_elements,
+)
 
 if TYPE_CHECKING:
     from gemmcore._spec import GemmSpec
 
-Shape = tuple[int, ...]
-
 MAX_ELEMENTS = 2**40
 """Of any operand or result. No device holds more, and broadcast ones would take hours."""
-
-
-class View(NamedTuple):
-    shape: Shape
-    strides: Shape
-
-
-class _Axis(NamedTuple):
-    """A batch dimension or M, with each operand's stride along it."""
-
-    size: int
-    strides: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -48,10 +46,6 @@ class Geometry:
     """How to view each operand that does not already have the shape that kernels are promised."""
     packs_a: bool
     """Whether `a` is made contiguous and aligned first, so that its layout has no say in the kernel."""
-
-
-def _role(name: str) -> str:
-    return name.partition(".")[0]
 
 
 def _named_operands(spec: GemmSpec) -> dict[str, Any]:
@@ -104,7 +98,7 @@ def measure(spec: GemmSpec) -> Geometry:
         if tensor.device != spec.a.device:
             raise SpecError(f"{name} is on {tensor.device} but a is on {spec.a.device}")
     operands["out"] = {"format": _result_format(spec)}
-    added = {name: each for name, each in tensors.items() if _role(name) == "epilogue"}
+    added = {name: each for name, each in tensors.items() if role_of(name) == "epilogue"}
     result_shape = _result_shape({name: list(operand.shape) for name, operand in (named | added).items()})
 
     for name, shape in (("a", spec.a.shape), ("b", spec.b.shape), ("the result", result_shape)):
@@ -117,27 +111,27 @@ def measure(spec: GemmSpec) -> Geometry:
     given = {
         name: View(tuple(each.shape), each.stride()) for name, each in tensors.items() if name != "flags"
     }
-    given.setdefault("out", _contiguous(result_shape))
+    given.setdefault("out", contiguous(result_shape))
     single = [f"{name}.scale" for name in "ab" if operands[name].get("scale") == "tensor"]
     whole = {
-        name: _expand(view, tuple(bound[_role(name)].shape))
-        if _role(name) in bound.keys() & {"a", "b"}
+        name: expand(view, tuple(bound[role_of(name)].shape))
+        if role_of(name) in bound.keys() & {"a", "b"}
         else view
         for name, view in given.items()
         if name not in single
     }
-    matrices = _broadcast(whole, result_shape, len(spec.a.shape) == 1)
-    views = _fold(matrices, operands["a"].get("scale") == "block") | dict.fromkeys(single, View((), ()))
-    operands |= {name: {"format": FORMATS[tensors[name].dtype]} for name in given if _role(name) in bound}
+    matrices = broadcast(whole, result_shape, len(spec.a.shape) == 1)
+    views = fold(matrices, operands["a"].get("scale") == "block") | dict.fromkeys(single, View((), ()))
+    operands |= {name: {"format": FORMATS[tensors[name].dtype]} for name in given if role_of(name) in bound}
     for name, fields in operands.items():
         own = f"{name}.0" if name in bound else name
-        layout = _layout(view := views[own])
-        if name == "bias" and _is_vector(view):
+        layout = layout_of(view := views[own])
+        if name == "bias" and is_vector(view):
             layout, views[name] = "vector", View(view.shape[-1:], (1,))
-        elif _role(name) == "epilogue" and _is_vector(view):
+        elif role_of(name) == "epilogue" and is_vector(view):
             layout = "vector"
         fields.setdefault("layout", layout)
-        fields["alignment"] = _alignment(views[own], layout, tensors.get(own))
+        fields["alignment"] = alignment_of(views[own], layout, tensors.get(own))
     for name, each in bound.items():
         own_tensors = [operands.pop(f"{name}.{index}") for index in range(len(each.tensors))]
         fusion = {"expression": each.function.expression, "tensors": own_tensors}
@@ -166,7 +160,7 @@ def measure(spec: GemmSpec) -> Geometry:
         for name, tensor in named_tensors(spec).items():
             if name != "out":
                 check_disjoint(spec.out, name, tensor)
-    changed = {name: view for name, view in views.items() if not _same_elements(view, given[name])}
+    changed = {name: view for name, view in views.items() if not same_elements(view, given[name])}
     return Geometry(problem, result_shape, changed, packs_a)
 
 
@@ -214,7 +208,7 @@ def _result_shape(shapes: dict[str, list[int]]) -> Shape:
         raise SpecError(f"the batch dimensions of a, {a[:-2]}, and of b, {b[:-2]}, do not broadcast")
     result = [*batch, *a[-2:-1], b[-2]]
     for name, shape in shapes.items():
-        if _role(name) in ("bias", "epilogue") and _broadcast_shapes(shape, result) != result:
+        if role_of(name) in ("bias", "epilogue") and _broadcast_shapes(shape, result) != result:
             raise SpecError(f"{name} has shape {shape}, which does not broadcast to the result's {result}")
     if shapes.get("out", result) != result:
         raise SpecError(f"out has shape {shapes['out']} but the result has shape {result}")
@@ -229,84 +223,3 @@ def _broadcast_shapes(left: list[int], right: list[int]) -> list[int] | None:
     if any(x != y and 1 not in (x, y) for x, y in pairs):
         return None
     return [y if x == 1 else x for x, y in pairs]
-
-
-def _broadcast(given: dict[str, View], result_shape: Shape, vector: bool) -> dict[str, View]:
-    """Every operand as [*batch, rows, columns], with one batch shape."""
-    batch = result_shape[: -1 if vector else -2]
-    views = {}
-    for name, view in given.items():
-        if _role(name) == "b":
-            views[name] = _expand(view, batch + view.shape[-2:])
-            continue
-        shape, strides = _expand(view, batch + view.shape[-2:] if _role(name) == "a" else result_shape)
-        if vector:
-            shape, strides = (*batch, 1, shape[-1]), (*strides[:-1], 0, strides[-1])
-        views[name] = View(shape, strides)
-    return views
-
-
-def _expand(view: View, shape: Shape) -> View:
-    own = tuple(0 if size == 1 else stride for size, stride in zip(*view, strict=True))
-    return View(shape, (0,) * (len(shape) - len(own)) + own)
-
-
-def _fold(views: dict[str, View], rows_share_scales: bool) -> dict[str, View]:
-    """Merge neighbouring batch dimensions, and those into M, wherever every operand's strides allow."""
-    sizes, of_b = views["out"].shape[:-1], [name for name in views if _role(name) == "b"]
-    with_own_rows = of_b + ["a.scale"] * rows_share_scales
-    axes: list[_Axis] = []
-    for index, size in enumerate(sizes):
-        axis = _Axis(size, {name: view.strides[index] for name, view in views.items()})
-        if index == len(sizes) - 1:
-            axis.strides.update(dict.fromkeys(of_b, 0))  # every row of a meets the same b
-            if rows_share_scales:
-                axis.strides["a.scale"] = -1  # which no batch stride continues
-        if size == 1:
-            continue
-        if axes and all(axes[-1].strides[name] == stride * size for name, stride in axis.strides.items()):
-            axis = _Axis(axes.pop().size * size, axis.strides)
-        axes.append(axis)
-    shares_b = axes and not any(axes[-1].strides[name] for name in of_b)
-    rows = axes.pop() if shares_b else _Axis(1, dict.fromkeys(views, 0))
-
-    folded = {}
-    for name, (shape, strides) in views.items():
-        own = [*axes, _Axis(shape[-2], {name: strides[-2]}) if name in with_own_rows else rows]
-        folded[name] = View(
-            (*(axis.size for axis in own), shape[-1]), (*(axis.strides[name] for axis in own), strides[-1])
-        )
-    return folded
-
-
-def _contiguous(shape: Shape) -> View:
-    return View(shape, tuple(math.prod(shape[index + 1 :]) for index in range(len(shape))))
-
-
-def _same_elements(left: View, right: View) -> bool:
-    """Equal, but for the strides of dimensions of size 1, which no element's address depends on."""
-    return left.shape == right.shape and _expand(left, left.shape) == _expand(right, right.shape)
-
-
-def _layout(view: View) -> Layout:
-    (rows, columns), (row_stride, column_stride) = view.shape[-2:], view.strides[-2:]
-    if 0 in view.shape or _same_elements(view, _contiguous(view.shape)):
-        return "packed"
-    if (columns == 1 or column_stride == 1) and (rows == 1 or row_stride >= columns):
-        return "row"
-    if (rows == 1 or row_stride == 1) and (columns == 1 or column_stride >= rows):
-        return "column"
-    return "strided"
-
-
-def _is_vector(view: View) -> bool:
-    return _same_elements(view, View(view.shape, (0,) * (len(view.shape) - 1) + (1,)))
-
-
-def _alignment(view: View, layout: Layout, tensor: torch.Tensor | None) -> int:
-    if tensor is None:  # a fresh result
-        return MAX_ALIGNMENT
-    strides = [] if layout in ("packed", "vector") else list(_expand(view, view.shape).strides)
-    if layout in ("row", "column"):
-        del strides[-1 if layout == "row" else -2]
-    return math.gcd(MAX_ALIGNMENT, tensor.data_ptr(), *(stride * tensor.itemsize for stride in strides))

@@ -17,21 +17,20 @@ ANYTHING = {"batch_dims": None, "a": Access.any(), "out": Access.any(), "batch_i
 SMOOTH = gemmcore.elementwise(lambda total: F.silu(total)).bind()
 
 
-@pytest.mark.parametrize("where", ["cpu", "gfx942", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("format", "k"), [(None, 1024), (None, 1001), ("mxfp4", 1024), ("fp8_e4m3", 1024)])
+# On two CUs the largest tiles are worth while, and on all of them K is split.
+SIMULATED = {"2 CUs": Target.preset("gfx942").replace(multiprocessors=2), "304 CUs": "gfx942"}
+
+
+@pytest.mark.parametrize("where", ["cpu", *SIMULATED, pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("format", "k"), [(None, 1024), (None, 1001), ("mxfp4", 4352), ("fp8_e4m3", 1024)])
 def test_neither_m_nor_any_layout_changes_a_row(where, format, k):
     torch.manual_seed(0)
     device = "cuda" if where == "cuda" else "cpu"
-    x, weight = (torch.randn(rows, k).to(device, torch.bfloat16) for rows in (24, 40))
+    x, weight = (torch.randn(rows, k).to(device, torch.bfloat16) for rows in (24, 72))
     b = quantize(weight, format) if format else weight
     spec = GemmSpec(x, b, out_dtype=torch.float32, batch_invariant=True)
-    spec = spec.replace(epilogue=SMOOTH) if where != "gfx942" and not format else spec
-    # Two CUs make the largest tiles worth while, even here.
-    with (
-        simulate(Target.preset(where).replace(multiprocessors=2))
-        if where == "gfx942"
-        else contextlib.nullcontext()
-    ):
+    spec = spec if format or where in SIMULATED else spec.replace(epilogue=SMOOTH)
+    with simulate(SIMULATED[where]) if where in SIMULATED else contextlib.nullcontext():
         step = gemmcore.plan(spec)
         whole = step(x)
         check_result(whole, spec)
@@ -39,9 +38,9 @@ def test_neither_m_nor_any_layout_changes_a_row(where, format, k):
             assert torch.equal(step(view(x)), view(whole))
         assert torch.equal(step(x.T.contiguous().T), whole)
         assert torch.equal(step(torch.cat([x.flatten()[:3], x.flatten()])[3:].view_as(x)), whole)
-        assert torch.equal(step(x.repeat(3, 1).flip(0)).flip(0)[:24], whole)
-        out = whole.new_empty(40, 4, 3, 2).permute(3, 2, 1, 0)
-        assert torch.equal(step(x.view(2, 3, 4, -1), out).reshape(24, 40), whole)
+        assert torch.equal(step(x.repeat(17, 1).flip(0)).flip(0)[:24], whole)
+        out = whole.new_empty(72, 4, 3, 2).permute(3, 2, 1, 0)
+        assert torch.equal(step(x.view(2, 3, 4, -1), out).reshape(24, 72), whole)
 
 
 def test_the_copy_of_a_is_described_as_it_lies():

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from gemmcore._errors import SpecError
 from gemmcore._formats import MX_BLOCK
-from gemmcore._prepared import Prepared, unwrap
+from gemmcore._prepared import Prepared, packed_copy, unwrap
 from gemmcore._quantized import Quantized, plain
 from gemmcore._repacked import Repacked
 from gemmcore._validate import check_memory
@@ -30,7 +30,7 @@ def to_aiter(weight: Quantized | Prepared) -> tuple[torch.Tensor, torch.Tensor]:
 def from_aiter(data: torch.Tensor, scale: torch.Tensor) -> Quantized:
     """The plain layout of shuffled data [N, K / 2] and scales. Their padding is never read."""
     matrix = _shuffled(data, scale)._plain()
-    return Quantized(_copied(matrix.data), _copied(matrix.scale), "mxfp4")
+    return Quantized(packed_copy(matrix.data), packed_copy(matrix.scale), "mxfp4")
 
 
 def prepare_aiter(data: torch.Tensor, scale: torch.Tensor) -> Prepared:
@@ -72,7 +72,3 @@ def _sizes(data: torch.Tensor) -> tuple[int, int]:
             f"with N a multiple of {N_MULTIPLE} and K of {K_MULTIPLE}, neither 0"
         )
     return data.shape[0], 2 * data.shape[1]
-
-
-def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)

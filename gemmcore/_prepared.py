@@ -7,7 +7,7 @@ from gemmcore._devices import is_capturing, made_current, synchronize
 from gemmcore._elementwise import Bound
 from gemmcore._errors import SpecError
 from gemmcore._formats import DENSE, FORMATS, Format, default_result
-from gemmcore._problem import MAX_ALIGNMENT, REPACKED, Layout, Problem, can_repack, plain_problem
+from gemmcore._problem import MAX_ALIGNMENT, REPACKED, Layout, Problem, plain_problem, repackings
 from gemmcore._quantized import Matrix, Quantized, each_tensor, plain, stored
 from gemmcore._repacked import Repacked, packing
 from gemmcore._target import Target
@@ -131,7 +131,7 @@ def _wanted_layout(n: int, k: int, name: Format, target: Target, *, here: bool) 
     )
     chosen = _select.select(problem, target, None, here=here).kernel
     layouts = () if chosen in (None, _guard.REFERENCE) else _registry.kernels()[str(chosen)].support.b.layouts
-    wanted = (each for each in layouts if each in REPACKED and can_repack(problem.b.replace(layout=each)))
+    wanted = repackings(problem.b, layouts)
     return next((each for each in wanted if packing(each, name).suits(n, k)), "packed")
 
 
@@ -152,4 +152,8 @@ def is_packed(tensor: torch.Tensor) -> bool:
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if is_packed(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if is_packed(tensor) else packed_copy(tensor)
+
+
+def packed_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,5 +1,6 @@
 """A multiplication without its tensors: what kernels, `explain` and stored files speak."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
@@ -178,7 +179,7 @@ class Problem(Frozen):
         for name, operand in self.operands.items():
             if operand.layout == "vector" and name != "bias":
                 raise ValueError(f"{name} has the layout 'vector', which only a bias can have")
-            if operand.layout in REPACKED and not (name == "b" and self.prepared and can_repack(operand)):
+            if operand.layout in REPACKED and not (name == "b" and self.prepared and _can_repack(operand)):
                 raise ValueError(
                     f"{name} is {operand}; only a prepared b has that layout, and not in every format"
                 )
@@ -231,7 +232,12 @@ def _require(name: str, found: Format, allowed: tuple[Format, ...], why: str) ->
         raise ValueError(f"{name} is {found} ({DTYPES[found]}); it must be {' or '.join(allowed)}{why}")
 
 
-def can_repack(operand: Operand) -> bool:
+def repackings(b: Operand, layouts: Iterable[Layout]) -> list[Layout]:
+    """Those among a kernel's layouts to which this weight can be repacked."""
+    return [each for each in layouts if each in REPACKED and _can_repack(b.replace(layout=each))]
+
+
+def _can_repack(operand: Operand) -> bool:
     dense = operand.format in ("fp16", "bf16", "int8") and not operand.scale
     return operand.format == "mxfp4" or (dense and operand.layout == "shuffled")
 

@@ -14,6 +14,7 @@ from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Quantized, 
 from gemmcore._codec import PIECE, encoded
 from gemmcore._elementwise import Bound
 from gemmcore._formats import ALL_SCALINGS, FLOATS, VALID_FORMATS
+from gemmcore._prepared import packed_copy
 from gemmcore._problem import LAYOUTS, REPACKED
 from gemmcore._quantized import each_tensor, plain
 from gemmcore._ready import wait_on_host
@@ -91,8 +92,8 @@ def _row_by_row(
         own_a, own_bias, own_epilogue, own_out = (
             _cut(each, -2, slice(row, row + 1)) for each in (a, bias, epilogue, out)
         )
-        own_a = own_a._each(_copy) if isinstance(own_a, Bound) else each_tensor(_copy, own_a)
-        _finish(method, own_a, weights, own_bias, own_epilogue and own_epilogue._each(_copy), own_out)
+        own_a = own_a._each(packed_copy) if isinstance(own_a, Bound) else each_tensor(packed_copy, own_a)
+        _finish(method, own_a, weights, own_bias, own_epilogue and own_epilogue._each(packed_copy), own_out)
 
 
 def _finish(
@@ -116,10 +117,6 @@ def _finish(
 
 def _values(operand: Any) -> Any:
     return operand._evaluated() if isinstance(operand, Bound) else plain(operand)
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _cut(matrix: Any, dim: int, part: slice) -> Any:

@@ -144,14 +144,23 @@ def _copy(weight: QuantizedWeight, source: torch.Tensor, non_blocking: bool = Fa
 def _slice(
     weight: QuantizedWeight, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Any:
-    """A copy, so that a shard does not keep the whole alive."""
-    dim %= 2
     if step != 1:
         return NotImplemented
-    matrix, kept = weight.matrix._plain(), range(weight.shape[dim])[start:end]
+    return QuantizedWeight(_part(weight.matrix._plain(), dim, start, end), weight.dtype)
+
+
+def _split(weight: QuantizedWeight, size: int, dim: int = 0) -> list[QuantizedWeight]:
+    matrix, starts = weight.matrix._plain(), range(0, weight.shape[dim], size)
+    return [QuantizedWeight(_part(matrix, dim, start, start + size), weight.dtype) for start in starts]
+
+
+def _part(matrix: Quantized, dim: int, start: int | None, end: int | None) -> Quantized:
+    """A copy, so that a shard does not keep the whole alive."""
+    dim %= 2
+    kept = range(matrix.shape[dim])[start:end]
     scale, extent = matrix.scale, SCALE_EXTENTS[matrix.scaling][dim]
     if extent:
-        if any(edge % extent and edge != weight.shape[dim] for edge in (kept.start, kept.stop)):
+        if any(edge % extent and edge != matrix.shape[dim] for edge in (kept.start, kept.stop)):
             raise SpecError(
                 f"{describe(matrix)} cannot be cut to {kept.start}:{kept.stop} along {'NK'[dim]}, "
                 f"as {extent} values there share a scale"
@@ -159,11 +168,7 @@ def _slice(
         scale = scale.narrow(dim, -(-kept.start // extent), -(-len(kept) // extent))
     packing = values_per_element(matrix.format) if dim else 1
     data = matrix.data.narrow(dim, kept.start // packing, len(kept) // packing)
-    return QuantizedWeight(matrix._rebuilt(data.clone(), scale.clone()), weight.dtype)
-
-
-def _split(weight: QuantizedWeight, size: int, dim: int = 0) -> list[QuantizedWeight]:
-    return [_slice(weight, dim, start, start + size) for start in range(0, weight.shape[dim], size)]
+    return matrix._rebuilt(data.clone(), scale.clone())
 
 
 def _pad(weight: QuantizedWeight, sizes: Sequence[int], value: float = 0) -> Any:

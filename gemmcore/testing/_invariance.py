@@ -7,7 +7,7 @@ from gemmcore import Problem
 from gemmcore._devices import is_accelerator
 from gemmcore._formats import FLOATS
 from gemmcore._prepared import prepare_as
-from gemmcore._problem import REPACKED, can_repack
+from gemmcore._problem import repackings
 from gemmcore.testing._buffers import bits
 from gemmcore.testing._functions import with_epilogue
 from gemmcore.testing._oracle import ConformanceError, check_result
@@ -24,8 +24,7 @@ def _check(subject: Subject, problem: Problem, tokens: tuple[int, ...]) -> None:
         return
     if isinstance(spec.a, torch.Tensor) and spec.a.dtype == torch.bfloat16:
         spec.a[-1, 0] = 2.0**-100  # for which a kernel may take other instructions
-    layouts = (each for each in subject.support.b.layouts if each in REPACKED)
-    repacked = (prepare_as(spec.b, each) for each in layouts if can_repack(problem.b.replace(layout=each)))
+    repacked = (prepare_as(spec.b, each) for each in repackings(problem.b, subject.support.b.layouts))
     for b in (spec.b, *repacked):
         whole = gemmcore.run(spec.replace(b=b))
         check_result(whole, spec, exact=False)

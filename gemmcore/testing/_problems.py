@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 
 from gemmcore import Access, Kernel, Operand, Problem, Support, Target
 from gemmcore._formats import ALL_SCALINGS, DTYPES, FLOATS, MX_BLOCK, VALID_FORMATS, Format, bias_formats
-from gemmcore._problem import LAYOUTS, MATRIX_LAYOUTS, REPACKED, can_repack
+from gemmcore._problem import LAYOUTS, MATRIX_LAYOUTS, repackings
 from gemmcore._target import as_target
 from gemmcore.testing._subject import Subject, cost, nearest_k, nearest_problem, scale_variants, with_operand
 
@@ -167,10 +167,9 @@ def _kinds(support: Support) -> Iterator[Problem]:
         base = nearest_problem(support, 1, 1, 1, formats)
         yield from scale_variants(support, base)
         yield base.replace(prepared=True)
-        for b in (base.b.replace(layout=each) for each in support.b.layouts if each in REPACKED):
-            if can_repack(b):
-                repacked = base.replace(prepared=True, b=b)
-                yield from scale_variants(support, repacked) if b.is_quantized else [repacked]
+        for layout in repackings(base.b, support.b.layouts):
+            repacked = base.replace(prepared=True, b=base.b.replace(layout=layout))
+            yield from scale_variants(support, repacked) if base.b.is_quantized else [repacked]
         if support.fp16_sums and formats[:2] == ("fp16", "fp16"):
             yield base.replace(fp16_sums=True)
         if support.split_k:

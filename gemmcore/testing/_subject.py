@@ -14,7 +14,7 @@ from gemmcore._devices import is_accelerator
 from gemmcore._formats import DTYPES, MX_BLOCK, SCALINGS, Format, Formats, Scaling, can_be_dense
 from gemmcore._guard import Unchecked
 from gemmcore._prepared import prepare_as, unwrap
-from gemmcore._problem import REPACKED, can_repack
+from gemmcore._problem import repackings
 from gemmcore._quantized import Quantized
 from gemmcore._registry import target_of
 from gemmcore.testing._buffers import GUARD_BYTES, Snapshot, poison
@@ -134,12 +134,8 @@ class Subject:
             before = spec.replace(epilogue=spec.epilogue and spec.epilogue._each(torch.clone))
             check_result(result := self._run(spec), before, exact=exact)
             return result
-        for layout in (each for each in self.support.b.layouts if each in REPACKED):
-            if (
-                type(b) in (Quantized, torch.Tensor)
-                and b.shape.numel()
-                and can_repack(spec.problem.b.replace(layout=layout))
-            ):
+        if type(b) in (Quantized, torch.Tensor) and b.shape.numel():
+            for layout in repackings(spec.problem.b, self.support.b.layouts):
                 check_result(self._run(spec.replace(b=prepare_as(b, layout))), spec, exact=exact)
                 if spec.out is not None:
                     poison(spec.out, "out")

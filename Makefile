@@ -2,8 +2,9 @@
 PYTHON ?= python3
 SETUP = $(PYTHON) scripts/bootstrap.py
 RUN = .venv/bin/python -m
+PYTEST = OMP_NUM_THREADS=1 $(RUN) pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-exhaustive lint docs
 
 demo:
 	@$(SETUP) models
@@ -11,14 +12,18 @@ demo:
 
 test:
 	@$(SETUP) test
-	OMP_NUM_THREADS=1 $(RUN) pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not exhaustive" $(ARGS)
+
+test-exhaustive:
+	@$(SETUP) test
+	$(PYTEST) -m exhaustive $(ARGS)
 
 lint:
 	@$(SETUP) lint models plot
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
-	.venv/bin/python -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(wildcard csrc_*/*.* csrc_*/*/*.* gemmcore/jit/*.h examples/*/*.hip)
+	.venv/bin/python -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(wildcard csrc_*/*.* csrc_*/*/*.* gemmcore/jit/*.h examples/*/*.hip examples/*/*/*.cu)
 	$(RUN) gemmcore docs --check
 
 docs:

@@ -4,11 +4,7 @@ The public interface is `__all__`: here, in `gemmcore.nn`, `gemmcore.testing` an
 """
 
 from gemmcore import nn
-from gemmcore._aiter import from_aiter, prepare_aiter, to_aiter
-from gemmcore._calls import Plan, linear, matmul, plan, run
-from gemmcore._checkpoints import load_weight, save_weights
-from gemmcore._elementwise import Bound, Elementwise, elementwise
-from gemmcore._errors import (
+from gemmcore._base.errors import (
     BackendUnavailableError,
     CompileError,
     GemmError,
@@ -17,20 +13,24 @@ from gemmcore._errors import (
     SpecError,
     UnsupportedError,
 )
-from gemmcore._explain import explain
-from gemmcore._explanation import Explanation
-from gemmcore._hookspecs import hookimpl
-from gemmcore._kernel import Kernel, Launch, Verified
-from gemmcore._prepared import Prepared, prepare
-from gemmcore._problem import Operand, Problem
-from gemmcore._quantize import dequantize, quantize
-from gemmcore._quantized import Quantized
-from gemmcore._ready import Ready
-from gemmcore._registry import kernels, register, unregister
-from gemmcore._spec import GemmSpec
-from gemmcore._support import Access, Dim, Support
-from gemmcore._target import Target
-from gemmcore._tuning import load_tuning
+from gemmcore._functions.elementwise import Bound, Elementwise, elementwise
+from gemmcore._problem.explanation import Explanation
+from gemmcore._problem.problem import Operand, Problem
+from gemmcore._problem.support import Access, Dim, Support
+from gemmcore._problem.target import Target
+from gemmcore._selection.explain import explain
+from gemmcore._selection.registry import kernels, register, unregister
+from gemmcore._selection.tuning import load_tuning
+from gemmcore._spec.prepared import Prepared, prepare
+from gemmcore._spec.ready import Ready
+from gemmcore._spec.spec import GemmSpec
+from gemmcore._torch.calls import Plan, linear, matmul, plan, run
+from gemmcore._weights.aiter import from_aiter, prepare_aiter, to_aiter
+from gemmcore._weights.checkpoints.files import load_weight, save_weights
+from gemmcore._weights.quantize import dequantize, quantize
+from gemmcore.formats._quantized import Quantized
+from gemmcore.plugin._hookspecs import hookimpl
+from gemmcore.plugin._kernel import Kernel, Launch, Verified
 
 __version__ = "0.1.0"
 

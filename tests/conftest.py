@@ -1,20 +1,26 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from helpers import ROOT
 from hypothesis import settings
 
 import gemmcore
-from gemmcore import _registry
+from gemmcore._selection import registry as _registry
 
-ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
+
+# The tests neither trust nor fill the user's own kernel cache, and see none of the user's settings.
+os.environ["GEMMCORE_CACHE_DIR"] = os.environ.get(
+    "GEMMCORE_TEST_CACHE_DIR", str(ROOT / ".pytest_cache/kernels")
+)
+for setting in ("GEMMCORE_DISABLE", "GEMMCORE_TUNING"):
+    os.environ.pop(setting, None)
 
 
 def pytest_addoption(parser):

@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import torch
 
 from gemmcore import Kernel, Support, Verified, kernels
 
+ROOT = Path(__file__).parent.parent
 BF16 = ("bf16", "bf16", "bf16")
 ROCM_RUNS = [
     (name, arch)

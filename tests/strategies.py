@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import gemmcore
 from gemmcore import Bound, Operand, Problem, Quantized
-from gemmcore._formats import DTYPES, FLOATS, QUANTIZED, ROUNDINGS, SCALINGS, bias_formats, can_be_dense
-from gemmcore._problem import Fusion
-from gemmcore._registry import target_of
+from gemmcore._problem.problem import Fusion
+from gemmcore._reference.buffers import poison
+from gemmcore._selection.registry import target_of
+from gemmcore.formats._names import DTYPES, FLOATS, QUANTIZED, ROUNDINGS, SCALINGS, bias_formats, can_be_dense
 from gemmcore.testing import make_spec
-from gemmcore.testing._buffers import poison
 
 # One of each, as a function costs a compilation for every config.
 EPILOGUE = gemmcore.elementwise(lambda total, y: F.silu(total) + y).expression

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from gemmcore import BackendUnavailableError, Kernel, Problem, Target, hookimpl
-from gemmcore._kernel import Quantizer
-from gemmcore.backends.cuda import choice, cublaslt, decode, gemv, hopper, quantized, quantizer, tiled
-from gemmcore.backends.cuda.compiler import check_available
+from gemmcore.backends.cuda import choice
+from gemmcore.backends.cuda.kernels import cublaslt, decode, gemv, hopper, quantized, quantizer, tiled
+from gemmcore.backends.cuda.runtime.compiler import check_available
+from gemmcore.plugin._kernel import Quantizer
 
 
 @hookimpl

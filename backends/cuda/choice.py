@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 
 from gemmcore import Kernel, Problem, Target
-from gemmcore.backends.cuda import costs, cublaslt, decode, gemv, hopper, quantized, tiled
-from gemmcore.backends.cuda.scheme import Scheme
+from gemmcore.backends.cuda.kernels import costs, cublaslt, decode, gemv, hopper, quantized, tiled
+from gemmcore.backends.cuda.kernels.scheme import Scheme
 
 # The library takes over only where it is this much faster.
 MARGIN = 1.03

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Quantized, Support, Target, Verified
-from gemmcore._codec import PIECE, encoded
-from gemmcore._elementwise import Bound
-from gemmcore._formats import ALL_SCALINGS, FLOATS, VALID_FORMATS
-from gemmcore._prepared import packed_copy
-from gemmcore._problem import LAYOUTS, REPACKED
-from gemmcore._quantized import each_tensor, plain
-from gemmcore._ready import wait_on_host
-from gemmcore._support import arch_matches
+from gemmcore._functions.elementwise import Bound
+from gemmcore._problem.problem import LAYOUTS, REPACKED
+from gemmcore._problem.support import arch_matches
+from gemmcore._spec.prepared import packed_copy
+from gemmcore._spec.ready import wait_on_host
 from gemmcore.backends.pytorch import products, quantized
+from gemmcore.formats._codec import PIECE, encoded
+from gemmcore.formats._names import ALL_SCALINGS, FLOATS, VALID_FORMATS
+from gemmcore.formats._quantized import each_tensor, plain
 
 # The most elements in one step's temporaries: a CPU wants them in its cache, a GPU wants few launches.
 CPU_STEP = 2**21

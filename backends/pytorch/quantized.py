@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmcore import Problem, Quantized
-from gemmcore._codec import MX_HEADROOM, mxfp4_values, scale_of_rows
-from gemmcore._formats import SCALE_BLOCK
-from gemmcore._quantized import Matrix
 from gemmcore.backends.pytorch.products import Product
+from gemmcore.formats._codec import MX_HEADROOM, mxfp4_values, scale_of_rows
+from gemmcore.formats._names import SCALE_BLOCK
+from gemmcore.formats._quantized import Matrix
 
 
 class Decoded(NamedTuple):

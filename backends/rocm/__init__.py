@@ -6,9 +6,9 @@ The names in `__all__` are public: with them a plugin's HIP runs on the GPU and 
 import torch
 
 from gemmcore import Kernel, Problem, Target, hookimpl
-from gemmcore.backends.rocm import fp8, gemv, mxfp4, skinny, split_k, tiled
-from gemmcore.backends.rocm.launch import check_available, launcher
-from gemmcore.backends.rocm.program import Program
+from gemmcore.backends.rocm.kernels import fp8, gemv, mxfp4, skinny, split_k, tiled
+from gemmcore.backends.rocm.runtime.launch import check_available, launcher
+from gemmcore.backends.rocm.runtime.program import Program
 
 __all__ = ["Program", "check_available", "launcher"]
 

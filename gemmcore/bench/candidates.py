@@ -4,11 +4,11 @@ import torch
 
 import gemmcore
 from gemmcore import GemmError, GemmSpec, Problem
-from gemmcore._errors import summarise, warn_once
-from gemmcore._prepared import prepare_as
-from gemmcore._registry import target_of
-from gemmcore._select import able_kernels
-from gemmcore._tuning import Entry
+from gemmcore._base.errors import summarise, warn_once
+from gemmcore._selection.choice import able_kernels
+from gemmcore._selection.registry import target_of
+from gemmcore._selection.tuning import Entry
+from gemmcore._spec.prepared import prepare_as
 from gemmcore.bench.compare import running, timed_spec
 from gemmcore.bench.timing import Call, device_times, rotation, wall_timer
 from gemmcore.testing import check_result

@@ -8,14 +8,14 @@ from pydantic import PositiveFloat, field_validator
 
 import gemmcore
 from gemmcore import GemmSpec, Problem
-from gemmcore._formats import DTYPES
-from gemmcore._frozen import Frozen
-from gemmcore._problem import REPACKED
-from gemmcore._quantized import Matrix, Quantized, stored
-from gemmcore._registry import target_of
-from gemmcore.backends.cuda import floor
+from gemmcore._base.frozen import Frozen
+from gemmcore._problem.problem import REPACKED
+from gemmcore._selection.registry import target_of
+from gemmcore.backends.cuda.kernels import floor
 from gemmcore.bench.peers import peer_for
 from gemmcore.bench.timing import Call, device_times, rotation
+from gemmcore.formats._names import DTYPES
+from gemmcore.formats._quantized import Matrix, Quantized, stored
 from gemmcore.testing import check_result, make_spec
 
 Mode = Literal["plain", "prepared", "plain_between", "prepared_between"]

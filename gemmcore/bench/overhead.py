@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 import gemmcore
 from gemmcore import GemmSpec
-from gemmcore._devices import synchronize
-from gemmcore._frozen import Frozen
+from gemmcore._base.devices import synchronize
+from gemmcore._base.frozen import Frozen
 from gemmcore.bench.timing import host_times
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from gemmcore import GemmSpec, Problem, Quantized, dequantize
-from gemmcore._formats import DTYPES, FLOATS
+from gemmcore.formats._names import DTYPES, FLOATS
 
 
 class Peer(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gemmcore import Target
-from gemmcore._frozen import Frozen
+from gemmcore._base.frozen import Frozen
 from gemmcore.bench.compare import Mode, Row
 from gemmcore.bench.overhead import Overhead
 

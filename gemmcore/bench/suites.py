@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gemmcore._formats import Formats
-from gemmcore._problem import Operand, Problem, plain_problem
+from gemmcore._problem.problem import Operand, Problem, plain_problem
+from gemmcore.formats._names import Formats
 
 # (N, K) of a decoder layer: query, key and value; attention output; gate and up; down.
 LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))

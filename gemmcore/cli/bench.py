@@ -8,9 +8,9 @@ import typer
 
 import gemmcore
 from gemmcore import Problem, SpecError, UnsupportedError
-from gemmcore._devices import device_name, made_current, resolve_device
-from gemmcore._registry import target_of
-from gemmcore._validate import validated
+from gemmcore._base.devices import device_name, made_current, resolve_device
+from gemmcore._base.validation import validated
+from gemmcore._selection.registry import target_of
 from gemmcore.bench.compare import Row, check_timeable, compare, timed_spec
 from gemmcore.bench.overhead import measure_overhead
 from gemmcore.bench.report import Report

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gemmcore import BackendUnavailableError, SpecError
-from gemmcore._files import read_json
-from gemmcore._validate import validated
+from gemmcore._base.files import read_json
+from gemmcore._base.validation import validated
 from gemmcore.bench.report import Report
 from gemmcore.bench.tables import tables
 from gemmcore.cli import markdown

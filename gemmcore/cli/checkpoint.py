@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from gemmcore import BackendUnavailableError, GemmError, SpecError
-from gemmcore._checkpoints import opened
-from gemmcore._errors import summarise
-from gemmcore._formats import FLOATS, FORMATS
+from gemmcore._base.errors import summarise
+from gemmcore._weights.checkpoints.files import opened
+from gemmcore.formats._names import FLOATS, FORMATS
 
 INDEX = "model.safetensors.index.json"
 

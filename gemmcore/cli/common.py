@@ -15,9 +15,9 @@ from rich.table import Column, Table
 
 import gemmcore
 from gemmcore import Kernel, SpecError, Target
-from gemmcore._devices import resolve_device
-from gemmcore._formats import DTYPES, Format
-from gemmcore._registry import target_of
+from gemmcore._base.devices import resolve_device
+from gemmcore._selection.registry import target_of
+from gemmcore.formats._names import DTYPES, Format
 
 T = TypeVar("T")
 

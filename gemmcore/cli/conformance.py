@@ -8,8 +8,8 @@ import torch
 import typer
 
 from gemmcore import BackendUnavailableError, Kernel, SpecError, testing
-from gemmcore._devices import present_devices, resolve_device
-from gemmcore._registry import plugin_status, target_of
+from gemmcore._base.devices import present_devices, resolve_device
+from gemmcore._selection.registry import plugin_status, target_of
 from gemmcore.cli import options
 from gemmcore.cli.common import matching_kernels, with_progress
 from gemmcore.testing import Case, conformance_cases

@@ -7,7 +7,7 @@ import torch
 import typer
 
 from gemmcore import GemmSpec, SpecError
-from gemmcore._devices import device_name, made_current, resolve_device
+from gemmcore._base.devices import device_name, made_current, resolve_device
 from gemmcore.bench.compare import compare
 from gemmcore.bench.peers import peer_for
 from gemmcore.bench.suites import LLAMA_3_8B, SMOLLM2_135M

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gemmcore import GemmError, SpecError
-from gemmcore._registry import plugin_status
+from gemmcore._selection.registry import plugin_status
 from gemmcore.cli import options
 from gemmcore.cli.common import matching_kernels
 from gemmcore.cli.pages import MARK, render

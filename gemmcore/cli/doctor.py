@@ -8,15 +8,15 @@ import typer
 
 import gemmcore
 from gemmcore import GemmWarning, Kernel
-from gemmcore._devices import device_name, present_devices
-from gemmcore._errors import summarise
-from gemmcore._kernel import describe_verified
-from gemmcore._problem import plain_problem
-from gemmcore._registry import plugin_status, target_of
-from gemmcore._select import able_kernels, fault, why_not_here
-from gemmcore._tuning import path_in_use, usable
+from gemmcore._base.devices import device_name, present_devices
+from gemmcore._base.errors import summarise
+from gemmcore._problem.problem import plain_problem
+from gemmcore._selection.choice import able_kernels, fault, why_not_here
+from gemmcore._selection.registry import plugin_status, target_of
+from gemmcore._selection.tuning import path_in_use, usable
 from gemmcore.cli.common import print_table, software
 from gemmcore.jit import cache
+from gemmcore.plugin._kernel import describe_verified
 from gemmcore.testing import check_result, make_spec
 
 COMPILERS = ("cupy", "ziglang", "triton")

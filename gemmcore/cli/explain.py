@@ -7,8 +7,8 @@ import typer
 
 import gemmcore
 from gemmcore import Explanation, Problem, SpecError, Target
-from gemmcore._prepared import as_prepared
-from gemmcore._support import describe_formats
+from gemmcore._problem.support import describe_formats
+from gemmcore._spec.prepared import as_prepared
 from gemmcore.cli import options
 from gemmcore.cli.common import print_table, resolve_target
 from gemmcore.cli.model import Layer

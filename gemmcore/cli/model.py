@@ -8,8 +8,8 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AliasChoices, BaseModel, Field
 
 from gemmcore import SpecError
-from gemmcore._files import read_json
-from gemmcore._validate import validated
+from gemmcore._base.files import read_json
+from gemmcore._base.validation import validated
 
 Size = Annotated[int, Field(ge=1, le=2**24)]
 Count = Annotated[int, Field(ge=0, le=2**24)]

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from gemmcore._formats import OPERAND_FORMATS
-from gemmcore._problem import MAX_INVARIANT_M
-from gemmcore._target import PRESETS
+from gemmcore._problem.problem import MAX_INVARIANT_M
+from gemmcore._problem.target import PRESETS
+from gemmcore.formats._names import OPERAND_FORMATS
 
 MAX_TOKENS = MAX_INVARIANT_M
 

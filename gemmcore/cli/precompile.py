@@ -11,12 +11,13 @@ import torch
 import typer
 
 import gemmcore
-from gemmcore import BackendUnavailableError, Operand, Problem, SpecError, Target, _guard
-from gemmcore._prepared import as_prepared
-from gemmcore._registry import kernel_named, quantizer_of
-from gemmcore._select import why_unavailable
-from gemmcore._trial import small_problem
-from gemmcore._tuning import Table, read_tuning
+from gemmcore import BackendUnavailableError, Operand, Problem, SpecError, Target
+from gemmcore._dispatch.trial import small_problem
+from gemmcore._selection import trust as _guard
+from gemmcore._selection.choice import why_unavailable
+from gemmcore._selection.registry import kernel_named, quantizer_of
+from gemmcore._selection.tuning import Table, read_tuning
+from gemmcore._spec.prepared import as_prepared
 from gemmcore.cli import options
 from gemmcore.cli.common import check_writable, resolve_target, with_progress
 from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_shape

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from gemmcore import Problem, SpecError, Target
-from gemmcore._files import read_json
-from gemmcore._formats import FLOATS, SCALINGS, default_result
-from gemmcore._prepared import as_prepared
-from gemmcore._validate import validated
+from gemmcore._base.files import read_json
+from gemmcore._base.validation import validated
+from gemmcore._spec.prepared import as_prepared
 from gemmcore.cli.common import parse_format
 from gemmcore.cli.model import Layer, read_model
+from gemmcore.formats._names import FLOATS, SCALINGS, default_result
 
 MAX_JSON_BYTES = 2**20
 

@@ -8,11 +8,11 @@ import typer
 
 import gemmcore
 from gemmcore import SpecError
-from gemmcore._devices import device_name, made_current, resolve_device
-from gemmcore._files import replacing
-from gemmcore._prepared import as_prepared
-from gemmcore._registry import target_of
-from gemmcore._tuning import SETTING, Entry, Tuning, layer_of, read_tuning
+from gemmcore._base.devices import device_name, made_current, resolve_device
+from gemmcore._base.files import replacing
+from gemmcore._selection.registry import target_of
+from gemmcore._selection.tuning import SETTING, Entry, Tuning, layer_of, read_tuning
+from gemmcore._spec.prepared import as_prepared
 from gemmcore.bench.candidates import tuned
 from gemmcore.bench.compare import check_timeable
 from gemmcore.cli import options

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from gemmcore._errors import warn_once
+from gemmcore._base.errors import warn_once
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

@@ -4,8 +4,8 @@ import functools
 import struct
 from typing import NamedTuple
 
-from gemmcore._expression import Expression
-from gemmcore._problem import Problem
+from gemmcore._functions.expression import Expression
+from gemmcore._problem.problem import Problem
 from gemmcore.jit.sources import read_source
 
 

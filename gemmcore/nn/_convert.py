@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from gemmcore._errors import SpecError
-from gemmcore._formats import MX_BLOCK, QuantizedFormat, Scaling
+from gemmcore._base.errors import SpecError
+from gemmcore.formats._names import MX_BLOCK, QuantizedFormat, Scaling
 from gemmcore.nn._linear import Linear, check_options, check_weight, matrix_of, quantized
 
 Model = TypeVar("Model", bound=torch.nn.Module)

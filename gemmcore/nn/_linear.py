@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from gemmcore._calls import run
-from gemmcore._errors import SpecError
-from gemmcore._formats import FLOATS, FORMATS, QUANTIZED, QuantizedFormat, Scaling
-from gemmcore._quantize import check_quantizable, quantize
-from gemmcore._quantized import Quantized, assembled, scale_shape
-from gemmcore._spec import GemmSpec
-from gemmcore._validate import check_choice
+from gemmcore._base.errors import SpecError
+from gemmcore._base.validation import check_choice
+from gemmcore._spec.spec import GemmSpec
+from gemmcore._torch.calls import run
+from gemmcore._weights.quantize import check_quantizable, quantize
+from gemmcore.formats._names import FLOATS, FORMATS, QUANTIZED, QuantizedFormat, Scaling
+from gemmcore.formats._quantized import Quantized, assembled, scale_shape
 from gemmcore.nn import _sharded
 from gemmcore.nn._weight import QuantizedWeight, describe
 

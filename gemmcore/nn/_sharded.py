@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from gemmcore._errors import SpecError
-from gemmcore._formats import SCALE_EXTENTS, values_per_element
-from gemmcore._quantized import Quantized, scale_shape
+from gemmcore._base.errors import SpecError
+from gemmcore.formats._names import SCALE_EXTENTS, values_per_element
+from gemmcore.formats._quantized import Quantized, scale_shape
 
 Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.dtype | None], torch.Tensor]
 """Takes x, the weight, the bias and the result's type."""

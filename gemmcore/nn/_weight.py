@@ -14,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gemmcore._devices import synchronize
-from gemmcore._errors import SpecError
-from gemmcore._flat import flattened, restored
-from gemmcore._formats import SCALE_EXTENTS, values_per_element
-from gemmcore._prepared import Prepared, prepare, prepare_as
-from gemmcore._quantize import dequantize, quantize
-from gemmcore._quantized import Quantized, each_tensor, scale_shape
+from gemmcore._base.devices import synchronize
+from gemmcore._base.errors import SpecError
+from gemmcore._spec.prepared import Prepared, prepare, prepare_as
+from gemmcore._weights.flat import flattened, restored
+from gemmcore._weights.quantize import dequantize, quantize
+from gemmcore.formats._names import SCALE_EXTENTS, values_per_element
+from gemmcore.formats._quantized import Quantized, each_tensor, scale_shape
 
 
 class QuantizedWeight(torch.Tensor):

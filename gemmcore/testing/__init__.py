@@ -1,9 +1,9 @@
 """Test inputs, the float64 oracle, the conformance suite that every kernel faces, and the simulator."""
 
-from gemmcore.testing._oracle import ConformanceError, check_result, error_bound, oracle
+from gemmcore._reference.oracle import ConformanceError, check_result, error_bound, oracle
+from gemmcore._reference.specs import make_spec
 from gemmcore.testing._problems import configs
 from gemmcore.testing._simulation import SimulatedLaunch, Simulation, Traffic, simulate
-from gemmcore.testing._specs import make_spec
 from gemmcore.testing._suite import Case, Outcome, check_kernel, conformance_cases
 
 __all__ = [

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from gemmcore import Elementwise, Operand, Problem, elementwise
-from gemmcore._devices import is_accelerator
-from gemmcore._formats import FLOATS, can_be_dense
-from gemmcore._problem import Fusion
+from gemmcore._base.devices import is_accelerator
+from gemmcore._problem.problem import Fusion
+from gemmcore.formats._names import FLOATS, can_be_dense
 from gemmcore.testing._subject import Skipped, Subject, with_operand
 
 # Few, as each costs a compilation.

@@ -4,13 +4,13 @@ import torch
 
 import gemmcore
 from gemmcore import Problem
-from gemmcore._devices import is_accelerator
-from gemmcore._formats import FLOATS
-from gemmcore._prepared import prepare_as
-from gemmcore._problem import repackings
-from gemmcore.testing._buffers import bits
+from gemmcore._base.devices import is_accelerator
+from gemmcore._problem.problem import repackings
+from gemmcore._reference.buffers import bits
+from gemmcore._reference.oracle import ConformanceError, check_result
+from gemmcore._spec.prepared import prepare_as
+from gemmcore.formats._names import FLOATS
 from gemmcore.testing._functions import with_epilogue
-from gemmcore.testing._oracle import ConformanceError, check_result
 from gemmcore.testing._subject import Subject, scale_variants
 
 # On both sides of the sizes at which tiles change.

@@ -8,10 +8,10 @@ import torch
 
 import gemmcore
 from gemmcore import GemmSpec
-from gemmcore._formats import FLOATS, Format, can_be_dense
-from gemmcore.testing._buffers import bits
-from gemmcore.testing._oracle import ConformanceError
-from gemmcore.testing._specs import Data
+from gemmcore._reference.buffers import bits
+from gemmcore._reference.oracle import ConformanceError
+from gemmcore._reference.specs import Data
+from gemmcore.formats._names import FLOATS, Format, can_be_dense
 from gemmcore.testing._subject import Skipped, Subject
 
 

@@ -5,9 +5,17 @@ import random
 from collections.abc import Hashable, Iterator
 
 from gemmcore import Access, Kernel, Operand, Problem, Support, Target
-from gemmcore._formats import ALL_SCALINGS, DTYPES, FLOATS, MX_BLOCK, VALID_FORMATS, Format, bias_formats
-from gemmcore._problem import LAYOUTS, MATRIX_LAYOUTS, repackings
-from gemmcore._target import as_target
+from gemmcore._problem.problem import LAYOUTS, MATRIX_LAYOUTS, repackings
+from gemmcore._problem.target import as_target
+from gemmcore.formats._names import (
+    ALL_SCALINGS,
+    DTYPES,
+    FLOATS,
+    MX_BLOCK,
+    VALID_FORMATS,
+    Format,
+    bias_formats,
+)
 from gemmcore.testing._subject import Subject, cost, nearest_k, nearest_problem, scale_variants, with_operand
 
 # Next to the tile sizes that kernels commonly have.

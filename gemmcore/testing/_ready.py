@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import gemmcore
-from gemmcore._devices import synchronize
-from gemmcore._quantized import stored
-from gemmcore.testing._buffers import poison
-from gemmcore.testing._oracle import check_result
+from gemmcore._base.devices import synchronize
+from gemmcore._reference.buffers import poison
+from gemmcore._reference.oracle import check_result
+from gemmcore.formats._quantized import stored
 from gemmcore.testing._subject import Skipped, Subject
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 import torch
 
 from gemmcore import GemmSpec, Problem, Quantized
-from gemmcore._formats import FLOATS, ROUNDINGS
-from gemmcore._quantized import stored
-from gemmcore.testing._buffers import bits
-from gemmcore.testing._specs import Data
+from gemmcore._reference.buffers import bits
+from gemmcore._reference.specs import Data
+from gemmcore.formats._names import FLOATS, ROUNDINGS
+from gemmcore.formats._quantized import stored
 from gemmcore.testing._subject import Skipped, Subject, scale_variants
 
 

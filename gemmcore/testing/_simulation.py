@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from gemmcore import SpecError, Target, hookimpl, register, unregister
-from gemmcore._target import PRESETS, as_target
+from gemmcore._problem.target import PRESETS, as_target
 
 ARCHS = tuple(name for name, target in PRESETS.items() if target.vendor == "amd")
 MIN_LDS_BYTES = 32 * 1024

@@ -9,12 +9,12 @@ import torch
 
 import gemmcore
 from gemmcore import GemmSpec, Problem
-from gemmcore._devices import synchronize
-from gemmcore._formats import FLOATS
-from gemmcore._geometry import named_tensors
-from gemmcore._quantized import stored
-from gemmcore.testing._buffers import bits, poison
-from gemmcore.testing._oracle import ConformanceError, check_result
+from gemmcore._base.devices import synchronize
+from gemmcore._reference.buffers import bits, poison
+from gemmcore._reference.oracle import ConformanceError, check_result
+from gemmcore._spec.geometry import named_tensors
+from gemmcore.formats._names import FLOATS
+from gemmcore.formats._quantized import stored
 from gemmcore.testing._subject import Skipped, Subject
 
 THREADS = 8

@@ -10,16 +10,16 @@ import torch
 
 import gemmcore
 from gemmcore import Access, GemmSpec, Kernel, Operand, Problem, Support, Target, UnsupportedError
-from gemmcore._devices import is_accelerator
-from gemmcore._formats import DTYPES, MX_BLOCK, SCALINGS, Format, Formats, Scaling, can_be_dense
-from gemmcore._guard import Unchecked
-from gemmcore._prepared import prepare_as, unwrap
-from gemmcore._problem import repackings
-from gemmcore._quantized import Quantized
-from gemmcore._registry import target_of
-from gemmcore.testing._buffers import GUARD_BYTES, Snapshot, poison
-from gemmcore.testing._oracle import ConformanceError, check_result
-from gemmcore.testing._specs import Data, make_spec
+from gemmcore._base.devices import is_accelerator
+from gemmcore._problem.problem import repackings
+from gemmcore._reference.buffers import GUARD_BYTES, Snapshot, poison
+from gemmcore._reference.oracle import ConformanceError, check_result
+from gemmcore._reference.specs import Data, make_spec
+from gemmcore._selection.registry import target_of
+from gemmcore._selection.trust import Unchecked
+from gemmcore._spec.prepared import prepare_as, unwrap
+from gemmcore.formats._names import DTYPES, MX_BLOCK, SCALINGS, Format, Formats, Scaling, can_be_dense
+from gemmcore.formats._quantized import Quantized
 
 
 class Skipped(Exception):

@@ -8,12 +8,12 @@ from typing import Literal
 import torch
 
 from gemmcore import BackendUnavailableError, Kernel, SpecError
-from gemmcore._devices import made_current, resolve_device
-from gemmcore._errors import summarise
-from gemmcore._registry import kernel_named
-from gemmcore._select import why_not_here
+from gemmcore._base.devices import made_current, resolve_device
+from gemmcore._base.errors import summarise
+from gemmcore._reference.oracle import ConformanceError
+from gemmcore._selection.choice import why_not_here
+from gemmcore._selection.registry import kernel_named
 from gemmcore.testing import _functions, _invariance, _numerics, _problems, _ready, _scales, _streams, _views
-from gemmcore.testing._oracle import ConformanceError
 from gemmcore.testing._subject import Skipped, Subject
 
 

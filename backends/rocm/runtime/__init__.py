@@ -1,0 +1,1 @@
+"""Compiles, loads and launches HIP kernels, on a GPU or in the simulator."""

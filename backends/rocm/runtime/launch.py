@@ -1,0 +1,39 @@
+"""One way to compile, load and launch, on a GPU or in the simulator."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from gemmcore import SpecError, Target
+from gemmcore.backends.rocm.runtime import compiler, toolchain
+from gemmcore.backends.rocm.runtime import hip as runtime
+from gemmcore.backends.rocm.runtime.program import Program
+from gemmcore.jit import ahead
+
+
+def check_available() -> str:
+    """For a `Kernel` whose programs are HIP. Returns the compiler's version."""
+    return toolchain.find().version
+
+
+def launcher(program: Program, target: Target, grid: Sequence[int]) -> Callable[..., None]:
+    """A function that launches that many workgroups with its arguments, on the device that is current now.
+
+    Give it tensors and not their addresses: the simulator allows no access to anything else.
+    """
+    if not 1 <= len(grid) <= 3 or min(grid) < 1 or max(grid[0] * program.threads, *grid) >= 2**32:
+        raise SpecError(f"grid is {grid}; HIP takes one to three sizes, each of 1 to 2^32 - 1 threads")
+    x, y, z = (*grid, 1, 1)[:3]
+    if (jobs := ahead.jobs.get()) is not None:
+        jobs[program] = functools.partial(compiler.code_object, program, target.arch)
+        return ahead.no_launch
+    code_object = _code_object(program, target.arch, toolchain.find())  # even to simulate it
+    if target.simulated:
+        from gemmcore.backends.rocm.runtime import simulator
+
+        return simulator.launcher(program, target.arch, (x, y, z))
+    return runtime.launcher(program, code_object, (x, y, z))
+
+
+@functools.cache
+def _code_object(program: Program, arch: str, tools: toolchain.Toolchain) -> bytes:
+    return compiler.code_object(program, arch)

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, caches, files, devices and checks of arguments."""

@@ -1,0 +1,158 @@
+"""Builds the best kernel that works for a problem, passing over the broken ones."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from gemmcore._base.caches import LOCK, Cache
+from gemmcore._base.devices import is_capturing, made_current
+from gemmcore._base.errors import (
+    BackendUnavailableError,
+    CompileError,
+    GemmError,
+    LaunchError,
+    UnsupportedError,
+    summarise,
+    warn_once,
+)
+from gemmcore._dispatch.trial import try_out
+from gemmcore._problem.problem import Problem
+from gemmcore._problem.target import Target
+from gemmcore._selection import trust as _guard
+from gemmcore._selection.choice import able_kernels, disabled_kernels, record_failure, select, why_unavailable
+from gemmcore._selection.registry import kernel_named, kernels, target_of
+from gemmcore.plugin._kernel import Kernel, Launch
+
+_launches: Cache[tuple[str, Problem, torch.device], Launch] = Cache()
+
+
+class Built(NamedTuple):
+    kernel: Kernel
+    launch: Launch
+    final: bool
+    """False if a first-use check had to wait, so that the choice must be made again."""
+
+
+def build_best(problem: Problem, device: torch.device, pinned: str | None) -> Built:
+    with LOCK:
+        target = target_of(device)
+        if _may_fall_back(problem, pinned):
+            return _first_that_works(problem, target, device)
+        kernel = _choose(problem, target, pinned, set())
+        unchecked = isinstance(pinned, _guard.Unchecked)
+        outcome = _guard.PASSED if unchecked else _check(kernel, problem, target, device)
+        if outcome not in (_guard.PASSED, None):
+            raise UnsupportedError(_switched_off(kernel, outcome), select(problem, target, pinned, here=True))
+        return Built(kernel, _build(kernel, problem, target, device), outcome is not None)
+
+
+def _may_fall_back(problem: Problem, pinned: str | None) -> bool:
+    """Another kernel would give a batch-invariant problem other bits than it gets at other M."""
+    return pinned is None and not problem.batch_invariant
+
+
+def _first_that_works(problem: Problem, target: Target, device: torch.device) -> Built:
+    postponed: set[str] = set()
+    while True:
+        kernel = _choose(problem, target, None, postponed)
+        try:
+            outcome = _check(kernel, problem, target, device)
+            if outcome == _guard.PASSED:
+                return Built(kernel, _build(kernel, problem, target, device), not postponed)
+        except GemmError as error:
+            _pass_over(kernel, problem, target, error)
+            continue
+        if outcome is None:
+            postponed.add(kernel.name)
+            warn_once(
+                f"capture {kernel.name}",
+                f"{kernel.name} cannot make its first-use check during graph capture, so this graph gets "
+                "the next kernel. Run each shape once before capturing it.",
+            )
+
+
+def launch_failed(
+    kernel: Kernel, problem: Problem, device: torch.device, pinned: str | None, error: Exception
+) -> None:
+    """Raise, unless the kernel is to blame and another can take the problem.
+
+    A `LaunchError` or a lack of memory speaks of the device, and another kernel would fare no better.
+    """
+    if isinstance(error, LaunchError | torch.OutOfMemoryError):
+        raise error
+    target = target_of(device)
+    others = [other for other in able_kernels(problem, target) if other is not kernel]
+    if not (others and _may_fall_back(problem, pinned)):
+        raise LaunchError(f"{kernel.name} failed on {problem}: {summarise(error)}") from error
+    _pass_over(kernel, problem, target, error)
+
+
+def _choose(problem: Problem, target: Target, pinned: str | None, postponed: set[str]) -> Kernel:
+    explanation = select(problem, target, pinned, here=pinned is None, postponed=postponed)
+    if explanation.kernel is None:
+        who = "every kernel refuses" if pinned is None else f"the pinned kernel {pinned} refuses"
+        raise UnsupportedError(f"{who} {explanation}", explanation)
+    chosen, disabled = kernel_named(explanation.kernel), disabled_kernels()
+    for kernel in [chosen] if pinned else kernels().values():
+        if (
+            kernel.priority < chosen.priority
+            or kernel.name in disabled
+            or kernel.support.refusals(problem, target)
+        ):
+            continue
+        if reason := why_unavailable(kernel):
+            if pinned:
+                raise BackendUnavailableError(f"the pinned kernel {pinned} cannot run: {reason}")
+            warn_once(reason, f"gemmcore is using {chosen.name} in place of {kernel.name}: {reason}")
+        elif _may_fall_back(problem, pinned) and (finding := _guard.outcome(kernel, problem, target)):
+            warn_once(f"check {kernel.name}", _switched_off(kernel, finding))
+    return chosen
+
+
+def _check(kernel: Kernel, problem: Problem, target: Target, device: torch.device) -> str | None:
+    """The outcome of the first-use check, which is made now if it is due and can be."""
+    if device.type == "meta" or problem.is_empty:
+        return _guard.PASSED  # nothing will be computed
+    if _guard.outcome(kernel, problem, target) is None and not is_capturing(device):
+        with made_current(device):
+            found = try_out(
+                kernel, problem, target, device, functools.partial(_build, target=target, device=device)
+            )
+        _guard.remember(kernel, problem, target, found)
+    return _guard.outcome(kernel, problem, target)
+
+
+def _switched_off(kernel: Kernel, finding: str | None) -> str:
+    return (
+        f"{kernel.name} is switched off for such problems: {finding}. Please report this to its authors, "
+        f"with the output of `gemmcore doctor` and `gemmcore test --kernel {kernel.name}`."
+    )
+
+
+def _build(kernel: Kernel, problem: Problem, target: Target, device: torch.device) -> Launch:
+    if problem.is_empty:
+        return lambda spec, out: None
+    key = (kernel.name, problem, device)
+    if key not in _launches:
+        try:
+            with made_current(device):
+                launch = kernel.build(problem, target)
+        except (GemmError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise CompileError(f"building {kernel.name} raised {summarise(error)}") from error
+        if not callable(launch):
+            raise CompileError(f"building {kernel.name} returned {launch!r}, not a launch function")
+        _launches.put(key, launch)
+    return _launches[key]
+
+
+def _pass_over(kernel: Kernel, problem: Problem, target: Target, error: Exception) -> None:
+    record_failure(kernel, problem, target, error)
+    if not isinstance(error, BackendUnavailableError):  # `_choose` reports those, once per cause
+        warn_once(
+            f"kernel {kernel.name}",
+            f"{kernel.name} failed on {problem}, so gemmcore is using the next kernel: {summarise(error)}. "
+            f"Update or uninstall its plugin, or report this; kernel={kernel.name!r} gives the traceback.",
+        )

@@ -1,0 +1,1 @@
+"""Element-wise functions: their expressions, and tracing them from Python."""

@@ -1,0 +1,1 @@
+"""A GEMM, a GPU and a kernel's limits as data, with no tensors."""

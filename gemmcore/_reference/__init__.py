@@ -1,0 +1,1 @@
+"""The right answers: the float64 oracle, the error bounds and test inputs."""

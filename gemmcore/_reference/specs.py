@@ -1,0 +1,135 @@
+"""From a problem to tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+
+from gemmcore._base.devices import resolve_device
+from gemmcore._base.errors import SpecError
+from gemmcore._functions.elementwise import Elementwise
+from gemmcore._problem.problem import MAX_ALIGNMENT, REPACKED, Operand, Problem
+from gemmcore._reference.buffers import GUARD_BYTES, place
+from gemmcore._spec.prepared import prepare_as
+from gemmcore._spec.ready import Ready
+from gemmcore._spec.spec import GemmSpec
+from gemmcore.formats._codec import INT8_RANGE
+from gemmcore.formats._names import DTYPES, QuantizedFormat, values_per_element
+from gemmcore.formats._quantized import Quantized, scale_shape
+
+Data = Literal["normal", "integers"]
+
+
+def make_spec(
+    problem: Problem,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+    *,
+    data: Data = "normal",
+    guard_bytes: int = GUARD_BYTES,
+) -> GemmSpec:
+    """Random operands in the problem's layouts, with NaN between and around them and all over `out`.
+
+    With "integers" every partial sum is exact. The spec's own problem is the one given, unless there
+    is a plainer way to say it: one row, for instance, is packed whatever its stride.
+    """
+    if data not in ("normal", "integers"):
+        raise SpecError(f"data is {data!r}; it must be 'normal' or 'integers'")
+    device = resolve_device(device)
+    generator = torch.Generator(device).manual_seed(seed)
+    m, n, k = problem.m, problem.n, problem.k
+    matrices = {"a": (m, k), "b": (n, k), "bias": (m, n), "out": (m, n)}
+    tensors: dict[str, Any] = {}
+    for role, operand in problem.operands.items():
+        shape = (n,) if operand.layout == "vector" else (*problem.batch, *matrices[role])
+        operand = Operand(format=operand.format) if operand.layout in REPACKED else operand
+        if operand.is_quantized:
+            tensors[role] = _quantized(role, operand, shape, data, generator, guard_bytes)
+            continue
+        tensors[role] = place(role, operand, shape, device, guard_bytes)
+        if role != "out":
+            fill(tensors[role], data, problem, generator)
+    for role, fusion in problem.fusions.items():
+        shape = tuple(tensors["out" if role == "epilogue" else role].shape)
+        placed = (
+            place(f"{role}.{i}", each, shape[-1:] if each.layout == "vector" else shape, device, guard_bytes)
+            for i, each in enumerate(fusion.tensors)
+        )
+        filled = (fill(each, data, problem, generator).expand(shape) for each in placed)
+        tensors[role] = Elementwise(fusion.expression).bind(*filled)
+    rows = problem.ready_rows
+    flags = torch.ones(math.ceil(m / rows), dtype=torch.int32, device=device) if rows else None
+    if problem.quantize_a and data == "integers" and not problem.fused_a:
+        _make_scales_exact(tensors["a"], problem.quantize_a)
+    return GemmSpec(
+        tensors["a"],
+        prepare_as(tensors["b"], problem.b.layout) if problem.prepared else tensors["b"],
+        tensors.get("bias"),
+        out=tensors["out"],
+        acc_dtype=torch.float16 if problem.fp16_sums else None,
+        quantize_a=problem.quantize_a,
+        rounding=problem.rounding if problem.quantize_a == "mxfp4" else None,
+        split_k=problem.split_k,
+        batch_invariant=problem.batch_invariant,
+        epilogue=tensors.get("epilogue"),
+        ready=Ready(flags, rows, len(flags) // 2) if rows and flags is not None else None,
+    )
+
+
+def _quantized(
+    role: str,
+    operand: Operand,
+    shape: Sequence[int],
+    data: Data,
+    generator: torch.Generator,
+    guard_bytes: int,
+) -> Quantized:
+    """Where the data is not packed, neither are the scales."""
+    name: Any = operand.format
+    device, is_mx = generator.device, name == "mxfp4"
+    stored = place(role, operand, (*shape[:-1], shape[-1] // values_per_element(name)), device, guard_bytes)
+    sizes = scale_shape(shape, operand.scale)
+    like = Operand(format="mxfp4", alignment=1) if is_mx else Operand(format="fp32", alignment=4)
+    if sizes and operand.layout != "packed":
+        like = like.replace(layout="strided")
+    elif operand.alignment == MAX_ALIGNMENT:
+        like = like.replace(alignment=MAX_ALIGNMENT)
+    scale = place(f"{role}.scale", like, sizes, device, guard_bytes)
+
+    def random(size: Sequence[int], low: int, high: int) -> torch.Tensor:
+        return torch.randint(low, high + 1, size, generator=generator, device=device, dtype=torch.int16)
+
+    if is_mx:
+        stored.random_(0, 256, generator=generator)
+        scale.random_(*((126, 129) if data == "integers" else (122, 127)), generator=generator)
+    elif data == "integers":  # whose sums of 128 products fit even the 14 bits of FP8 tensor cores
+        stored.copy_(random(shape, -7, 7))
+        scale.copy_((1 << random(sizes, 0, 2)) / 2)
+    else:
+        stored.copy_((40 * torch.randn(shape, generator=generator, device=device)).clamp_(-127, 127))
+        scale.uniform_(1 / 80, 1 / 20, generator=generator)
+    return Quantized(stored, scale, name)
+
+
+def _make_scales_exact(a: torch.Tensor, name: QuantizedFormat) -> None:
+    """Gives each row the largest magnitude whose scale is 1. MXFP4's are powers of two anyway."""
+    if name != "mxfp4":
+        a.clamp_(-3, 3)[..., -1:] = INT8_RANGE if name == "int8" else torch.finfo(DTYPES[name]).max
+
+
+def fill(tensor: torch.Tensor, data: Data, problem: Problem, generator: torch.Generator) -> torch.Tensor:
+    if not tensor.is_floating_point():
+        return tensor.random_(-128, 128, generator=generator)
+    if data == "normal":
+        return tensor.normal_(generator=generator)
+    if problem.fp16_sums:  # -1, 0 and 1, with so few of the products not 0 that fp16 counts them exactly
+        kept = torch.rand(tensor.shape, generator=generator, device=tensor.device) ** 2 < 512 / max(
+            1, problem.k
+        )
+        return tensor.random_(-1, 2, generator=generator).mul_(kept)
+    # Large enough that 16-bit sums go wrong, and small enough that fp32 sums cannot.
+    largest = max(1, min(15, math.isqrt(2**23 // max(1, problem.k))))
+    # Scales and functions use up some of fp32's bits.
+    largest = min(largest, 3) if problem.is_quantized or problem.fused_a or problem.fused_b else largest
+    return tensor.random_(-largest, largest + 1, generator=generator)

@@ -1,0 +1,1 @@
+"""Which kernel runs: the registry, the choice, tuning files and `explain`."""

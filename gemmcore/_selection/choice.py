@@ -1,0 +1,104 @@
+"""Chooses a kernel for a problem, and remembers which ones could not run."""
+
+import fnmatch
+import os
+from collections.abc import Collection
+
+from gemmcore._base.caches import LOCK, Cache
+from gemmcore._base.errors import BackendUnavailableError, summarise, warn_once
+from gemmcore._problem.explanation import Explanation
+from gemmcore._problem.problem import Problem
+from gemmcore._problem.target import Target
+from gemmcore._selection import registry as _registry
+from gemmcore._selection import trust as _guard
+from gemmcore.plugin._kernel import Kernel
+
+DISABLED = "GEMMCORE_DISABLE switches it off"
+
+_unavailable: Cache[str, str | None] = Cache()
+_failures: Cache[tuple[str, Problem, Target], str] = Cache()
+
+
+def select(
+    problem: Problem, target: Target, pinned: str | None, *, here: bool, postponed: Collection[str] = ()
+) -> Explanation:
+    """With `here`, leave out the kernels that cannot run on this machine."""
+    kernels = _registry.kernels()
+    if pinned is not None:
+        _registry.kernel_named(pinned)
+    reasons = {name: kernel.support.refusals(problem, target) for name, kernel in kernels.items()}
+    for name in disabled_kernels():
+        reasons[name] += (DISABLED,)
+    for name in postponed:
+        reasons[name] += ("its first-use check cannot run during graph capture",)
+    if here:
+        for name in (name for name in kernels if not reasons[name]):
+            obstacle = why_unavailable(kernels[name])
+            if not problem.batch_invariant:  # whose kernel must not change with M, as faults do
+                obstacle = obstacle or fault(kernels[name], problem, target)
+            reasons[name] = (obstacle,) if obstacle else ()
+    candidates = [kernel for name, kernel in kernels.items() if not reasons[name]]
+
+    if pinned is not None:
+        chosen, outcome = None if reasons[pinned] else pinned, f"{pinned} is pinned"
+    elif not candidates:
+        chosen, outcome = None, ""
+    elif not problem.batch_invariant and (
+        preferred := _registry.selected_by_plugin(problem, target, candidates)
+    ):
+        chosen, outcome = preferred.name, f"a gemmcore_select hook chose {preferred.name}"
+    else:
+        chosen, outcome = candidates[0].name, f"{candidates[0].name} comes first by priority"
+    refusals = {
+        name: found or (f"could run, but {outcome}",) for name, found in reasons.items() if name != chosen
+    }
+    return Explanation(
+        problem, target, chosen, refusals, _guard.standing(kernels[chosen], target) if chosen else ""
+    )
+
+
+def able_kernels(problem: Problem, target: Target) -> list[Kernel]:
+    """Those that admit the problem, and that this machine has the means for."""
+    admitting = (each for each in _registry.kernels().values() if not each.support.refusals(problem, target))
+    return [kernel for kernel in admitting if not why_not_here(kernel)]
+
+
+def fault(kernel: Kernel, problem: Problem, target: Target) -> str | None:
+    """How the kernel has failed on this problem, or in the first-use check of its config."""
+    return _failures.get((kernel.name, problem, target)) or _guard.outcome(kernel, problem, target)
+
+
+def disabled_kernels() -> set[str]:
+    """Those that GEMMCORE_DISABLE names, with commas or spaces between, and wildcards."""
+    known, found = _registry.kernels(), set()
+    for pattern in os.environ.get("GEMMCORE_DISABLE", "").replace(",", " ").split():
+        if not (matches := fnmatch.filter(known, pattern)):
+            message = f"GEMMCORE_DISABLE has {pattern!r}, which names no kernel; they are {', '.join(known)}"
+            warn_once(f"disable {pattern}", message)
+        found.update(matches)
+    return found
+
+
+def why_not_here(kernel: Kernel) -> str | None:
+    """What keeps a kernel from every problem on this machine."""
+    return DISABLED if kernel.name in disabled_kernels() else why_unavailable(kernel)
+
+
+def why_unavailable(kernel: Kernel) -> str | None:
+    with LOCK:
+        if kernel.name not in _unavailable:
+            try:
+                if kernel.check_available is not None:
+                    kernel.check_available()
+                _unavailable.put(kernel.name, None)
+            except Exception as error:
+                _unavailable.put(kernel.name, summarise(error))
+        return _unavailable[kernel.name]
+
+
+def record_failure(kernel: Kernel, problem: Problem, target: Target, error: Exception) -> None:
+    """Keep the kernel from being chosen for this problem; for any, if its backend is unavailable."""
+    if isinstance(error, BackendUnavailableError):
+        _unavailable.put(kernel.name, summarise(error))
+    else:
+        _failures.put((kernel.name, problem, target), summarise(error))

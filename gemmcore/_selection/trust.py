@@ -1,0 +1,117 @@
+"""The first-use check: a config that nobody has run on this architecture must get a small problem right."""
+
+import functools
+import inspect
+import os
+import re
+import sys
+from collections.abc import Hashable
+from pathlib import Path
+
+import torch
+
+import gemmcore
+from gemmcore._base.caches import Cache
+from gemmcore._base.errors import CompileError, summarise
+from gemmcore._problem.problem import Problem
+from gemmcore._problem.target import Target
+from gemmcore.jit import cache
+from gemmcore.plugin._kernel import VERIFIED_WORDS, Kernel
+
+REFERENCE = "torch.matmul"
+"""What the others are compared with."""
+
+PASSED = ""
+
+_outcomes: Cache[Hashable, str | None] = Cache()
+_toolchains: Cache[str, object] = Cache()
+_revisions: Cache[str, str | None] = Cache()
+
+
+class Unchecked(str):
+    """A pinned kernel's name that asks for no check: the conformance suite wants to see the faults itself."""
+
+
+def is_trusted(kernel: Kernel, target: Target) -> bool:
+    runs = [claim for claim in kernel.verified if claim.arch == target.arch and claim.how == "hardware"]
+    return kernel.name == REFERENCE or any(
+        not claim.toolchain or _toolchain(kernel) in (None, claim.toolchain) for claim in runs
+    )
+
+
+def standing(kernel: Kernel, target: Target) -> str:
+    """How far the kernel has been verified on this architecture, in words."""
+    claimed = {claim.how for claim in kernel.verified if claim.arch == target.arch}
+    words = next((words for how, words in VERIFIED_WORDS.items() if how in claimed), "not verified here")
+    if is_trusted(kernel, target):
+        return words
+    compiler = " with another compiler" if "hardware" in claimed else ""
+    return f"{words}{compiler}, so each config checks itself at first use"
+
+
+def variant(kernel: Kernel, problem: Problem, target: Target) -> str:
+    """What one check speaks for."""
+    functions = ((name, fusion.expression) for name, fusion in problem.fusions.items())
+    try:
+        return repr((problem.formats, kernel.config and kernel.config(problem, target), *functions))
+    except Exception as error:
+        raise CompileError(f"choosing a config of {kernel.name} raised {summarise(error)}") from error
+
+
+def outcome(kernel: Kernel, problem: Problem, target: Target) -> str | None:
+    """PASSED, or what went wrong, or None if the check is still to come."""
+    # Nobody has run the machine code of a user's own function.
+    if kernel.name == REFERENCE or (is_trusted(kernel, target) and not problem.fusions):
+        return PASSED
+    try:
+        key = kernel.name, variant(kernel, problem, target), target
+    except CompileError:
+        return None  # the check will meet that too, and report it
+    if key not in _outcomes:
+        stored = cache.load(disk_key) if (disk_key := _disk_key(kernel, key)) else None
+        _outcomes.put(key, None if stored is None else stored.decode())
+    return _outcomes[key]
+
+
+def remember(kernel: Kernel, problem: Problem, target: Target, found: str) -> None:
+    key = kernel.name, variant(kernel, problem, target), target
+    _outcomes.put(key, found)
+    if disk_key := _disk_key(kernel, key):
+        cache.store(disk_key, found.encode(), quietly=True)  # a read-only cache only repeats the check
+
+
+def _disk_key(kernel: Kernel, key: Hashable) -> str | None:
+    if kernel.name not in _revisions:
+        _revisions.put(kernel.name, _revision(kernel))
+    revision = _revisions[kernel.name]
+    return revision and f"first use {key!r} {revision}"
+
+
+def _toolchain(kernel: Kernel) -> object:
+    """None if it is not known here."""
+    if kernel.name not in _toolchains:
+        try:
+            _toolchains.put(kernel.name, kernel.check_available and kernel.check_available())
+        except Exception:
+            _toolchains.put(kernel.name, None)
+    return _toolchains.get(kernel.name)
+
+
+def _revision(kernel: Kernel) -> str | None:
+    """Changes when the kernel's code may have. None if files do not tell, as for a closure or a notebook."""
+    bound = functools.partial(kernel.build)  # a partial of a partial is flattened
+    build = bound.func
+    if not inspect.isfunction(build) or "<" in build.__qualname__:
+        return None
+    package = sys.modules.get(build.__module__.partition(".")[0])
+    files = [Path(build.__code__.co_filename)]
+    for root in getattr(package, "__path__", []):
+        for folder, _, names in os.walk(root, followlinks=True):
+            files += [Path(folder, name) for name in names if not folder.endswith("__pycache__")]
+    try:
+        stamps = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+    except OSError:
+        return None
+    versions = _toolchain(kernel), gemmcore.__version__, torch.__version__
+    described = repr((build.__qualname__, bound.args, bound.keywords, versions, stamps))
+    return re.sub(r" at 0x\w+", "", described)  # a function among the arguments moves with each process

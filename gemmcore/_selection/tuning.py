@@ -1,0 +1,123 @@
+"""Tuning files, and the built-in plugin that applies one."""
+
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import PositiveFloat
+
+from gemmcore._base.caches import LOCK, Cache, clear_caches
+from gemmcore._base.devices import device_name, present_devices
+from gemmcore._base.errors import SpecError, summarise, warn_once
+from gemmcore._base.files import read_json
+from gemmcore._base.frozen import Frozen
+from gemmcore._base.validation import validated
+from gemmcore._problem.problem import Problem
+from gemmcore._problem.target import Target
+from gemmcore._selection.registry import target_of
+from gemmcore.plugin._hookspecs import hookimpl
+from gemmcore.plugin._kernel import Kernel
+
+SETTING = "GEMMCORE_TUNING"
+
+
+class Entry(Frozen):
+    problem: Problem
+    kernel: str
+    times_us: dict[str, PositiveFloat]
+    """Of every kernel that took the problem."""
+
+
+class Tuning(Frozen):
+    version: Literal[1]
+    """The version of this JSON format."""
+    device: str
+    target: Target
+    software: dict[str, str]
+    entries: tuple[Entry, ...]
+
+    def suits_this_machine(self) -> bool:
+        return any(
+            (device_name(each), target_of(each)) == (self.device, self.target) for each in present_devices()
+        )
+
+
+def read_tuning(path: Path) -> Tuning:
+    with path.expanduser().open("rb") as file:
+        return validated(
+            Tuning, read_json(file), f"{path} is not a tuning file of this gemmcore: ", extra="ignore"
+        )
+
+
+def layer_of(problem: Problem) -> Hashable:
+    """What an entry speaks for, at M near its own. None where a call does more than a layer's product."""
+    if problem.batch or problem.fusions or problem.ready_rows or problem.split_k or problem.batch_invariant:
+        return None
+    return problem.n, problem.k, problem.a, problem.b, problem.quantize_a
+
+
+class Table:
+    def __init__(self, tuning: Tuning) -> None:
+        self._target = tuning.target
+        self._entries: dict[Hashable, list[Entry]] = {}
+        for entry in sorted(tuning.entries, key=lambda entry: entry.problem.m):
+            self._entries.setdefault(layer_of(entry.problem), []).append(entry)
+        self._entries.pop(None, None)
+
+    @hookimpl
+    def gemmcore_select(self, problem: Problem, target: Target, candidates: list[Kernel]) -> str | None:
+        """An entry covers M from over half of its own. A kernel that it has not timed keeps its priority."""
+        entries = self._entries.get(layer_of(problem), []) if target == self._target else []
+        entry = next((each for each in entries if problem.m <= each.problem.m < 2 * problem.m), None)
+        if entry is None or candidates[0].name not in entry.times_us:
+            return None
+        return entry.kernel if any(each.name == entry.kernel for each in candidates) else None
+
+
+_chosen: str | None = None
+_table: Cache[None, Table | None] = Cache()
+
+
+def load_tuning(path: str | os.PathLike[str] | None) -> None:
+    """Apply a file of `gemmcore tune`, in place of the one that GEMMCORE_TUNING names. None undoes that.
+
+    One that is damaged, or from another GPU, is ignored with a warning.
+    """
+    global _chosen
+    with LOCK:
+        _chosen = None if path is None else os.fspath(path)
+        clear_caches()
+        _current()
+
+
+def path_in_use() -> str | None:
+    return _chosen or os.environ.get(SETTING) or None
+
+
+def usable(path: str) -> Tuning | str:
+    """Or else why it is not."""
+    try:
+        tuning = read_tuning(Path(path))
+    except (OSError, SpecError) as error:
+        return summarise(error)
+    return (
+        tuning if tuning.suits_this_machine() else f"{path} is for {tuning.device}, which this machine lacks"
+    )
+
+
+def _current() -> Table | None:
+    if None not in _table:
+        found = usable(path) if (path := path_in_use()) else None
+        _table.put(None, Table(found) if isinstance(found, Tuning) else None)
+        if isinstance(found, str):
+            warn_once(
+                f"tuning {found}", f"gemmcore is ignoring its tuning file: {found}. Run `gemmcore tune` here."
+            )
+    return _table[None]
+
+
+@hookimpl
+def gemmcore_select(problem: Problem, target: Target, candidates: list[Kernel]) -> str | None:
+    table = _current()
+    return table.gemmcore_select(problem, target, candidates) if table else None

@@ -1,0 +1,1 @@
+"""A GEMM with its tensors, and measuring one into a `Problem`."""

@@ -1,0 +1,103 @@
+"""One multiplication, with its operands."""
+
+from typing import Any
+
+import torch
+
+from gemmcore._functions.elementwise import Bound
+from gemmcore._problem.problem import Problem
+from gemmcore._spec.geometry import measure
+from gemmcore._spec.prepared import Prepared
+from gemmcore._spec.ready import Ready
+from gemmcore.formats._names import QuantizedFormat, Rounding
+from gemmcore.formats._quantized import Matrix
+
+
+class GemmSpec:
+    """`a @ b.T + bias`, as `F.linear`. Making one checks nothing, to keep calls cheap; using it does.
+
+    a:          [..., M, K] or [K]; a tensor, a `Quantized` or a bound `elementwise` function
+    b:          [N, K], or [..., N, K] for a batch; the same, or the result of `prepare`
+    bias:       anything that broadcasts to the result
+    out:        where to write the result; a tensor of the epilogue, or one that overlaps no other
+    out_dtype:  the result's type; by default `out`'s, or else `a`'s (int32 for int8, bf16 for a `Quantized`)
+    acc_dtype:  torch.float16 allows fp16 operands to be summed in fp16, which some GPUs do twice as fast
+    quantize_a: a format; the result is then that of `quantize(a, format, rounding=rounding)` in a's place
+    epilogue:   a bound `elementwise` function of the sum, after the scales and the bias, in fp32
+    ready:      a `Ready`, if the rows of `a` are still arriving
+    split_k:    into how many parts K is cut, each summed apart; by default the kernel chooses
+    kernel:     the name of the one kernel that may run
+    batch_invariant: a row's result has the same bits whatever M and the other rows are
+    """
+
+    __slots__ = (
+        "a",
+        "acc_dtype",
+        "b",
+        "batch_invariant",
+        "bias",
+        "epilogue",
+        "kernel",
+        "out",
+        "out_dtype",
+        "quantize_a",
+        "ready",
+        "rounding",
+        "split_k",
+    )
+
+    def __init__(
+        self,
+        a: Matrix | Bound,
+        b: Matrix | Prepared | Bound,
+        bias: torch.Tensor | None = None,
+        *,
+        out: torch.Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        acc_dtype: torch.dtype | None = None,
+        quantize_a: QuantizedFormat | None = None,
+        rounding: Rounding | None = None,
+        split_k: int | None = None,
+        kernel: str | None = None,
+        epilogue: Bound | None = None,
+        ready: Ready | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
+        self.a: Any = a  # a kernel knows from its problem what it finds here
+        self.b: Any = b
+        self.bias = bias
+        self.out = out
+        self.out_dtype = out_dtype
+        self.acc_dtype = acc_dtype
+        self.quantize_a = quantize_a
+        self.rounding = rounding
+        self.split_k = split_k
+        self.kernel = kernel
+        self.epilogue = epilogue
+        self.ready = ready
+        self.batch_invariant = batch_invariant
+
+    @property
+    def problem(self) -> Problem:
+        """The spec without its tensors. Raises `SpecError` if it is malformed."""
+        return measure(self).problem
+
+    @property
+    def _has_functions(self) -> bool:
+        return isinstance(self.a, Bound) or isinstance(self.b, Bound) or self.epilogue is not None
+
+    def replace(self, **changes: Any) -> "GemmSpec":
+        """A copy with some fields changed."""
+        return GemmSpec(**{name: getattr(self, name) for name in self.__slots__} | changes)
+
+    def __repr__(self) -> str:
+        def show(value: object) -> str:
+            if isinstance(value, torch.Tensor):
+                return f"<{value.dtype} {list(value.shape)} on {value.device}>"
+            return repr(value)
+
+        fields = ((name, getattr(self, name)) for name in self.__slots__)
+        given = (
+            f"{name}={show(value)}" for name, value in fields if value is not None and value is not False
+        )
+        return f"GemmSpec({', '.join(given)})"

@@ -1,0 +1,1 @@
+"""The public calls, and how autograd and torch's tracers see them."""

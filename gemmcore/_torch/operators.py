@@ -1,0 +1,107 @@
+"""`torch.ops.gemmcore`: what stands for a call in a compiled or exported graph. Eager calls use none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gemmcore._base.errors import SpecError
+from gemmcore._dispatch.routes import execute
+from gemmcore._spec.geometry import result_dtype
+from gemmcore._spec.spec import GemmSpec
+from gemmcore._torch import autograd as _autograd
+from gemmcore._weights.flat import flattened, restored
+from gemmcore._weights.quantize import decode, encode
+from gemmcore.formats import _codec
+
+Tensors = Sequence[torch.Tensor]
+
+OPTIONS = {
+    "out_dtype": "ScalarType?",
+    "acc_dtype": "ScalarType?",
+    "quantize_a": "str?",
+    "rounding": "str?",
+    "split_k": "SymInt?",
+    "kernel": "str?",
+    "batch_invariant": "bool",
+}
+
+
+def gemm(spec: GemmSpec) -> torch.Tensor:
+    """Into a new tensor."""
+    operands = *flattened(spec.a), *flattened(spec.b), spec.bias, *flattened(spec.epilogue)
+    return torch.ops.gemmcore.gemm(*operands, *[getattr(spec, name) for name in OPTIONS])  # type: ignore[no-any-return]
+
+
+def _spec(
+    a: Tensors,
+    a_kind: str,
+    b: Tensors,
+    b_kind: str,
+    bias: torch.Tensor | None,
+    epilogue: Tensors,
+    epilogue_kind: str,
+    *options: Any,
+) -> GemmSpec:
+    named = dict(zip(OPTIONS, options, strict=True))
+    return GemmSpec(
+        restored(a, a_kind), restored(b, b_kind), bias, epilogue=restored(epilogue, epilogue_kind), **named
+    )
+
+
+def _fake_gemm(*arguments: Any) -> torch.Tensor:
+    """It checks nothing: the real call then names the cause, in an error that torch does not wrap."""
+    spec = _spec(*arguments)
+    a, b = spec.a.shape, spec.b.shape
+    shape = *torch.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[-2:-1]
+    return torch.empty(shape, dtype=result_dtype(spec), device=spec.a.device)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    spec = _spec(*inputs)
+    if spec._has_functions:
+        raise SpecError("the operator has no gradient through a function; gemmcore.run has")
+    _autograd.remember(ctx, spec)
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+    a, _, b, _, bias, *_ = ctx.needs_input_grad
+    grad_a, grad_b, grad_bias = _autograd.gradients(ctx, grad, (a[0], b[0], bias))
+    operands = [grad_a, None][: len(a)], None, [grad_b, None][: len(b)], None
+    return *operands, grad_bias, [], None, *[None] * len(OPTIONS)
+
+
+def _quantize(x: torch.Tensor, *options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    result = encode(x, *options)
+    return result.data, result.scale
+
+
+_library = torch.library.Library("gemmcore", "FRAGMENT")
+
+
+def _define(name: str, schema: str, real: Any, fake: Any) -> None:
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gemmcore::{name}", fake, lib=_library)
+
+
+_define(
+    "gemm",
+    "(Tensor[] a, str a_kind, Tensor[] b, str b_kind, Tensor? bias, Tensor[] epilogue, str epilogue_kind, "
+    f"{', '.join(f'{kind} {name}' for name, kind in OPTIONS.items())}) -> Tensor",
+    lambda *arguments: execute(_spec(*arguments)),
+    _fake_gemm,
+)
+torch.library.register_autograd("gemmcore::gemm", _backward, setup_context=_remember, lib=_library)
+_define(
+    "quantize",
+    "(Tensor x, str format, str? scaling, str rounding) -> (Tensor, Tensor)",
+    _quantize,
+    lambda x, format, scaling, rounding: _codec.room_for(x, format, scaling),
+)
+_define(
+    "dequantize",
+    "(Tensor[] matrix, str kind, ScalarType dtype) -> Tensor",
+    lambda matrix, kind, dtype: decode(restored(matrix, kind), dtype),
+    lambda matrix, kind, dtype: matrix[0].new_empty(restored(matrix, kind).shape, dtype=dtype),
+)

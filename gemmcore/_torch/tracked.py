@@ -1,0 +1,104 @@
+"""Calls that autograd or torch.compile may be watching."""
+
+import sys
+from collections.abc import Callable
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from gemmcore._base.errors import SpecError
+from gemmcore._dispatch.routes import execute, route_for
+from gemmcore._functions.elementwise import Bound
+from gemmcore._spec.geometry import named_tensors, result_dtype
+from gemmcore._spec.prepared import unwrap
+from gemmcore._spec.ready import as_ready, wait_on_host
+from gemmcore._spec.spec import GemmSpec
+from gemmcore._torch import operators as _operators
+from gemmcore._torch.autograd import Recorded
+from gemmcore._weights.flat import flattened
+from gemmcore.formats._names import FORMATS
+from gemmcore.formats._quantized import Quantized
+
+
+def is_tracked(*operands: object) -> bool:
+    """Malformed operands are reported later."""
+    if is_dynamo_compiling() or torch.compiler._is_compiling_flag:  # `is_compiling`, in half the time
+        return True
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if operand is not None and getattr(operand, "requires_grad", False):
+                return True
+    return forward_ad._current_level >= 0
+
+
+def execute_tracked(spec: GemmSpec) -> torch.Tensor:
+    if is_compiling() and _fits_a_graph(spec):
+        return _in_a_graph(spec)
+    # After a graph break this frame is not being compiled, yet the next one would be.
+    return _untraced(spec) if is_compiling() or "torch._dynamo" in sys.modules else _eagerly(spec)
+
+
+def _fits_a_graph(spec: GemmSpec) -> bool:
+    """A compiler may copy an input before its rows have come. A malformed spec needs the eager checks."""
+    tensors = [
+        each for operand in (spec.a, spec.b, spec.bias, spec.epilogue) for each in flattened(operand)[0]
+    ]
+    if spec.ready is not None or not all(isinstance(each, torch.Tensor) for each in tensors):
+        return False
+    return isinstance(spec.a, Quantized) or getattr(spec.a, "dtype", None) in FORMATS
+
+
+def _in_a_graph(spec: GemmSpec) -> torch.Tensor:
+    unfuses, out = _records_gradients(spec) and spec._has_functions, spec.out
+    own = spec.replace(out=None, out_dtype=result_dtype(spec))
+    result = _unfused(own, _operators.gemm) if unfuses else _operators.gemm(own)
+    if out is None:
+        return result
+    if out.shape != result.shape or spec.out_dtype not in (None, out.dtype):
+        return _untraced(spec)  # which raises
+    return out.copy_(result)
+
+
+def _eagerly(spec: GemmSpec) -> torch.Tensor:
+    route_for(spec)
+    for name, tensor in named_tensors(spec).items():
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise SpecError(f"{name} has a forward-mode tangent; gemmcore has only reverse-mode gradients")
+    if not _records_gradients(spec):
+        return execute(spec)
+    if spec._has_functions:
+        return _unfused(spec, _eagerly)
+    return Recorded.apply(spec, spec.a, unwrap(spec.b), spec.bias)  # type: ignore[no-any-return]
+
+
+# torch.compile breaks its graph here and runs the call as it is. Unlike torch.compiler.disable, this
+# spelling does not import the compiler until it is called.
+_untraced: Callable[[GemmSpec], torch.Tensor] = _disable_dynamo(_eagerly)
+
+
+def _records_gradients(spec: GemmSpec) -> bool:
+    """Raises rather than drop one."""
+    if not torch.is_grad_enabled():
+        return False
+    names = [name for name, tensor in named_tensors(spec).items() if tensor.requires_grad]
+    if names and spec.out is not None:
+        raise SpecError(
+            f"{names[0]} requires grad, which out= cannot record; drop out= or use torch.no_grad()"
+        )
+    if spec.quantize_a and getattr(spec.a, "requires_grad", False):
+        raise SpecError("a requires grad, but quantize_a has no gradient; use torch.no_grad(), or detach a")
+    return len(names) > 0
+
+
+def _unfused(spec: GemmSpec, multiply: Callable[[GemmSpec], torch.Tensor]) -> torch.Tensor:
+    """The same numbers from steps that autograd knows, since it would have to keep their results anyway."""
+    if spec.ready is not None:
+        wait_on_host(as_ready(spec.ready))
+    a, b = (each._evaluated() if isinstance(each, Bound) else each for each in (spec.a, spec.b))
+    plain = spec.replace(a=a, b=b, epilogue=None, ready=None)
+    if spec.epilogue is None:
+        return multiply(plain)
+    sums = multiply(plain.replace(out_dtype=torch.float32, kernel=None))
+    return spec.epilogue._applied(sums).to(result_dtype(spec))

@@ -1,0 +1,1 @@
+"""Making weights: quantising, preparing, loading and saving them."""

@@ -1,0 +1,1 @@
+"""Number formats, quantised matrices and packings."""

@@ -1,0 +1,1 @@
+"""What a backend needs besides the names of `gemmcore` itself."""

@@ -1,0 +1,185 @@
+"""The CUDA kernels as NVRTC builds them. Needs no GPU."""
+
+import functools
+import math
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gemmcore
+from gemmcore import CompileError, Operand, Problem, Target
+from gemmcore._problem.problem import plain_problem
+from gemmcore._problem.target import PRESETS
+from gemmcore.backends.cuda.kernels import decode, floor, hopper, quantizer, tiled, tiled_launch
+from gemmcore.backends.cuda.kernels.scheme import Scheme
+from gemmcore.backends.cuda.runtime.compiler import Program, compile_cubin
+from gemmcore.testing import configs
+from gemmcore.testing._subject import nearest_problem, scale_variants
+
+RUNS = [
+    (name, arch)
+    for name, kernel in gemmcore.kernels().items()
+    for arch in PRESETS
+    if name.startswith("cuda.") and kernel.support.runs_on(arch)
+]
+
+
+@functools.cache
+def configs_in_the_suite(name, arch):
+    return list(configs(gemmcore.kernels()[name], arch))
+
+
+@pytest.mark.parametrize(("name", "arch"), RUNS)
+def test_configs_compile_without_spills(name, arch):
+    """All of them for the oldest architecture, and for sm_90, where they run. Elsewhere one of each tile."""
+    claims = {claim.arch for claim in gemmcore.kernels()[name].verified}
+    assert arch in claims or name == "cuda.tiled_sm75"
+    if arch not in claims:
+        pytest.skip("cuda.tiled takes everything that this kernel does there")
+    chosen = configs_in_the_suite(name, arch)
+    assert chosen and set(chosen) <= set(configs_in_the_suite(name, "sm_90"))
+    if arch not in ("sm_75", "sm_80", "sm_90"):
+        chosen = {getattr(config, "tile", config[2:]): config for config in chosen}.values()
+    for config in chosen:
+        _, log = compile_cubin(config.program(), arch)
+        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, config
+        assert not re.search(r"[1-9]\d* bytes (stack|spill)|warning|Performance Loss", log), log
+        if name.startswith("cuda.hopper") and (threads := config.program().threads) % 128 == 0:
+            # Warpgroups that trade registers would wait for ever if the block started with fewer.
+            assert f"Used {65536 // threads // 8 * 8} registers" in log, config
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_the_small_kernels_compile(arch):
+    schemes = (Scheme(name, name, scaled) for name in ("fp16", "int8") for scaled in (False, True))
+    encoders = [*map(quantizer.program, quantizer.ENCODERS), *[quantizer.EXPAND] * (arch != "sm_75")]
+    for program in (floor.PROGRAM, *encoders, *map(tiled_launch.sum_program, schemes)):
+        assert compile_cubin(program, arch)[0].startswith(b"\x7fELF")
+
+
+def test_equal_configs_share_one_loaded_module():
+    config = gemmcore.kernels()["cuda.decode"].config(Problem(m=4, n=64, k=64), Target.preset("sm_90"))
+    assert len({config.program(), config.program()}) == 1
+
+
+def test_a_compile_error_carries_the_log():
+    with pytest.raises(CompileError, match='"Missing" is undefined'):
+        compile_cubin(Program("floor/read.cu", "Missing", 32, floor.PROGRAM.arguments), "sm_90")
+
+
+@given(
+    st.sampled_from([run for run in RUNS if run[0].startswith("cuda.decode")]),
+    st.integers(1, 16),
+    st.integers(1, 8000) | st.integers(1, 300_000),
+    st.integers(1, 40_000),
+    st.booleans(),
+    st.data(),
+)
+def test_a_decode_partition_fits_its_target(run, m, n, k, prepared, data):
+    kernel, target = gemmcore.kernels()[run[0]], Target.preset(run[1])
+    plain = nearest_problem(kernel.support, m, n, k, data.draw(st.sampled_from(kernel.support.formats)))
+    problem = data.draw(st.sampled_from(list(scale_variants(kernel.support, plain)))).replace(
+        prepared=prepared
+    )
+    config = kernel.config(problem, target)
+    share = decode.share_out(config.ring, problem, target)
+    cuts = decode.partition(config, share, prepared)
+    static_bytes = config.group_tiles * 8 * 1024 + 512  # the partial sums and the barriers
+    shared_bytes = decode.dynamic_shared_bytes(config, share, cuts, target)
+    assert cuts.stages * cuts.tile_rows * cuts.pitch <= shared_bytes <= target.shared_memory - static_bytes
+    assert cuts.early_stages <= cuts.stages <= decode.MAX_STAGES
+    assert cuts.stages >= 2 and 1 <= share.blocks <= n and cuts.chunk <= config.max_chunk
+    assert prepared or not cuts.early_stages
+    assert (share.splits - 1) * share.k < problem.k <= share.splits * share.k
+    assert share.splits == 1 or (share.rows <= cuts.tile_rows and share.splits <= decode.MAX_CLUSTER)
+    assert config in configs_in_the_suite(*run)
+
+
+@st.composite
+def problems(draw):
+    a, out = draw(st.sampled_from([("bf16", "bf16"), ("bf16", "fp32"), ("fp16", "fp16"), ("int8", "int32")]))
+
+    def operand(name):
+        layout = draw(st.sampled_from(["packed", "packed", "packed", "row", "column", "strided"]))
+        return Operand(format=name, layout=layout, alignment=draw(st.sampled_from([16, 16, 16, 4])))
+
+    size = st.builds(
+        lambda power, multiple: multiple * round(2**power), st.floats(0, 10), st.sampled_from([16, 16, 1])
+    )
+    return Problem(
+        **{name: draw(size) for name in "mnk"},
+        batch=draw(st.sampled_from([(), (), (5,), (200,), (2, 3, 4)])),
+        **{"a": operand(a), "b": operand(a), "out": operand(out)},
+        fp16_sums=a == "fp16" and draw(st.booleans()),
+        split_k=draw(st.sampled_from([None, None, None, 1, 3, 8, 100])),
+    )
+
+
+@st.composite
+def quantized_problems(draw):
+    support = gemmcore.kernels()["cuda.tiled_quant"].support
+    sizes = (round(2 ** draw(st.floats(0, top))) for top in (12, 15, 15))
+    plain = nearest_problem(support, *sizes, draw(st.sampled_from(support.formats)))
+    problem = draw(st.sampled_from(list(scale_variants(support, plain))))
+    problem = problem.replace(split_k=draw(st.sampled_from([None, None, None, 1, 3, 8])))
+    if problem.b.format == "mxfp4" and draw(st.booleans()):
+        return problem.replace(prepared=True, b=problem.b.replace(layout="fragments"))
+    return problem
+
+
+@given(
+    problems() | quantized_problems(), st.sampled_from(["sm_75", "sm_80", "sm_86", "sm_90"]), st.booleans()
+)
+@settings(max_examples=2000)
+def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem, arch, invariant):
+    target, problem = Target.preset(arch), problem.replace(batch_invariant=invariant and not problem.split_k)
+    ours = {name: kernel for name, kernel in gemmcore.kernels().items() if name.startswith("cuda.")}
+    ours = {name: kernel for name, kernel in ours.items() if not kernel.support.refusals(problem, target)}
+    if Scheme.of(problem).scaled:
+        assert ours or arch == "sm_75" or (problem.b.layout == "fragments" and arch != "sm_90")
+    else:
+        assert ours or (arch, problem.a.format) == ("sm_75", "bf16")
+    for name, kernel in ours.items():
+        assert kernel.config(problem, target) in configs_in_the_suite(name, "sm_90")
+        if name.startswith("cuda.hopper"):
+            time, config, splits = hopper.plan(problem, target)
+            work = hopper.schedule(config, splits, problem, target)
+            assert time < math.inf and splits == (problem.split_k or splits) and work.stages >= 3
+            assert (
+                work.stages * work.stage_lines * config.line_bytes + config.other_bytes(splits)
+                <= target.shared_memory
+            )
+        if name.startswith("cuda.tiled"):
+            _, config, splits = tiled.plan(name.endswith("75"), problem, target)
+            scratch = 4 * splits * math.prod(problem.batch) * problem.m * problem.n
+            assert (
+                splits == problem.split_k
+                if problem.split_k
+                else splits == 1 or problem.batch_invariant or scratch <= target.multiprocessors * 2**18
+            )
+            assert config.tile.shared_bytes <= target.shared_memory
+
+
+@pytest.mark.parametrize(
+    ("problem", "arch", "kernel"),
+    [
+        (Problem(m=1, n=4096, k=4096), "sm_90", "cuda.gemv"),
+        (Problem(m=1, n=65536, k=64), "sm_90", "cuda.decode"),
+        (Problem(m=16, n=4096, k=4096), "sm_90", "cuda.decode"),
+        (Problem(m=64, n=64, k=64, batch=(0,)), "sm_90", "cuda.hopper"),
+        (Problem(m=17, n=4096, k=4096), "sm_90", "cuda.hopper"),
+        (Problem(m=4, n=4096, k=4096, split_k=16), "sm_90", "cuda.tiled"),
+        (Problem(m=64, n=4096, k=4096, a=Operand(layout="column")), "sm_90", "cuda.tiled"),
+        (Problem(m=4096, n=4096, k=4096, a=Operand(layout="column")), "sm_90", "torch.matmul"),
+        (Problem(m=4096, n=4096, k=4096), "sm_90", "cuda.hopper"),
+        (Problem(m=385, n=6144, k=4096), "sm_90", "torch.cublaslt"),
+        (Problem(m=4096, n=4096, k=4096), "sm_100", "torch.cublaslt"),
+        (plain_problem(2, 4096, 4096, ("bf16", "mxfp4", "bf16")), "sm_90", "cuda.decode_quant"),
+        (plain_problem(16, 28672, 4096, ("bf16", "mxfp4", "bf16")), "sm_90", "cuda.hopper_quant"),
+        (plain_problem(16, 4096, 4096, ("bf16", "mxfp4", "bf16")), "sm_80", "cuda.decode_quant_sm80"),
+    ],
+)
+def test_the_cost_model_takes_the_library_where_that_is_faster(problem, arch, kernel):
+    assert gemmcore.explain(problem, arch).kernel == kernel

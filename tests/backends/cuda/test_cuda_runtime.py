@@ -1,0 +1,97 @@
+"""What the CUDA backend promises besides right results."""
+
+import dataclasses
+
+import pytest
+import torch
+from helpers import integers
+
+import gemmcore
+from gemmcore import GemmSpec, SpecError
+from gemmcore._problem.problem import plain_problem
+from gemmcore._problem.target import PRESETS
+from gemmcore._selection.registry import target_of
+from gemmcore.backends.cuda.kernels import decode
+from gemmcore.testing import check_result, make_spec
+
+pytestmark = pytest.mark.gpu
+
+
+def test_no_device_memory_beyond_the_result():
+    spec = make_spec(plain_problem(16, 4096, 4096), "cuda").replace(out=None)
+    weight = spec.b
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = [gemmcore.run(spec.replace(b=b)) for b in (weight, gemmcore.prepare(weight))]
+    assert gemmcore.explain(spec).kernel.startswith("cuda.")
+    assert torch.cuda.max_memory_allocated() - before == sum(result.nbytes for result in results)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_120"])
+@pytest.mark.parametrize("sizes", [(1, 4096, 4096), (16, 9001, 2888)])
+def test_the_partitions_of_other_gpus(add_kernels, arch, sizes):
+    def build(problem, target):
+        other = PRESETS[arch]
+        shared_memory = min(other.shared_memory, target.shared_memory)
+        return decode.AMPERE.build(problem, other.replace(arch=target.arch, shared_memory=shared_memory))
+
+    add_kernels(dataclasses.replace(decode.AMPERE, name="other.gpu", build=build))
+    spec = make_spec(plain_problem(*sizes), "cuda", data="integers").replace(kernel="other.gpu")
+    check_result(gemmcore.run(spec), spec, exact=True)
+
+
+def test_a_deep_ring_is_not_overwritten_before_it_is_read(monkeypatch):
+    """With many copies in flight, loads from shared memory queue behind those of the activations."""
+    monkeypatch.setitem(decode.RING_BYTES, 16, 160 * 1024)
+    spec = make_spec(plain_problem(16, 4096, 14336), "cuda", data="integers").replace(out=None)
+    first, *others = (gemmcore.run(spec) for _ in range(200))
+    check_result(first, spec, exact=True)
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_mixed_devices_are_refused():
+    with pytest.raises(SpecError, match="b is on cpu but a is on cuda:0"):
+        gemmcore.linear(integers(1, 8, device="cuda"), integers(8, 8))
+
+
+def test_the_operands_device_is_used():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs, so it proves nothing here")
+    spec = GemmSpec(integers(4, 64, device="cuda:1"), integers(64, 64, device="cuda:1"))
+    check_result(gemmcore.run(spec), spec, exact=True)
+    assert torch.cuda.current_device() == 0
+    assert target_of(spec.a.device).vendor == "nvidia"
+
+
+def test_a_cached_kernel_needs_no_compiler_and_a_damaged_one_is_rebuilt(python, tmp_path):
+    script = """
+import sys, torch, gemmcore
+x = torch.ones(1, 64, device="cuda", dtype=torch.bfloat16)
+assert gemmcore.linear(x, x).item() == 64
+print("cupy" in sys.modules)
+"""
+
+    def compiled():
+        return python("-W", "error", "-c", script, env={"GEMMCORE_CACHE_DIR": str(tmp_path)}).stdout.strip()
+
+    assert [compiled(), compiled()] == ["True", "False"]
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:1000])
+    assert compiled() == "True"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "split_k", "copies"),
+    [("cuda.hopper", 8, 0), ("cuda.tiled", 11, 11), ("cuda.tiled_sm75", 2, 2)],
+)
+def test_scratch_memory_is_as_stated(kernel, split_k, copies):
+    spec = make_spec(plain_problem(64, 128, 4096, ("fp16",) * 3).replace(split_k=split_k), "cuda").replace(
+        kernel=kernel
+    )
+    if gemmcore.explain(spec).kernel is None:
+        pytest.skip("this GPU is not the kernel's")
+    gemmcore.plan(spec)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    gemmcore.run(spec)
+    assert torch.cuda.max_memory_allocated() - before == copies * 64 * 128 * 4

@@ -1,0 +1,272 @@
+"""The ROCm kernels for FP8 and MXFP4, in the simulator. None of this runs on AMD hardware."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from helpers import padded
+
+import gemmcore
+from gemmcore import GemmSpec, Quantized, Target, dequantize, prepare, quantize, run
+from gemmcore._problem.problem import plain_problem
+from gemmcore._spec.prepared import unwrap
+from gemmcore.backends.rocm import Program, launcher
+from gemmcore.backends.rocm.kernels import fp8
+from gemmcore.backends.rocm.kernels.gemm import ARCHS
+from gemmcore.backends.rocm.runtime.program import SOURCES
+from gemmcore.bench.suites import GPU_MODE, GPU_MODE_TESTS
+from gemmcore.formats._codec import ROUNDING_CARRY
+from gemmcore.jit.sources import read_source
+from gemmcore.testing import check_result, make_spec, simulate
+
+FP8, MXFP4 = ("fp8_e4m3", "fp8_e4m3", "bf16"), ("bf16", "mxfp4", "bf16")
+# The FP8 shapes of vLLM's tests, as (M, K, N).
+VLLM_FP8 = ((1, 16, 16), (4, 80, 80), (3, 512, 528), (4, 16400, 2064), (2, 24576, 2048))
+EVERY_16_BITS = torch.arange(2**16, dtype=torch.int32).to(torch.int16)
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
+
+
+def launches_of(simulation, spec):
+    """Without those of the first-use check."""
+    step = gemmcore.plan(spec)
+    simulation.launches.clear()
+    assert step.kernel.startswith("rocm.")
+    return step(spec.a), list(simulation.launches)
+
+
+def gpu_mode_runs():
+    for arch, sizes in itertools.product(ARCHS, GPU_MODE + GPU_MODE_TESTS):
+        slow = arch != "gfx950" and np.prod(sizes) > 2**27
+        yield pytest.param(arch, sizes, marks=[pytest.mark.large] * int(slow), id=f"{arch}-{sizes}")
+
+
+@pytest.mark.parametrize(("arch", "sizes"), list(gpu_mode_runs()))
+def test_the_gpu_mode_task(arch, sizes):
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    m, n, k = sizes
+    a, b = normal(m, k), normal(n, k)
+    x, w = (
+        mx.MXTensor.to_mx(each, torch.float4_e2m1fn_x2, 32, mx.ScaleCalculationMode.EVEN) for each in (a, b)
+    )
+    wanted = (x.dequantize(torch.float32) @ w.dequantize(torch.float32).T).bfloat16()
+    with simulate(arch) as simulation:
+        weight = gemmcore.prepare_aiter(*gemmcore.to_aiter(Quantized(w.qdata, w.scale, "mxfp4")))
+        found, launches = launches_of(simulation, GemmSpec(a, weight, quantize_a="mxfp4"))
+    torch.testing.assert_close(found, wanted, rtol=0.01, atol=0.01)
+    assert len(launches) == 1 or arch != "gfx950"  # with more CUs, some split K
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_vllms_fp8_shapes(arch):
+    with simulate(arch):
+        for index, ((m, k, n), pad) in enumerate(zip(VLLM_FP8 * 2, [False] * 5 + [True] * 5, strict=True)):
+            formats = (*FP8[:2], ("bf16", "fp16")[index % 2])
+            spec = make_spec(plain_problem(m, n, k, formats, ("tensor", "row")[index // 2 % 2]), seed=index)
+            if pad:
+                a, b = (Quantized(padded(each.data), each.scale, each.format) for each in (spec.a, spec.b))
+                spec = spec.replace(a=a, b=b)
+            assert gemmcore.explain(spec).kernel == "rocm.skinny_fp8"
+            check_result(run(spec), spec)
+
+
+@pytest.mark.parametrize("m", [3, 16])
+def test_negative_zero_is_no_nan_on_gfx942(m):
+    spec = make_spec(plain_problem(m, 40, 272, FP8), data="integers")
+    for operand in (spec.a, spec.b):
+        operand.data.view(torch.uint8)[:, ::3] = 0x80
+    before, wanted = spec.b.data.view(torch.uint8).clone(), run(spec.replace(out=None))
+    with simulate("gfx942"):
+        assert torch.equal(run(spec.replace(kernel="rocm.skinny_fp8")), wanted)
+    assert torch.equal(spec.b.data.view(torch.uint8), before)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("k", [1664, 1824, 2880])
+def test_the_scales_padding_never_reaches_a_sum(arch, k):
+    weight = quantize(normal(48, k), "mxfp4")
+    with simulate(arch):
+        prepared = prepare(weight)
+        marker = unwrap(prepare(Quantized(weight.data, torch.ones_like(weight.scale), "mxfp4")))
+        assert unwrap(prepared).scale.masked_fill_(marker.scale == 0, 0xFF).max() == 0xFF
+        for kernel, rule in itertools.product(("rocm.mxfp4", "rocm.mxfp4_tiled"), (None, "mxfp4")):
+            spec = GemmSpec(normal(5, k), weight, quantize_a=rule, kernel=kernel)
+            check_result(run(spec.replace(b=prepared)), spec)
+
+
+def test_weights_from_aiter_are_used_where_they_lie():
+    weight, x = quantize(normal(48, 2880), "mxfp4"), normal(3, 2880)
+    data, scale = gemmcore.to_aiter(weight)
+    scale[gemmcore.to_aiter(Quantized(weight.data, torch.ones_like(weight.scale), "mxfp4"))[1] == 0] = 0xFF
+    with simulate("gfx950") as simulation:
+        prepared = gemmcore.prepare_aiter(data.view(torch.float4_e2m1fn_x2), scale)
+        found, (launch, *_) = launches_of(simulation, GemmSpec(x, prepared))
+        assert torch.equal(unwrap(prepare(weight)).data.flatten(), data.flatten())
+    assert {data.data_ptr(), scale.data_ptr()} <= {each.address for each in launch.traffic if each.read}
+    check_result(found, GemmSpec(x, weight))
+    for elsewhere in (prepared, gemmcore.prepare_aiter(data, scale)):
+        assert torch.equal(dequantize(elsewhere), dequantize(weight))
+        check_result(run(GemmSpec(x, elsewhere)), GemmSpec(x, weight))
+
+
+@pytest.mark.parametrize("kernel", ["rocm.mxfp4", "rocm.mxfp4_tiled"])
+def test_every_architecture_gives_the_same_numbers(kernel):
+    spec = make_spec(plain_problem(37, 150, 416, MXFP4).replace(quantize_a="mxfp4"), data="integers")
+    wanted = run(spec.replace(out=None))
+    for arch in ARCHS:
+        with simulate(arch):
+            assert torch.equal(run(spec.replace(kernel=kernel, out=None)), wanted)
+
+
+@pytest.mark.parametrize("kernel", ["rocm.mxfp4", "rocm.mxfp4_tiled"])
+def test_gfx90a_keeps_subnormal_activations_and_sums(kernel):
+    spec = make_spec(plain_problem(5, 20, 4352, (*MXFP4[:2], "fp32")), data="integers").replace(kernel=kernel)
+    spec.a.mul_(2.0**-126).mul_(2.0**-4)[:, 256:] = 0
+    with simulate("gfx90a"):
+        check_result(run(spec), spec, exact=True)
+
+
+@pytest.mark.parametrize(("m", "n"), [(705, 130), (64, 1281), (1100, 1)])
+def test_the_tile_order_reaches_every_tile(m, n):
+    spec = make_spec(plain_problem(m, n, 32, MXFP4), data="integers").replace(kernel="rocm.mxfp4_tiled")
+    with simulate("gfx942"):
+        check_result(run(spec), spec, exact=True)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 4096, 1024), (4, 640, 2880), (16, 10000, 512), (16, 128, 7168)]
+)
+def test_each_weight_byte_is_read_once(arch, m, n, k):
+    kinds = [(MXFP4, None), (MXFP4, "mxfp4"), *[(FP8, None)] * (arch != "gfx90a")]
+    with simulate(arch) as simulation:
+        for formats, rule in kinds:
+            plain = make_spec(plain_problem(m, n, k, formats).replace(quantize_a=rule)).replace(out=None)
+            held = unwrap(prepared := prepare(plain.b))
+            traffic = [
+                each
+                for launch in launches_of(simulation, plain.replace(b=prepared))[1]
+                for each in launch.traffic
+            ]
+            for tensor, wanted in [
+                (held.data, plain.b.data),
+                *[(held.scale, plain.b.scale)] * (formats == MXFP4),
+            ]:
+                own = [each for each in traffic if each.address == tensor.data_ptr() and each.read]
+                assert [(each.read, each.read_again) for each in own] == [(wanted.nbytes, 0)]
+
+
+def run_in_lanes(arch, body, *tensors, header="formats.h"):
+    """A lane for each row, i, of the first tensor. The body sees them as Vector* x, y and so on."""
+    parameters = ", ".join(f"Vector* {name}" for name in "xyzw"[: len(tensors)])
+    kernel = (
+        f'extern "C" __global__ void kernel({parameters}) {{ int i = blockIdx.x * 64 + threadIdx.x; {body} }}'
+    )
+    with simulate(arch) as simulation:
+        program = Program(read_source(SOURCES, header) + kernel, "kernel", 64, "P" * len(tensors))
+        launcher(program, simulation.target, [len(tensors[0]) // 64])(*tensors)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_kernels_quantiser_gives_the_bytes_of_quantize(arch, dtype):
+    """Each value as a block's largest, and under a largest from 1 to 32 times its size."""
+    values = EVERY_16_BITS.view(dtype)
+    leading = values[:, None] * torch.linspace(1, -0.97, 32).to(dtype)
+    led = (
+        torch.cat([run := values.view(-1, 16), -run[:, 1:], run[:, -1:] * 1.5**power], 1)
+        for power in range(9)
+    )
+    x = torch.cat([leading, *led])
+    name = "Bf16" if dtype == torch.bfloat16 else "Fp16"
+    for rule, carry in ROUNDING_CARRY.items():
+        data, scale = torch.empty(len(x), 16, dtype=torch.uint8), torch.empty(len(x), 1, dtype=torch.uint8)
+        body = f"""auto block = encode<{name}>(((Block16*)x)[i], *(u32*)w);
+            y[i] = block.codes, ((u8*)z)[i] = block.scale;"""
+        run_in_lanes(arch, body, x, data, scale, torch.tensor([carry], dtype=torch.int32), header="mxfp4.h")
+        wanted = quantize(x, "mxfp4", rounding=rule)
+        assert torch.equal(scale, wanted.scale) and torch.equal(data, wanted.data)
+    assert {0, 255} <= set(scale.flatten().tolist())
+
+
+@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e4m3fnuz"])
+@pytest.mark.parametrize(("source", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_the_row_quantiser_gives_the_bytes_of_quantize(name, source, dtype):
+    values = EVERY_16_BITS.view(dtype)
+    x = torch.cat([values.view(-1, 1024), values.roll(333).view(-1, 1024), torch.zeros(1, 1024, dtype=dtype)])
+    wanted = quantize(x, name)
+    data, scale = torch.empty(x.shape, dtype=torch.uint8), torch.empty_like(wanted.scale)
+    with simulate("gfx942") as simulation:
+        launcher(fp8.quantizer_program(source, name), simulation.target, [len(x)])(x, 1024, data, scale, 1024)
+    torch.testing.assert_close(scale, wanted.scale, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(data, wanted.data.view(torch.uint8))
+
+
+def as_floats(codes, dtype):
+    return np.asarray(codes, np.uint8).view(dtype).astype(np.float64)
+
+
+def test_the_simulators_fp4_and_e8m0_are_ml_dtypes():
+    """Row r of a has code r in one place, and column c of b a scale of its own. Then the other way round."""
+    lanes = torch.arange(16 * 64)
+    codes, scales, ones = (
+        (lanes % 16) * (lanes % 64 < 16),
+        lanes // 64 * 16 + lanes % 16,
+        2 * (lanes % 64 < 16),
+    )
+    wanted = np.outer(
+        as_floats(range(256), ml_dtypes.float8_e8m0fnu), as_floats(range(16), ml_dtypes.float4_e2m1fn)
+    )
+    inputs = torch.stack([codes, ones, scales, scales], 1).int()
+    for operands, order in (
+        ("code, one, zeros, 4, 4, 0, 127, 1, scale", (0, 2, 1)),
+        ("one, code, zeros, 4, 4, 1, scale, 0, 127", (0, 1, 2)),
+    ):
+        sums = torch.empty(len(lanes), 4)
+        body = f"""Vec<int, 8> code = {{int(x[i].x)}}, one = {{int(x[i].y)}}; int scale = x[i].z << 8;
+            Vec<float, 4> zeros = {{}};
+            y[i] = bit_cast<Vector>(__builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4({operands}));"""
+        run_in_lanes("gfx950", body, inputs, sums)
+        tiles = sums.view(16, 4, 16, 4).transpose(2, 3).reshape(16, 16, 16)
+        assert torch.equal(
+            tiles.permute(order).reshape(256, 16).nan_to_num(-7), torch.tensor(wanted).float().nan_to_num(-7)
+        )
+
+
+def test_the_simulators_conversion_to_fp4_is_ml_dtypes():
+    values = EVERY_16_BITS.view(torch.bfloat16).nan_to_num(0)
+    found = torch.empty(len(values), dtype=torch.int32)
+    body = """Vec<__bf16, 2> pair = {((__bf16*)x)[i], __bf16(1)};
+        ((u32*)y)[i] = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(0x11223344, pair, 2.5f, 2);"""
+    run_in_lanes("gfx950", body, values, found)
+    wanted = (values.float() / 2).clamp(-6, 6).numpy().astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+    assert torch.equal(found, 0x11103344 | torch.tensor(wanted).int() << 16)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("gfx942", ml_dtypes.float8_e4m3fnuz), ("gfx950", ml_dtypes.float8_e4m3fn)]
+)
+def test_the_simulators_fp8_is_ml_dtypes(arch, dtype):
+    lanes, one = torch.arange(16 * 64), int(np.ones(1, dtype).view(np.uint8)[0])
+    inputs = (
+        torch.stack([lanes // 64 * 16 + lanes % 16, torch.full_like(lanes, one)], 1)
+        * (lanes % 64 < 16)[:, None]
+    )
+    sums = torch.empty(len(lanes), 4)
+    body = """long* in = (long*)x + 2 * i; Vec<float, 4> zeros = {};
+        y[i] = bit_cast<Vector>(__builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(in[1], in[0], zeros, 0, 0, 0));"""
+    run_in_lanes(arch, body, inputs, sums)
+    np.testing.assert_array_equal(sums.view(16, 64, 4)[:, :16, 0].flatten(), as_floats(range(256), dtype))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "kernel"),
+    [(16, 28672, "rocm.mxfp4"), (256, 512, "rocm.mxfp4"), (256, 8192, "rocm.mxfp4_tiled")],
+)
+def test_large_tiles_are_chosen_where_they_fill_the_chip(m, n, kernel):
+    for arch in ARCHS:
+        assert gemmcore.explain(plain_problem(m, n, 4096, MXFP4), Target.preset(arch)).kernel == kernel

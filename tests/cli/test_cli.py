@@ -1,0 +1,183 @@
+import json
+
+import pytest
+import torch
+from helpers import ROOT, cpu_kernel, integers
+from safetensors.torch import save_file
+
+import gemmcore
+from gemmcore import Problem, Verified
+from gemmcore.bench.report import Report
+
+SIZES = ("--m", 4, "--n", 4096, "--k", 4096)
+
+
+pytestmark = pytest.mark.usefixtures("quick_timing")
+
+
+def wrong_kernel():
+    return cpu_kernel(launch=lambda spec, out: out.zero_())
+
+
+def test_doctor(cli, add_kernels):
+    status, text = cli("doctor")
+    assert (status, "right, by torch.matmul" in text, "cuda.decode" in text) == (0, True, True)
+    add_kernels(wrong_kernel())
+    status, text = cli("doctor")
+    assert (status, "FAILED: wrong result" in text) == (1, True)
+
+
+def test_explain_from_flags(cli):
+    status, text = cli("explain", *SIZES, "--format", "float16", "--bias", "--target", "sm_90", "--json")
+    found = json.loads(text)
+    assert (status, found["kernel"], found["problem"]["bias"]["format"]) == (0, "cuda.decode", "fp16")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_explain_from_json(cli, tmp_path, encoding):
+    path = tmp_path / "problem.json"
+    path.write_text(Problem(m=4, n=4096, k=4096).model_dump_json(indent=2), encoding, newline="\r\n")
+    assert cli("explain", path, "--target", "sm_90") == cli("explain", *SIZES, "--target", "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not valid JSON"),
+        ("[1]", "valid dictionary"),
+        ('{"m": 1, "n": 2}', "k: Field required"),
+        ('{"m": 1, "m": 2}', "'m' is given twice"),
+        ('{"m": -1, "n": 2, "k": 3}', "m: Input should be greater than or equal to 0 (found -1)"),
+        ('{"m": 1, "n": 2, "k": 3, "bais": null}', "bais: Extra inputs"),
+        ('{"m": 1, "n": 2, "k": 3, "version": 99}', "version"),
+        ("[" * 100_000, "not valid JSON"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_problem_file(cli, tmp_path, text, cause):
+    (tmp_path / "problem.json").write_text(text)
+    status, printed = cli("explain", tmp_path / "problem.json")
+    assert (status, cause in printed, "problem.json" in printed) == (2, True, True), printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["explain", "--m", 1], "give --m, --n and --k"),
+        (["explain", *SIZES, "--format", "fp64"], "format is 'fp64'"),
+        (["explain", *SIZES, "--target", "h100"], "target is 'h100'"),
+        (["bench", "--shape", "4x4"], "write MxNxK"),
+        (["bench", "--shape", "0x4x4"], "nothing to time"),
+        (["bench", "--shape", "1x9999999x9999999"], "too large"),
+        (["bench", "--suite", "decoder"], "suite is 'decoder'"),
+        (["bench", "--json", "no/such/folder.json"], "cannot write"),
+        (["bench", "--device", "cuda:99"], "device is 'cuda:99'"),
+        (["test", "--kernel", "acme.*"], "no kernel is named"),
+        (["demo", "--model", "missing.safetensors"], "no file or folder"),
+        (["demo", "--model", ROOT / "pyproject.toml"], "not a whole safetensors file"),
+    ],
+)
+def test_bad_arguments(cli, arguments, cause):
+    status, text = cli(*arguments)
+    assert (status, cause in text) == (2, True), text
+
+
+def test_bench_writes_a_table_and_json(cli, tmp_path, device):
+    path = tmp_path / "results.json"
+    status, text = cli(
+        "bench", "--shape", "4x64x128", "--shape", "32×64×64", "--device", device, "--json", path
+    )
+    rows = Report.model_validate_json(path.read_bytes()).suites["own shapes"]
+    assert (status, [row.problem.m for row in rows]) == (0, [4, 32])
+    assert all(row.kernel in text and row.timings["plain"].ours_us > 0 for row in rows)
+    assert ("prepared" in rows[0].timings) == (device.type == "cuda")
+
+
+def test_bench_times_no_wrong_result(cli, add_kernels, tmp_path):
+    add_kernels(wrong_kernel())
+    (tmp_path / "old.json").write_text("kept")
+    status, text = cli("bench", "--shape", "4x64x128", "--device", "cpu", "--json", tmp_path / "old.json")
+    assert (status, "wrong result" in text, (tmp_path / "old.json").read_text()) == (1, True, "kept")
+
+
+def test_the_test_command(cli, add_kernels):
+    add_kernels(wrong_kernel())
+    status, text = cli("test", "--device", "cpu", "--case", "values")
+    assert status == 1
+    assert "torch.matmul on cpu (cpu): 6 passed, 0 failed" in text
+    assert "cuda.decode: not tested" in text
+    assert "FAILED values: cancelling halves" in text
+    assert cli("test", "--device", "cpu", "--kernel", "torch.*", "--case", "values")[0] == 0
+    assert cli("test", "--device", "cpu", "--kernel", "cuda.*")[0] == 1
+
+
+def test_the_committed_pages_are_current(cli):
+    assert cli("docs", "--check", "--out", ROOT / "docs/kernels", "--kernel", "*")[0] == 0
+
+
+def test_docs_follow_the_registered_kernels(cli, add_kernels, tmp_path):
+    (tmp_path / "notes.md").write_text("mine")
+    assert cli("docs", "--out", tmp_path)[0] == 0
+    options = {"summary": "<script>\n# a | [b](c)", "verified": (Verified("acme|1", "hardware", "*x*"),)}
+    plugin = add_kernels(cpu_kernel(archs=("acme|1",), options=options))
+    assert cli("docs", "--out", tmp_path, "--check")[0] == 1
+    assert not (tmp_path / "acme.gemm.md").exists()
+    assert cli("docs", "--out", tmp_path)[0] == cli("docs", "--out", tmp_path, "--check")[0] == 0
+    page = (tmp_path / "acme.gemm.md").read_text()
+    assert r"&lt;script&gt; \# a \| \[b\](c)" in page
+    assert r"| acme\|1 | run on hardware | \*x\* |" in page
+    assert (
+        r"| acme\|1 | [`torch.matmul`](torch.matmul.md) | [`acme.gemm`]"
+        in (tmp_path / "README.md").read_text()
+    )
+    gemmcore.unregister(plugin)
+    cli("docs", "--out", tmp_path)
+    assert not (tmp_path / "acme.gemm.md").exists()
+    assert (tmp_path / "notes.md").read_text() == "mine"
+
+
+def test_docs_overwrite_no_page_of_the_users(cli, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    assert cli("docs", "--out", tmp_path)[0] == 2
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_demo(cli, device):
+    status, text = cli("demo", "--device", device, "--tokens", 2)
+    assert status == 0
+    assert text.count("torch.matmul" if device.type == "cpu" else "cuda.") == 4
+
+
+def test_demo_reads_one_layer_of_a_file(cli, tmp_path):
+    tensors = {
+        f"layers.{layer}.up.weight": integers(8 + layer, 16, dtype=torch.float16) for layer in (0, 1, 10)
+    }
+    save_file(tensors | {"embed.weight": integers(99, 16)}, tmp_path / "model.safetensors")
+    status, text = cli("demo", "--model", tmp_path, "--layer", 1, "--tokens", 3)
+    assert (status, "3×9×16" in text, text.count("×16")) == (0, True, 1)
+    assert "no matrix in layer 2" in cli("demo", "--model", tmp_path, "--layer", 2)[1]
+
+
+def test_bench_makes_a_page_and_a_plot_from_saved_reports(cli, tmp_path):
+    saved, page, picture = (tmp_path / name for name in ("saved.json", "figures.md", "figures.svg"))
+    assert (
+        cli("bench", "--shape", "2x64x64", "--device", "cpu", "--kernel", "torch.*", "--json", saved)[0] == 0
+    )
+    report = json.loads(saved.read_text("utf-8"))
+    report |= {"device": "<b>$x|", "suites": {"sweep": report["suites"]["own shapes"]}}
+    saved.write_text(json.dumps(report), "utf-16")
+    assert cli("bench", "--load", saved, "--markdown", page, "--plot", picture)[0] == 0
+    text = page.read_text("utf-8")
+    assert r"on &lt;b&gt;\$x\|" in text and "| 2×64×64 | bf16 | torch.matmul |" in text and "losses" in text
+    assert "(<figures.svg>)" in text and "&lt;b&gt;$x|" in picture.read_text("utf-8")
+
+    page.write_text("my own notes")
+    for arguments, message in (
+        (("--load", saved, "--markdown", page), "was not written by"),
+        (("--load", page), "not valid JSON"),
+        (("--load", saved, "--plot", page), "must end in"),
+        (("--load", saved, "--suite", "decode"), "measures nothing"),
+    ):
+        status, printed = cli("bench", *arguments)
+        assert status == 2 and message in printed
+    assert page.read_text() == "my own notes"

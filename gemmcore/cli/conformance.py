@@ -13,7 +13,6 @@ from gemmcore._selection.registry import plugin_status, target_of
 from gemmcore.cli import options
 from gemmcore.cli.common import matching_kernels, with_progress
 from gemmcore.testing import Case, conformance_cases
-from gemmcore.testing._simulation import ARCHS
 
 MAX_FAILURES_SHOWN = 20
 
@@ -26,7 +25,7 @@ def test(
     ] = None,
     large: Annotated[bool, typer.Option("--large", help="Also the cases that need gigabytes.")] = False,
     guard_bands: Annotated[bool, typer.Option(help="Turn them off under a memory checker.")] = True,
-    simulate: Annotated[str | None, typer.Option(help=f"Use a simulated GPU: {', '.join(ARCHS)}.")] = None,
+    simulate: Annotated[str | None, typer.Option(help="Use a simulated GPU, such as gfx942.")] = None,
 ) -> None:
     """Run the conformance suite on every kernel that this machine can run, plugins' too."""
     if simulate is not None and device not in (None, "cpu"):

@@ -3,7 +3,7 @@
 from gemmcore._reference.oracle import ConformanceError, check_result, error_bound, oracle
 from gemmcore._reference.specs import make_spec
 from gemmcore.testing._problems import configs
-from gemmcore.testing._simulation import SimulatedLaunch, Simulation, Traffic, simulate
+from gemmcore.testing._simulation import SimulatedLaunch, Simulation, Traffic, current_simulation, simulate
 from gemmcore.testing._suite import Case, Outcome, check_kernel, conformance_cases
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "check_result",
     "configs",
     "conformance_cases",
+    "current_simulation",
     "error_bound",
     "make_spec",
     "oracle",

@@ -2,7 +2,6 @@
 
 import torch
 
-import gemmcore
 from gemmcore import Problem
 from gemmcore._base.devices import is_accelerator
 from gemmcore._problem.problem import repackings
@@ -26,13 +25,13 @@ def _check(subject: Subject, problem: Problem, tokens: tuple[int, ...]) -> None:
         spec.a[-1, 0] = 2.0**-100  # for which a kernel may take other instructions
     repacked = (prepare_as(spec.b, each) for each in repackings(problem.b, subject.support.b.layouts))
     for b in (spec.b, *repacked):
-        whole = gemmcore.run(spec.replace(b=b))
+        whole = subject.run(spec.replace(b=b))
         check_result(whole, spec, exact=False)
         for count in (each for each in tokens if each < problem.m):
             start = 7 * count % (problem.m - count)
             rows = slice(start, start + count)
             part = spec.replace(a=spec.a[rows], b=b, out=None, epilogue=spec.epilogue and spec.epilogue[rows])
-            if not torch.equal(bits(gemmcore.run(part)), bits(whole[rows])):
+            if not torch.equal(bits(subject.run(part)), bits(whole[rows])):
                 raise ConformanceError(f"rows {start} to {rows.stop} of {spec.problem} have other bits alone")
 
 

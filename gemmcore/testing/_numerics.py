@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import torch
 
-import gemmcore
 from gemmcore import GemmSpec
 from gemmcore._reference.buffers import bits
 from gemmcore._reference.oracle import ConformanceError
@@ -29,7 +28,7 @@ def random_values_twice(subject: Subject) -> None:
     for k in (133, 4112):
         for spec in _specs(subject, (*FLOATS, "int8"), k, "normal"):
             first = bits(subject.check(spec, exact=False)).clone()
-            if not all(torch.equal(first, bits(gemmcore.run(spec))) for _ in range(3)):
+            if not all(torch.equal(first, bits(subject.run(spec))) for _ in range(3)):
                 raise ConformanceError(f"two runs of {spec.problem} gave different bits")
 
 

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-import gemmcore
 from gemmcore._base.devices import synchronize
 from gemmcore._reference.buffers import poison
 from gemmcore._reference.oracle import check_result
@@ -46,7 +45,7 @@ def rows_that_arrive_late(subject: Subject) -> None:
     synchronize(subject.device)
     with ThreadPoolExecutor(1) as pool:
         producer = pool.submit(produce)
-        result = gemmcore.run(spec.replace(out=None))
+        result = subject.run(spec.replace(out=None))
         producer.result()
     check_result(result, spec, exact=True)
 

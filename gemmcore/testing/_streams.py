@@ -53,7 +53,7 @@ def current_stream(subject: Subject) -> None:
     with _new_stream(subject):
         _hold_the_stream()
         stored(spec.a).copy_(values)
-        result = gemmcore.run(spec).clone()
+        result = subject.run(spec).clone()
     check_result(result, spec, exact=True)
 
 
@@ -62,13 +62,13 @@ def threads(subject: Subject) -> None:
     problems = _splitting_k(subject)
     specs = [subject.spec(problems[seed % len(problems)], seed=seed) for seed in range(THREADS)]
     on_gpu = subject.device.type == "cuda"
-    gemmcore.run(specs[0].replace(out=None))
+    subject.run(specs[0].replace(out=None))
     synchronize(subject.device)
 
     def work(spec: GemmSpec) -> list[torch.Tensor]:
-        first = gemmcore.run(spec)  # before torch has given this thread a context
+        first = subject.run(spec)  # before torch has given this thread a context
         with _new_stream(subject) if on_gpu else contextlib.nullcontext():
-            return [first, *(gemmcore.run(spec.replace(out=None)) for _ in range(20 if on_gpu else 1))]
+            return [first, *(subject.run(spec.replace(out=None)) for _ in range(20 if on_gpu else 1))]
 
     with ThreadPoolExecutor(THREADS) as pool:
         for spec, results in zip(specs, list(pool.map(work, specs)), strict=True):
@@ -82,10 +82,10 @@ def graph_replay(subject: Subject) -> None:
     spec = subject.spec(problem).replace(out=None)
     unseen = subject.spec(subject.problem(3, 136, 1368)).replace(out=None)  # first built during the capture
     with _new_stream(subject):
-        gemmcore.run(spec)
+        subject.run(spec)
     graph = torch.cuda.CUDAGraph()
     with _new_stream(subject), torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        results = gemmcore.run(spec), gemmcore.run(unseen)
+        results = subject.run(spec), subject.run(unseen)
     subject.check_problem(subject.problem(103, 656, 3072))
     for seed in (1, 2):
         fresh = named_tensors(subject.spec(problem, seed=seed))
@@ -116,7 +116,7 @@ def dependent_calls(subject: Subject) -> None:
         for _ in range(8):
             for step in (GemmSpec(x, weight, out=y), GemmSpec(x, y), GemmSpec(y, weight, out=x)):
                 if subject.admits(step.problem):
-                    results.append(gemmcore.run(step.replace(kernel=spec.kernel)))
+                    results.append(subject.run(step.replace(kernel=spec.kernel)))
                 if wait:
                     synchronize(subject.device)
         return results

@@ -1,8 +1,9 @@
 """A kernel under test on one device, and the check that every case ends in."""
 
 import math
+import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -92,6 +93,8 @@ class Subject:
     device: torch.device
     large: bool = False
     guard_bands: bool = True
+    computed: threading.Event = field(default_factory=threading.Event, init=False)
+    """Set once the kernel itself has computed a result. A case in which it never does has not passed."""
 
     @cached_property
     def target(self) -> Target:
@@ -132,25 +135,32 @@ class Subject:
         )
         if in_place:
             before = spec.replace(epilogue=spec.epilogue and spec.epilogue._each(torch.clone))
-            check_result(result := self._run(spec), before, exact=exact)
+            check_result(result := self._guarded(spec), before, exact=exact)
             return result
         if type(b) in (Quantized, torch.Tensor) and b.shape.numel():
             for layout in repackings(spec.problem.b, self.support.b.layouts):
-                check_result(self._run(spec.replace(b=prepare_as(b, layout))), spec, exact=exact)
+                check_result(self._guarded(spec.replace(b=prepare_as(b, layout))), spec, exact=exact)
                 if spec.out is not None:
                     poison(spec.out, "out")
-        result = self._run(spec)
+        result = self._guarded(spec)
         check_result(result, spec, exact=exact)
         return result
 
-    def _run(self, spec: GemmSpec) -> torch.Tensor:
+    def _guarded(self, spec: GemmSpec) -> torch.Tensor:
         snapshot = Snapshot(spec)
         if not self.admits(spec.problem):
             self.expect_error(UnsupportedError, spec)
             snapshot.check(out_written=False)
             spec = spec.replace(kernel=None)
-        result = gemmcore.run(spec)
+        result = self.run(spec)
         snapshot.check()
+        return result
+
+    def run(self, spec: GemmSpec) -> torch.Tensor:
+        """`gemmcore.run`, noting whether the kernel under test did the work."""
+        result = gemmcore.run(spec)
+        if spec.kernel == self.kernel.name and result.numel():
+            self.computed.set()
         return result
 
     def check_problem(self, problem: Problem, budgets: int = 16) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -19,26 +19,37 @@ from gemmcore.testing._subject import Skipped, Subject
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one case ended.
+
+    passed:  the kernel computed at least one result, and all were right
+    refused: it computed none, as its `Support` refuses the problem; the error and the fallback were right
+    skipped: the case cannot run here
+    """
+
     case: str
-    status: Literal["passed", "failed", "skipped"]
+    status: Literal["passed", "refused", "failed", "skipped"]
     detail: str = ""
 
 
 @dataclass(frozen=True)
 class Case:
+    """One conformance case, for one kernel on one device."""
+
     name: str
-    _check: Callable[[], object] = field(repr=False)
-    _device: torch.device = field(repr=False)
+    _check: Callable[[Subject], object] = field(repr=False)
+    _subject: Subject = field(repr=False)
 
     def run(self) -> Outcome:
+        """Run the case. A failure is an outcome, not an exception."""
+        subject = replace(self._subject)  # a copy has computed nothing yet
         try:
-            with made_current(self._device):
-                self._check()
+            with made_current(subject.device):
+                self._check(subject)
         except (Skipped, torch.OutOfMemoryError) as reason:
             return Outcome(self.name, "skipped", str(reason))
         except Exception as error:
             return Outcome(self.name, "failed", summarise(error))
-        return Outcome(self.name, "passed")
+        return Outcome(self.name, "passed" if subject.computed.is_set() else "refused")
 
 
 def conformance_cases(
@@ -60,7 +71,7 @@ def conformance_cases(
         raise SpecError(f"{subject.device} is {subject.target.arch}, but {kernel.name} needs {needed}")
     if reason := why_not_here(kernel):
         raise BackendUnavailableError(f"{kernel.name} cannot run: {reason}")
-    return [Case(name, check, subject.device) for name, check in dict(_checks(subject)).items()]
+    return [Case(name, check, subject) for name, check in dict(_checks(subject)).items()]
 
 
 def check_kernel(
@@ -76,7 +87,7 @@ def check_kernel(
     return outcomes
 
 
-def _checks(subject: Subject) -> Iterator[tuple[str, Callable[[], object]]]:
+def _checks(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], object]]]:
     groups = {
         "sizes": _problems.size_problems,
         "operands": _problems.operand_problems,
@@ -86,7 +97,10 @@ def _checks(subject: Subject) -> Iterator[tuple[str, Callable[[], object]]]:
     for group, problems in groups.items():
         budgets = 64 if group == "configs" else 16  # a config has no other case to speak for it
         for problem in problems(subject):
-            yield f"{group}: {problem}", functools.partial(subject.check_problem, problem, budgets)
+            yield (
+                f"{group}: {problem}",
+                functools.partial(Subject.check_problem, problem=problem, budgets=budgets),
+            )
     for group, module in (
         ("values", _numerics),
         ("scales", _scales),
@@ -97,4 +111,4 @@ def _checks(subject: Subject) -> Iterator[tuple[str, Callable[[], object]]]:
         ("streams", _streams),
     ):
         for case in module.CASES:
-            yield f"{group}: {case.__name__.replace('_', ' ')}", functools.partial(case, subject)
+            yield f"{group}: {case.__name__.replace('_', ' ')}", case

@@ -78,6 +78,7 @@ def planned(subject: Subject) -> None:
         rows = spec.replace(a=spec.a[: subject.support.m.nearest(m)])
         if subject.admits(rows.problem):
             check_result(step(rows.a), rows, exact=True)
+            subject.computed.set()
 
 
 def out_overlaps_an_operand(subject: Subject) -> None:
@@ -105,7 +106,7 @@ def rows_far_apart(subject: Subject) -> None:
             stride = (2**31 // (rows - 1) // 16 + 1) * 16
             buffer = subject.empty(spec.problem.operands[role].format, (rows - 1) * stride + columns)
             spec = with_stored(spec, role, buffer.as_strided(tensor.shape, (stride, 1)).copy_(tensor))
-            check_result(gemmcore.run(spec), spec, exact=True)
+            check_result(subject.run(spec), spec, exact=True)
             tried = True
     if not tried:
         raise Skipped("the kernel takes no row strides")
@@ -116,7 +117,7 @@ def huge_result(subject: Subject) -> None:
     if not subject.large:
         raise Skipped("large, and large cases were not asked for")
     spec = subject.spec(subject.problem(65537, 32768, 64).replace(bias=None))
-    result = gemmcore.run(spec)
+    result = subject.run(spec)
     for rows in (slice(None, 130), slice(-130, None)):
         check_result(result[rows], GemmSpec(spec.a[rows], unwrap(spec.b), out_dtype=result.dtype), exact=True)
 

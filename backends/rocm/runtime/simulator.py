@@ -83,7 +83,7 @@ def launcher(program: Program, arch: str, grid: Grid) -> Callable[..., None]:
     module = _module(program, arch, toolchain.find())
 
     def launch(*arguments: Argument) -> None:
-        simulation = _simulation.active[-1]
+        simulation = _simulation.current_simulation()
         tensors = (_Tensor * len(arguments))()
         given = {index: each for index, each in enumerate(arguments) if isinstance(each, torch.Tensor)}
         bitmaps = [_describe(tensor, tensors[index]) for index, tensor in given.items()]

@@ -1,6 +1,7 @@
 // Reads a buffer once and does nothing with it: the floor that benchmarks set beside a memory-bound GEMM.
 #include "ptx/types.cuh"
 
+template <class Config>
 struct Read {
   struct Arguments {
     const uint4* data;
@@ -8,7 +9,7 @@ struct Read {
     u32* sink;
   };
 
-  static constexpr int kInFlight = 4;  // loads per thread before the first is used
+  static constexpr int kInFlight = Config::kInFlight;  // loads per thread before the first is used
 
   static INLINE void run(const Arguments& arguments) {
     const i64 first = i64(blockIdx.x) * blockDim.x * kInFlight + threadIdx.x;

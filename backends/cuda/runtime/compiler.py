@@ -37,6 +37,14 @@ class Program:
     """The letter a, for instructions that later architectures lack."""
     functions: Functions = PLAIN
 
+    @property
+    def kernel(self) -> str:
+        return self.type
+
+    @property
+    def text(self) -> str:
+        return self.source()
+
     def source(self) -> str:
         return (
             self.functions.source()
@@ -50,7 +58,11 @@ class Program:
         )
 
     def cache_key(self, arch: str) -> str:
-        return "\n".join([arch + self.arch_suffix, *OPTIONS, self.source()])
+        return cache_key(self, arch)
+
+
+def cache_key(program: Any, arch: str) -> str:
+    return "\n".join([arch + program.arch_suffix, *OPTIONS, program.text])
 
 
 def check_available() -> str | None:
@@ -79,17 +91,17 @@ def nvrtc() -> Any:
     return nvrtc
 
 
-def compile_cubin(program: Program, arch: str) -> tuple[bytes, str]:
+def compile_cubin(program: Any, arch: str) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of registers and spills. Needs no GPU."""
     library = nvrtc()
-    handle = library.createProgram(program.source(), program.file, [], [])
+    handle = library.createProgram(program.text, "kernel.cu", [], [])
     try:
         library.compileProgram(handle, [f"-arch={arch}{program.arch_suffix}", *OPTIONS])
         # CuPy takes the cubin for a C string, and drops its last byte, a zero.
         return library.getCUBIN(handle) + b"\0", library.getProgramLog(handle)
     except library.NVRTCError as error:
         log = library.getProgramLog(handle)
-        raise CompileError(f"NVRTC could not compile {program.type} for {arch}: {error}\n{log}") from None
+        raise CompileError(f"NVRTC could not compile {program.kernel} for {arch}: {error}\n{log}") from None
     finally:
         library.destroyProgram(handle)
 

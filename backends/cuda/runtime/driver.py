@@ -12,7 +12,8 @@ import torch
 
 from gemmcore import BackendUnavailableError, CompileError, GemmError, LaunchError, Target
 from gemmcore._problem.support import arch_matches
-from gemmcore.backends.cuda.runtime.compiler import ENTRY_POINT, Program, compile_cubin
+from gemmcore.backends.cuda.runtime.compiler import ENTRY_POINT, cache_key, compile_cubin
+from gemmcore.backends.cuda.runtime.program import Program
 from gemmcore.jit import ahead, cache
 
 MAX_CLUSTER = 8  # blocks
@@ -40,6 +41,7 @@ def launcher(
     shared_bytes: int = 0,
     *,
     cluster: tuple[int, int] = (1, 1),
+    pdl: bool = False,
     overlap: bool = False,
     cooperative: bool = False,
 ) -> Callable[[bytes], None]:
@@ -50,14 +52,14 @@ def launcher(
     """
     if (jobs := ahead.jobs.get()) is not None:
         jobs[program] = lambda: cache.fetch(
-            program.cache_key(target.arch), lambda: compile_cubin(program, target.arch)[0]
+            cache_key(program, target.arch), lambda: compile_cubin(program, target.arch)[0]
         )
         return ahead.no_launch
     device = torch.cuda.current_device()
     function, context = _function(program, target, device), _primary_context(device)
     launch_kernel, current_stream = _driver().cuLaunchKernelEx, torch._C._cuda_getCurrentRawStream
     pack_config = functools.partial(_LAUNCH_CONFIG.pack, *grid, 1, program.threads, 1, 1, shared_bytes)
-    attributes, count = _attributes(cluster, overlap, cooperative)
+    attributes, count = _attributes(cluster, pdl or overlap, cooperative)
     address = ctypes.addressof(attributes)
 
     def launch(arguments: bytes) -> None:
@@ -68,7 +70,7 @@ def launcher(
         if launch_kernel(config, function, pointers, None):
             with _entered(context):  # it may only be that another library has left its own current
                 if status := launch_kernel(config, function, pointers, None):
-                    raise LaunchError(f"launching {program.type} failed: {_describe(status)}")
+                    raise LaunchError(f"launching {program.kernel} failed: {_describe(status)}")
 
     return launch
 
@@ -127,7 +129,7 @@ def adopt_thread(device: int) -> None:
 
 @functools.cache
 def _function(program: Program, target: Target, device: int) -> c_void_p:
-    key = program.cache_key(target.arch)
+    key = cache_key(program, target.arch)
     module, function, static_bytes = c_void_p(), c_void_p(), c_int()
     with _entered(_primary_context(device)):
         # An entry that the driver refuses, say one from a newer toolkit, is a miss too.

@@ -3,7 +3,7 @@
 The public interface is `__all__`: here, in `gemmcore.nn`, `gemmcore.testing` and in `gemmcore.backends.rocm`.
 """
 
-from gemmcore import nn
+from gemmcore import _released, nn
 from gemmcore._base.errors import (
     BackendUnavailableError,
     CompileError,
@@ -80,3 +80,6 @@ __all__ = [
     "to_aiter",
     "unregister",
 ]
+
+_released.publish(__name__, "gemmcore.formats", "gemmcore.plugin")
+_released.install()

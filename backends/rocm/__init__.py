@@ -11,6 +11,7 @@ from gemmcore.backends.rocm.runtime.launch import check_available, launcher
 from gemmcore.backends.rocm.runtime.program import Program
 
 __all__ = ["Program", "check_available", "launcher"]
+Program.__module__ = __name__  # the path that pickles record
 
 
 @hookimpl

@@ -6,6 +6,7 @@
 - `cache` keeps machine code on disk, and `ahead` lets `gemmcore precompile` fill it with no GPU.
 """
 
+from gemmcore import _released
 from gemmcore.jit import ahead, cache
 from gemmcore.jit.cpp import ConfigValue, config_source, type_name
 from gemmcore.jit.functions import PLAIN, Functions
@@ -34,3 +35,5 @@ __all__ = [
     "read_source",
     "type_name",
 ]
+
+_released.publish(__name__)

@@ -1,5 +1,6 @@
 """Test inputs, the float64 oracle, the conformance suite that every kernel faces, and the simulator."""
 
+from gemmcore import _released
 from gemmcore._reference.oracle import ConformanceError, check_result, error_bound, oracle
 from gemmcore._reference.specs import make_spec
 from gemmcore.testing._problems import configs
@@ -23,3 +24,5 @@ __all__ = [
     "oracle",
     "simulate",
 ]
+
+_released.publish(__name__)

@@ -109,8 +109,7 @@ struct Decode {
       const int run = i / kHalves, h = i % kHalves, step = run / kRuns, part = run % kRuns * B::kRuns / kRuns;
       uint4 decoded = weights[step][h];
       if constexpr (B::kIsMx) {
-        const u32 words[] = {decoded.x, decoded.y, decoded.z, decoded.w};
-        decoded = B::template crossed<kUsualScales>(words[part], scales.of[tile][step][h]);
+        decoded = B::template quick_run<kUsualScales>(decoded, part, scales.of[tile][step][h]);
       } else {
         decoded = B::decode(decoded).of[part];
       }

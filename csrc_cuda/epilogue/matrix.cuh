@@ -2,17 +2,8 @@
 #pragma once
 #include "ptx/memory.cuh"
 
-// That costs a few instructions per element, and saves a compilation per combination.
-enum class ElementFormat : int { kFp16, kBf16, kFp32, kInt32 };
-
 template <class Sum>
 constexpr bool kIsInteger = Sum(1) / 2 == 0;
-
-// Eight neighbours in a row.
-template <class Sum>
-struct alignas(16) Run {
-  Sum value[8];
-};
 
 struct Matrix {
   char* data;

@@ -72,10 +72,7 @@ struct PlainPiece : Fp4Piece {
 
   template <bool kUsual>
   INLINE uint4 weights(int step) const {
-    const auto row = [&](uint4 v, u32 scale) {
-      const u32 words[] = {v.x, v.y, v.z, v.w};
-      return FromFp4::crossed<kUsual>(words[step / 2], scale);
-    };
+    const auto row = [&](uint4 v, u32 scale) { return FromFp4::quick_run<kUsual>(v, step / 2, scale); };
     const uint4 upper = row(codes[0], scales.x), lower = row(codes[1], scales.y);
     return step % 2 ? uint4{upper.z, lower.z, upper.w, lower.w} : uint4{upper.x, lower.x, upper.y, lower.y};
   }

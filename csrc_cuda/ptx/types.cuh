@@ -25,6 +25,11 @@ struct Choice<false, First, Second> {
 template <bool kFirst, class First, class Second>
 using Either = typename Choice<kFirst, First, Second>::Type;
 
+template <class First, class Second>
+constexpr bool kIsSame = false;
+template <class Both>
+constexpr bool kIsSame<Both, Both> = true;
+
 template <class To, class From>
 INLINE To bit_cast(const From& value) {
   static_assert(sizeof(To) == sizeof(From), "sizes differ");
@@ -90,12 +95,15 @@ struct Int8 {
 
 struct E4m3 {
   using Sum = float;
-  static constexpr int kBytes = 1;
+  static constexpr int kBytes = 1, kBias = 7, kMantissaBits = 3;
 };
 
-// MXFP4's scale, 2^(byte - 127). That makes 0 a subnormal, and 255 is NaN.
-struct E8m0 {
-  static INLINE float to_float(u32 byte) {
-    return __uint_as_float(byte << 23 | (byte == 0 || byte == 255 ? 1 << 22 : 0));
-  }
+// A type that is known only at run time. That costs a few instructions per element, and saves a compilation
+// per combination.
+enum class ElementFormat : int { kFp16, kBf16, kFp32, kInt32 };
+
+// Eight neighbours in a row.
+template <class Value>
+struct alignas(16) Run {
+  Value value[8];
 };

@@ -48,7 +48,7 @@ class Config(NamedTuple):
     def program(self) -> Program:
         scheme, hopper = self.scheme, self.ring == "BulkRing"
         if scheme.b == "mxfp4":
-            operands = f"Crossed<{scheme.a.capitalize()}>, FromMxfp4<Bf16>, MxScales"
+            operands = f"Crossed<{scheme.a.capitalize()}, Bf16>, FromMxfp4<Bf16>, MxScales"
         else:
             scales = "BlockScales" if scheme.blocked else "NoScales"
             operands = f"{scheme.decoder(scheme.a, hopper)}, {scheme.decoder(scheme.b, hopper)}, {scales}"

@@ -1,13 +1,154 @@
-"""The epilogues of csrc_cuda/epilogue/epilogue.cuh and formats/scales.cuh, as arguments."""
+"""The epilogue of a CUDA kernel: scales, bias, the fused function, one rounding, and the store.
+
+csrc_cuda/epilogue/ has the device code. This declares its arguments, and packs them for each launch.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
-from gemmcore import Bound, Problem, Quantized
+from gemmcore import Bound, GemmSpec, Problem, Quantized
 from gemmcore.formats._codec import MX_HEADROOM, ROUNDING_CARRY
-from gemmcore.formats._names import Rounding
+from gemmcore.formats._names import DTYPES, Rounding
 from gemmcore.formats._packing import Repacked
-from gemmcore.jit.functions import PLAIN, Functions
+from gemmcore.jit import F32, I32, I64, PLAIN, POINTER, U32, Array, Functions, Struct
 
+MATRIX_STRUCT = Struct(data=POINTER, row_stride=I64, column_stride=I64, format=I32)
+SCALE = Struct(data=POINTER, row_stride=I64, block_stride=I64, row_shift=I32)
+BOUND_TENSOR = Struct(matrix=MATRIX_STRUCT, outer_stride=I64, inner_stride=I64)
+SCALES = Struct(a=SCALE, b=SCALE, inner_a=SCALE, inner_b=SCALE, gain=F32, all_usual=I32, rounding_carry=U32)
+
+_NO_MATRIX, _NO_SCALE = bytes(MATRIX_STRUCT.size), bytes(SCALE.size)
+_pack_matrix, _pack_scale, _pack_bound = MATRIX_STRUCT.packer(), SCALE.packer(), BOUND_TENSOR.packer()
+
+PackEpilogue = Callable[[GemmSpec, torch.Tensor], bytes]
+
+
+class Epilogue(NamedTuple):
+    """The C++ type that takes a kernel's accumulators to the result, and its arguments.
+
+    A kernel includes <gemmcore/epilogue/scaled.cuh>, has a member of this `type` among its arguments, and
+    calls `epilogue.store(m, n, sum, epilogue.fetch(m, n))` for each element. Its `Program` takes `functions`.
+    """
+
+    scaled: bool = False
+    """Whether it first applies the operands' per-tensor, per-token and per-channel scales."""
+    functions: Functions = PLAIN
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Epilogue":
+        return cls(problem.is_quantized, Functions.of(problem))
+
+    @property
+    def type(self) -> str:
+        return "ScaledEpilogue" if self.scaled else "BiasEpilogue"
+
+    @property
+    def struct(self) -> Struct:
+        return _struct(self.scaled, self.functions.counts()[0])
+
+    def packer(self, problem: Problem, *, gain: float = 1, partial: bool = False) -> PackEpilogue:
+        """A function from a launch's spec and result to the bytes of `struct`.
+
+        A scaled epilogue also multiplies by `gain`. With `partial`, the result is a contiguous tensor of
+        partial sums in fp32 or int32, which get nothing but the scales that change along K.
+        """
+        unscaled = _struct(False, self.functions.counts()[0])
+        if partial:
+            pack_out = unscaled.packer(bias=_NO_MATRIX)
+            rest: PackEpilogue = lambda spec, out: pack_out(out=matrix_bytes(out))  # noqa: E731
+        else:
+            rest = _unscaled_packer(unscaled, problem)
+        if not self.scaled:
+            return rest
+        pack_scales = _scales_packer(problem, gain, partial)
+        return lambda spec, out: rest(spec, out) + pack_scales(spec.a, spec.b)
+
+
+@functools.cache
+def _struct(scaled: bool, tensors: int) -> Struct:
+    if scaled:
+        return Struct(rest=_struct(False, tensors), scales=SCALES)
+    return Struct(bound_struct(tensors), out=MATRIX_STRUCT, bias=MATRIX_STRUCT)
+
+
+def _unscaled_packer(struct: Struct, problem: Problem) -> PackEpilogue:
+    """Most calls have a contiguous result, no bound tensor, and a vector for a bias or none."""
+    bias = problem.bias
+    if problem.out.layout != "packed" or struct.fields["all"].type.size or (bias and bias.layout != "vector"):
+        pack_all = struct.packer()
+        return lambda spec, out: pack_all(
+            all=bound_bytes(spec.epilogue), out=matrix_bytes(out), bias=matrix_bytes(spec.bias)
+        )
+    result = _contiguous(problem.out.format, row_stride=problem.n)
+    if bias is None:
+        pack = struct.packer(all=[], out=result, bias=_NO_MATRIX)
+        return lambda spec, out: pack(out__data=out.data_ptr())
+    pack = struct.packer(all=[], out=result, bias=_contiguous(bias.format, row_stride=0))
+    return lambda spec, out: pack(out__data=out.data_ptr(), bias__data=spec.bias.data_ptr())  # type: ignore[union-attr]
+
+
+def _contiguous(format: Any, row_stride: int) -> dict[str, int]:
+    return {"row_stride": row_stride, "column_stride": 1, "format": FORMAT_CODES[DTYPES[format]]}
+
+
+def _scales_packer(problem: Problem, gain: float, partial: bool) -> Callable[[object, object], bytes]:
+    pack = SCALES.packer(
+        gain=1 if partial else gain, all_usual=0, rounding_carry=ROUNDING_CARRY[problem.rounding]
+    )
+
+    def slots(operand: object) -> tuple[bytes, bytes]:
+        """Its scales for the epilogue, and those for the main loop."""
+        if not isinstance(operand, Quantized):
+            return _NO_SCALE, _NO_SCALE
+        if operand.scaling not in ("tensor", "row"):
+            return _NO_SCALE, scale_bytes(operand)
+        return _NO_SCALE if partial else scale_bytes(operand), _NO_SCALE
+
+    def pack_scales(a: object, b: object) -> bytes:
+        (outer_a, inner_a), (outer_b, inner_b) = slots(a), slots(b)
+        return pack(a=outer_a, b=outer_b, inner_a=inner_a, inner_b=inner_b)
+
+    return pack_scales
+
+
+def matrix_bytes(tensor: torch.Tensor | None) -> bytes:
+    """A `Matrix`, from the last two dimensions. A vector has no row stride: all rows read the same values."""
+    if tensor is None:
+        return _NO_MATRIX
+    rows, columns = (0, *tensor.stride())[-2:]
+    code = FORMAT_CODES[tensor.dtype]
+    return _pack_matrix(data=tensor.data_ptr(), row_stride=rows, column_stride=columns, format=code)
+
+
+def scale_bytes(matrix: Quantized) -> bytes:
+    """A `Scale`. For a packed weight it has the packing's second tensor, and is null if that is empty."""
+    tensor, scaling = matrix.scale, matrix.scaling
+    rows, groups = (0, 0) if scaling == "tensor" else tensor.stride()
+    size, shift = tensor.itemsize, 7 * (scaling == "block")
+    return _pack_scale(
+        data=tensor.data_ptr(), row_stride=size * rows, block_stride=size * groups, row_shift=shift
+    )
+
+
+def bound_struct(count: int) -> Struct:
+    """The base class `Tensors<count>`: the tensors that element-wise functions are bound to."""
+    return Struct(all=Array(BOUND_TENSOR, count))
+
+
+def bound_bytes(*functions: object) -> list[bytes]:
+    """The field `all` of `bound_struct`, from those of the arguments that are bound functions."""
+    return [_bound_tensor(tensor) for each in functions if isinstance(each, Bound) for tensor in each.tensors]
+
+
+def _bound_tensor(tensor: torch.Tensor) -> bytes:
+    outer, inner = batch_strides(tensor, 2)
+    return _pack_bound(matrix=matrix_bytes(tensor), outer_stride=outer, inner_stride=inner)
+
+
+# OLD: all below goes, but for FORMAT_CODES and batch_strides.
 MATRIX = "Pqqi 0P "  # and a Scale
 TENSOR = f"{MATRIX} qq "
 FORMAT_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.int32: 3}

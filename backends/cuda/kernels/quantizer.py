@@ -20,11 +20,11 @@ RUN = 8  # values that a thread takes at a time
 
 ARGUMENTS = struct.Struct(f"{epilogue.MATRIX} q PPI 0P P q 5i 0P")
 ENCODERS = {
-    "mxfp4": "MxEncoder<false>",
-    "mxfp4 as bf16": "MxEncoder<true>",
-    "fp8_e4m3": "ByteEncoder<ToE4m3<false>>",
-    "fp8_e4m3fnuz": "ByteEncoder<ToE4m3<true>>",
-    "int8": "ByteEncoder<ToInt8>",
+    "mxfp4": "ToMxfp4",
+    "mxfp4 as bf16": "ToMxfp4AsBf16",
+    "fp8_e4m3": "ToE4m3",
+    "fp8_e4m3fnuz": "ToE4m3Fnuz",
+    "int8": "ToInt8",
 }
 EXPAND = Program("quantize/expand.cu", "Expand", 256, struct.Struct(f"Pq {epilogue.MATRIX} Pqq"))
 

@@ -1,0 +1,6 @@
+// Every format's decoder and encoder, for a kernel's config to name. formats/decoder.cuh and
+// formats/encoder.cuh say what those offer.
+#pragma once
+#include "formats/fp8.cuh"
+#include "formats/mxfp4.cuh"
+#include "formats/plain.cuh"

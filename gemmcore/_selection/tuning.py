@@ -1,16 +1,17 @@
 """Tuning files, and the built-in plugin that applies one."""
 
+import json
 import os
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
 from gemmcore._base.caches import LOCK, Cache, clear_caches
 from gemmcore._base.devices import device_name, present_devices
 from gemmcore._base.errors import SpecError, summarise, warn_once
-from gemmcore._base.files import read_json
+from gemmcore._base.files import read_json, real_path, write_texts
 from gemmcore._base.frozen import Frozen
 from gemmcore._base.validation import validated
 from gemmcore._problem.problem import Problem
@@ -23,13 +24,17 @@ SETTING = "GEMMCORE_TUNING"
 
 
 class Entry(Frozen):
+    """The fastest kernel for one problem."""
+
     problem: Problem
     kernel: str
     times_us: dict[str, PositiveFloat]
-    """Of every kernel that took the problem."""
+    """The time of every kernel that took the problem."""
 
 
 class Tuning(Frozen):
+    """A tuning file: what autotuning found on one GPU."""
+
     version: Literal[1]
     """The version of this JSON format."""
     device: str
@@ -44,20 +49,58 @@ class Tuning(Frozen):
 
 
 def read_tuning(path: Path) -> Tuning:
+    return _read(path)[0]
+
+
+def check_extendable(path: Path, like: Tuning) -> None:
+    """Raise `SpecError` unless the file is missing, empty, or a tuning file of the same GPU."""
+    _earlier(path, like)
+
+
+def extend_tuning(path: Path, tuning: Tuning) -> None:
+    """Add these entries to a file, in place of those for the same layer and M. All else in it stays.
+
+    The file is read again under a lock, so that processes which tune at once keep each other's entries.
+    """
+    from filelock import FileLock
+
+    real = real_path(path)
+    with FileLock(real.with_name(f".{real.name}.lock")):
+        earlier, fields = _earlier(path, tuning)
+        new = tuning.model_dump(mode="json")
+        pairs = zip((*earlier, *tuning.entries), (*fields.get("entries", ()), *new["entries"]), strict=True)
+        merged = {(layer_of(entry.problem) or entry.problem, entry.problem.m): raw for entry, raw in pairs}
+        text = json.dumps(fields | new | {"entries": list(merged.values())}, indent=1)
+        write_texts({path: text + "\n"})
+
+
+def _read(path: Path) -> tuple[Tuning, dict[str, Any]]:
+    """The file, and its JSON with any keys that its user has added."""
     with path.expanduser().open("rb") as file:
-        return validated(
-            Tuning, read_json(file), f"{path} is not a tuning file of this gemmcore: ", extra="ignore"
-        )
+        fields = read_json(file)
+    prefix = f"{path} is not a tuning file of this gemmcore: "
+    return validated(Tuning, fields, prefix, extra="ignore"), fields
+
+
+def _earlier(path: Path, like: Tuning) -> tuple[tuple[Entry, ...], dict[str, Any]]:
+    if not path.exists() or not path.stat().st_size:
+        return (), {}
+    found, fields = _read(path)
+    if (found.device, found.target) != (like.device, like.target):
+        raise SpecError(f"{path} is for {found.device}, and this is {like.device}")
+    return found.entries, fields
 
 
 def layer_of(problem: Problem) -> Hashable:
-    """What an entry speaks for, at M near its own. None where a call does more than a layer's product."""
+    """What an entry speaks for, at M near its own. None where a call is more than a layer's GEMM."""
     if problem.batch or problem.fusions or problem.ready_rows or problem.split_k or problem.batch_invariant:
         return None
     return problem.n, problem.k, problem.a, problem.b, problem.quantize_a
 
 
 class Table:
+    """A plugin that chooses kernels by a tuning file."""
+
     def __init__(self, tuning: Tuning) -> None:
         self._target = tuning.target
         self._entries: dict[Hashable, list[Entry]] = {}
@@ -96,7 +139,7 @@ def path_in_use() -> str | None:
 
 
 def usable(path: str) -> Tuning | str:
-    """Or else why it is not."""
+    """The tuning file if it suits this machine, or else the reason why it does not."""
     try:
         tuning = read_tuning(Path(path))
     except (OSError, SpecError) as error:

@@ -25,9 +25,17 @@ class Table(NamedTuple):
     note: str = ""
 
 
-def tables(report: Report) -> Iterator[Table]:
+def tables(report: Report, *, narrow: bool = False) -> Iterator[Table]:
+    """A table for each suite. `narrow` is for a terminal: the formats go in the title, not in a column."""
     for name, rows in report.suites.items():
-        yield _suite(f"{report.label(name)} on {report.device}", rows)
+        if not narrow:
+            yield _suite(f"{report.label(name)} on {report.device}", rows)
+            continue
+        for formats in dict.fromkeys(_formats(row.problem) for row in rows):
+            own = [row for row in rows if _formats(row.problem) == formats]
+            table = _suite(f"{report.label(name)}, {formats}, on {report.device}", own)
+            headers, *cells = ([row[0], *row[2:]] for row in [table.headers, *table.rows])
+            yield table._replace(headers=headers, rows=cells, text_columns=table.text_columns - 1)
     if report.overhead:
         yield _overhead(report.overhead)
 

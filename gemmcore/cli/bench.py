@@ -15,10 +15,11 @@ from gemmcore.bench.compare import Row, check_timeable, compare, timed_spec
 from gemmcore.bench.overhead import measure_overhead
 from gemmcore.bench.report import Report
 from gemmcore.bench.suites import SUITES
-from gemmcore.cli import bench_output as output
 from gemmcore.cli import options
-from gemmcore.cli.common import matching_kernels, software, with_progress
+from gemmcore.cli.bench_output import Outputs, read_report
+from gemmcore.cli.lookup import matching_kernels, software
 from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_shape, read_problem
+from gemmcore.cli.terminal import with_progress
 
 SUITE_NAMES = (*SUITES, "overhead")
 TOKENS = (1, 16)
@@ -59,7 +60,8 @@ def bench(
     unfused: options.Unfused = False,
 ) -> None:
     """Time gemmcore beside torch, or Humming. Every result is checked before it is timed."""
-    output.check_outputs(json, markdown, plot)
+    outputs = Outputs(json, markdown, plot)
+    outputs.check()
     check_model_flags(config, tp, tokens, unfused)
     formats = Formats(format, b_format, scale, quantize_a)
     names_formats = format not in (None, "bf16") or b_format or scale or quantize_a
@@ -76,10 +78,7 @@ def bench(
             or batch_invariant
         ):
             raise SpecError("--load measures nothing, so it goes only with --markdown and --plot")
-        reports = [output.read_report(path) for path in load]
-        output.show(reports)
-        output.write(reports, markdown, plot)
-        return
+        return outputs.write([read_report(path) for path in load])
     where = resolve_device(device)
     own = [problem_from_shape(text, formats) for text in shape or []] + [
         read_problem(file) for file in problem or []
@@ -120,13 +119,7 @@ def bench(
             },
             overhead=measure_overhead(where) if "overhead" in names else None,
         )
-    if str(json) == "-":
-        print(report.model_dump_json(indent=2))
-    else:
-        output.show([report])
-        if json:
-            json.write_text(report.model_dump_json(indent=2) + "\n", "utf-8")
-    output.write([report], markdown, plot)
+    outputs.write([report])
 
 
 def _pin(problem: Problem, device: torch.device, pattern: str | None) -> str | None:

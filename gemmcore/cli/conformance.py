@@ -11,7 +11,8 @@ from gemmcore import BackendUnavailableError, Kernel, SpecError, testing
 from gemmcore._base.devices import present_devices, resolve_device
 from gemmcore._selection.registry import plugin_status, target_of
 from gemmcore.cli import options
-from gemmcore.cli.common import matching_kernels, with_progress
+from gemmcore.cli.lookup import matching_kernels
+from gemmcore.cli.terminal import say, with_progress
 from gemmcore.testing import Case, conformance_cases
 
 MAX_FAILURES_SHOWN = 20
@@ -27,7 +28,10 @@ def test(
     guard_bands: Annotated[bool, typer.Option(help="Turn them off under a memory checker.")] = True,
     simulate: Annotated[str | None, typer.Option(help="Use a simulated GPU, such as gfx942.")] = None,
 ) -> None:
-    """Run the conformance suite on every kernel that this machine can run, plugins' too."""
+    """Run the conformance suite on this machine's kernels.
+
+    It takes plugins' kernels too. It fails if a case fails, or if a kernel passes none.
+    """
     if simulate is not None and device not in (None, "cpu"):
         raise SpecError(f"--simulate runs on the CPU, but --device is {device}")
     with contextlib.nullcontext() if simulate is None else testing.simulate(simulate):
@@ -48,12 +52,12 @@ def _test(
     for kernel in matching_kernels(kernels):
         suitable = [each for each in devices if kernel.support.runs_on(target_of(each))]
         if not suitable:
-            print(f"{kernel.name}: not tested; it needs {kernel.support.describe()['architectures']}")
+            say(f"{kernel.name}: not tested; it needs {kernel.support.describe()['architectures']}")
         for each in suitable:
             try:
                 cases = conformance_cases(kernel, each, large=large, guard_bands=guard_bands)
             except BackendUnavailableError as error:
-                print(f"{kernel.name}: not tested; {error}")
+                say(f"{kernel.name}: not tested; {error}")
                 totals["failed"] += bool(kernels)  # it was asked for by name
             else:
                 totals += _run(
@@ -61,9 +65,9 @@ def _test(
                 )
     for name, failure in plugin_status().items():
         if failure:
-            print(f"plugin {name}: not tested; {failure}")
+            say(f"plugin {name}: not tested; {failure}")
     if not totals["passed"] + totals["failed"]:
-        print("nothing was tested")
+        say("nothing was tested")
     if totals["failed"] or not totals["passed"]:
         raise typer.Exit(1)
 
@@ -78,10 +82,10 @@ def _run(kernel: Kernel, device: torch.device, cases: list[Case]) -> collections
     counts: collections.Counter[str] = collections.Counter(outcome.status for outcome in outcomes)
     tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
     target = target_of(device)
-    print(f"{kernel.name} on {device} ({'simulated ' * target.simulated}{target.arch}): {tally}", flush=True)
+    say(f"{kernel.name} on {device} ({'simulated ' * target.simulated}{target.arch}): {tally}")
     for outcome in [outcome for outcome in outcomes if outcome.status == "failed"][:MAX_FAILURES_SHOWN]:
-        print(f"  FAILED {outcome.case}\n    {outcome.detail}")
+        say(f"  FAILED {outcome.case}\n    {outcome.detail}")
     reasons = collections.Counter(outcome.detail for outcome in outcomes if outcome.status == "skipped")
     for reason, count in reasons.items():
-        print(f"  skipped {count}: {reason}")
+        say(f"  skipped {count}: {reason}")
     return counts

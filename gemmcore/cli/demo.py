@@ -13,7 +13,7 @@ from gemmcore.bench.peers import peer_for
 from gemmcore.bench.suites import LLAMA_3_8B, SMOLLM2_135M
 from gemmcore.cli import options
 from gemmcore.cli.checkpoint import Matrix, load_layer
-from gemmcore.cli.common import print_table, with_progress
+from gemmcore.cli.terminal import print_table, say, with_progress
 from gemmcore.testing import error_bound, oracle
 
 
@@ -28,7 +28,10 @@ def demo(
     ] = None,
     device: options.Device = None,
 ) -> None:
-    """Run one decoder layer's multiplications, and show each one's kernel, error and time beside torch's."""
+    """Run one decoder layer's GEMMs beside torch's.
+
+    It shows each one's kernel, error and time.
+    """
     where = resolve_device(device)
     torch.manual_seed(0)
     source, matrices = (
@@ -56,10 +59,10 @@ def demo(
     title = f"{source}, {'recorded' if recorded else 'random'} activations, on {device_name(where)}"
     headers = ("matrix", "M×N×K", "kernel", "error", "torch's", "µs", "torch's", "speed-up")
     print_table(headers, rows, title=title, text_columns=3)
-    print(f"Geometric mean against F.linear: {statistics.geometric_mean(speedups):.2f}×.")
-    print("Errors are the worst against float64, as a share of the contract's bound: up to 1 is right.")
+    say(f"Geometric mean against F.linear: {statistics.geometric_mean(speedups):.2f}×.")
+    say("Errors are the worst against float64, as a share of the contract's bound: up to 1 is right.")
     if any(name.startswith("torch.") for name in kernels):
-        print("Rows on torch.* keep the contract with torch's own kernels; `gemmcore explain` says why.")
+        say("Rows on torch.* keep the contract with torch's own kernels; `gemmcore explain` says why.")
 
 
 def _random_layer(device: torch.device) -> tuple[str, list[Matrix]]:

@@ -1,59 +1,52 @@
 """`gemmcore doctor`."""
 
-import importlib.metadata
 import warnings
 
 import torch
 import typer
 
 import gemmcore
-from gemmcore import GemmWarning, Kernel
+from gemmcore import GemmWarning, Kernel, Target
 from gemmcore._base.devices import device_name, present_devices
 from gemmcore._base.errors import summarise
+from gemmcore._problem.explanation import other_architectures
 from gemmcore._problem.problem import plain_problem
 from gemmcore._selection.choice import able_kernels, fault, why_not_here
 from gemmcore._selection.registry import plugin_status, target_of
+from gemmcore._selection.trust import standing
 from gemmcore._selection.tuning import path_in_use, usable
-from gemmcore.cli.common import print_table, software
+from gemmcore.cli import options, toolchain
+from gemmcore.cli.lookup import software
+from gemmcore.cli.terminal import print_table, say
 from gemmcore.jit import cache
 from gemmcore.plugin._kernel import describe_verified
 from gemmcore.testing import check_result, make_spec
 
-COMPILERS = ("cupy", "ziglang", "triton")
 
+def doctor(all_kernels: options.AllKernels = False) -> None:
+    """Show the devices, kernels, software and plugins found here.
 
-def doctor() -> None:
-    """Show the software, devices, kernels and plugins found here, and try one product on each device."""
-    installed = importlib.metadata.packages_distributions()
-    compilers = {
-        module: ", ".join(f"{name} {importlib.metadata.version(name)}" for name in installed.get(module, []))
-        for module in COMPILERS
-    }
-    facts = software() | {name: found or "not installed" for name, found in compilers.items()}
-    tuning = usable(path) if (path := path_in_use()) else None
-    facts |= {"kernel cache": str(cache.directory())}
-    facts |= {"tuning file": f"ignored: {tuning}" if isinstance(tuning, str) else path or "none"}
-    print_table(("software", ""), facts.items())
-
+    It tries a small GEMM on each device, and fails if one goes wrong.
+    """
     with warnings.catch_warnings(action="ignore", category=GemmWarning):  # the tables say it all
         devices = present_devices()
         trials = {device: _try(device) for device in devices}
-        rows = [
-            (str(device), device_name(device), target_of(device).arch, trials[device][1])
-            for device in devices
-        ]
-        print_table(("device", "name", "architecture", "a small bf16 product"), rows)
-        kernels = gemmcore.kernels().values()
-        rows = [
-            (each.name, str(each.priority), _standing(each, devices), describe_verified(each.verified))
-            for each in kernels
-        ]
-        print_table(("kernel", "priority", "here", "verified"), rows)
+        print_table(
+            ("device", "name", "architecture", "a small bf16 GEMM"),
+            [(str(each), device_name(each), target_of(each).arch, trials[each][1]) for each in devices],
+        )
+        for mismatch in toolchain.mismatches():
+            say(f"Mismatch: {mismatch}\n")
+        _print_kernels(list(dict.fromkeys(map(target_of, devices))), all_kernels)
+        print_table(("software", ""), _software().items())
         advice = "{}. Update or uninstall it."
-        plugins = [
-            (name, advice.format(failure) if failure else "ok") for name, failure in plugin_status().items()
-        ]
-        print_table(("plugin", "state"), plugins)
+        print_table(
+            ("plugin", "state"),
+            [
+                (name, advice.format(failure) if failure else "ok")
+                for name, failure in plugin_status().items()
+            ],
+        )
     if not all(right for right, _ in trials.values()):
         raise typer.Exit(1)
 
@@ -73,8 +66,35 @@ def _try(device: torch.device) -> tuple[bool, str]:
     return not failures, "; ".join([f"right, by {found.kernel}", *failures])
 
 
-def _standing(kernel: Kernel, devices: list[torch.device]) -> str:
-    suitable = [str(device) for device in devices if kernel.support.runs_on(target_of(device))]
-    obstacles = [] if suitable else [f"needs {kernel.support.describe()['architectures']}"]
-    obstacles += filter(None, [why_not_here(kernel)])
-    return "; ".join(obstacles) or f"runs on {', '.join(suitable)}"
+def _print_kernels(targets: list[Target], all_kernels: bool) -> None:
+    """Each kernel once, under the first of this machine's architectures that it runs on."""
+    others = list(gemmcore.kernels().values())
+    for target in targets:
+        own = [kernel for kernel in others if kernel.support.runs_on(target)]
+        others = [kernel for kernel in others if kernel not in own]
+        if own:
+            rows = [(each.name, str(each.priority), _state(each, target)) for each in own]
+            print_table((f"kernel for {target.arch}", "priority", "state"), rows)
+    if others and all_kernels:
+        rows = [
+            (each.name, each.support.describe()["architectures"], describe_verified(each.verified))
+            for each in others
+        ]
+        print_table(("other kernel", "needs", "verified"), rows)
+    elif others:
+        say(f"{other_architectures(each.name for each in others)} {options.ALL_KERNELS_HINT}\n")
+
+
+def _state(kernel: Kernel, target: Target) -> str:
+    return why_not_here(kernel) or f"ready; {standing(kernel, target)}"
+
+
+def _software() -> dict[str, str]:
+    facts = software()
+    for compiler in toolchain.COMPILERS:
+        found = ", ".join(f"{name} {version}" for name, version in toolchain.installed(compiler).items())
+        facts[compiler] = found or "no package installed"
+    tuning = usable(path) if (path := path_in_use()) else None
+    facts["kernel cache"] = str(cache.directory())
+    facts["tuning file"] = f"ignored: {tuning}" if isinstance(tuning, str) else path or "none"
+    return facts

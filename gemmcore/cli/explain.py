@@ -1,6 +1,7 @@
 """`gemmcore explain`."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
@@ -10,9 +11,10 @@ from gemmcore import Explanation, Problem, SpecError, Target
 from gemmcore._problem.support import describe_formats
 from gemmcore._spec.prepared import as_prepared
 from gemmcore.cli import options
-from gemmcore.cli.common import print_table, resolve_target
+from gemmcore.cli.lookup import resolve_target
 from gemmcore.cli.model import Layer
 from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_flags, read_problem
+from gemmcore.cli.terminal import print_table, say
 
 TOKENS = (1, 16, 256, 4096)
 
@@ -42,8 +44,12 @@ def explain(
     tp: options.Ranks = None,
     tokens: options.Tokens = None,
     unfused: options.Unfused = False,
+    all_kernels: options.AllKernels = False,
 ) -> None:
-    """Say which kernel would run a problem, and why no other would; or which would run a model's layers."""
+    """Say which kernel would run a GEMM, and why no other would.
+
+    With --config, say which would run each of a model's layers.
+    """
     check_model_flags(config, tp, tokens, unfused)
     formats, where = Formats(format, b_format, scale, quantize_a), resolve_target(target)
     of_one_problem = bias or prepared or fp16_sums or {m, n, k, out_format, batch, split_k} != {None}
@@ -65,26 +71,31 @@ def explain(
         described = problem_from_flags(m, n, k, formats, out_format, bias=bias, batch=batch, **rest)
         described = as_prepared(described, where) if prepared else described
     found = gemmcore.explain(described, target)
-    print(json.dumps(_fields(found), indent=2) if as_json else found)
+    if as_json:
+        return print(json.dumps(_fields(found), indent=2), flush=True)
+    text = found.describe(all_kernels=all_kernels)
+    say(text if text == found.describe(all_kernels=True) else f"{text} {options.ALL_KERNELS_HINT}")
 
 
-def _explain_model(layers: dict[Layer, Problem], tokens: Any, target: Target | None, as_json: bool) -> None:
+def _explain_model(
+    layers: dict[Layer, Problem], tokens: Sequence[int], target: Target | None, as_json: bool
+) -> None:
     found = {
         layer: [gemmcore.explain(problem.replace(m=m), target) for m in tokens]
         for layer, problem in layers.items()
     }
     if as_json:
         rows = [{"layer": layer.name} | _fields(each) for layer, row in found.items() for each in row]
-        return print(json.dumps(rows, indent=2))
+        return print(json.dumps(rows, indent=2), flush=True)
     first = next(iter(found.values()))[0]
-    print_table(
-        ["layer", "N", "K", *(f"M = {m}" for m in tokens)],
-        (
-            [layer.name, str(layer.n), str(layer.k), *(str(each.kernel) for each in row)]
-            for layer, row in found.items()
-        ),
-        title=f"{describe_formats(first.problem.formats)} on {first.target.arch}",
-    )
+    # M goes down the page, as there is room for only a few kernels' names across it.
+    rows = [
+        [*(("", "", "") if index else (layer.name, str(layer.n), str(layer.k))), str(m), str(each.kernel)]
+        for layer, row in found.items()
+        for index, (m, each) in enumerate(zip(tokens, row, strict=True))
+    ]
+    title = f"{describe_formats(first.problem.formats)} on {first.target.arch}"
+    print_table(["layer", "N", "K", "M", "kernel"], rows, title=title)
 
 
 def _fields(found: Explanation) -> dict[str, Any]:

@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Iterable
+from urllib.parse import quote
+
+from gemmcore._base.text import printable
 
 
 def table(headers: list[str], rows: Iterable[list[str]]) -> str:
@@ -10,5 +13,11 @@ def table(headers: list[str], rows: Iterable[list[str]]) -> str:
 
 def text(words: str) -> str:
     """Markdown that shows exactly these words, on one line."""
-    line = " ".join(words.split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(r"[\\`*\[\]|#~$!]|^[-+=]|(?<![^\W_])_|_(?![^\W_])|(?<=^\d)[.)](?= |$)", r"\\\g<0>", line)
+    line = printable(" ".join(words.split())).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    line = re.sub(r"[\\`*\[\]|#~$!]|^[-+=]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
+    return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", line)  # which would start a list
+
+
+def address(path: str) -> str:
+    """A link's destination for a relative path."""
+    return f"<{quote(path, errors='surrogateescape')}>"

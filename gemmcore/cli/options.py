@@ -17,6 +17,9 @@ Kernels = Annotated[
     list[str] | None, Option("--kernel", help="Only kernels of this name, such as 'cuda.*'. Repeatable.")
 ]
 
+AllKernels = Annotated[bool, Option("--all", help="Also list the kernels for other architectures.")]
+ALL_KERNELS_HINT = "--all lists them."
+
 Shapes = Annotated[
     list[str] | None, Option("--shape", help="Your own MxNxK, such as 16x4096x4096. Repeatable.")
 ]

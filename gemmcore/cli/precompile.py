@@ -12,6 +12,7 @@ import typer
 
 import gemmcore
 from gemmcore import BackendUnavailableError, Operand, Problem, SpecError, Target
+from gemmcore._base.files import check_writable
 from gemmcore._dispatch.trial import small_problem
 from gemmcore._selection import trust as _guard
 from gemmcore._selection.choice import why_unavailable
@@ -19,8 +20,9 @@ from gemmcore._selection.registry import kernel_named, quantizer_of
 from gemmcore._selection.tuning import Table, read_tuning
 from gemmcore._spec.prepared import as_prepared
 from gemmcore.cli import options
-from gemmcore.cli.common import check_writable, resolve_target, with_progress
+from gemmcore.cli.lookup import resolve_target
 from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_shape
+from gemmcore.cli.terminal import say, with_progress
 from gemmcore.jit import ahead, cache
 
 
@@ -45,7 +47,10 @@ def precompile(
         Path | None, typer.Option(dir_okay=False, help="A tuning file: compile for its GPU, and its choices.")
     ] = None,
 ) -> None:
-    """Fill the kernel cache, GEMMCORE_CACHE_DIR, for a model's layers, fused or not. Needs no GPU."""
+    """Compile a model's kernels ahead of time, with no GPU.
+
+    It fills the JIT's cache, GEMMCORE_CACHE_DIR, for the model's layers, fused or not.
+    """
     check_model_flags(config, tp, tokens)
     tuned = None if tuning is None else read_tuning(tuning)
     where = tuned.target if tuned and not target else resolve_target(target)
@@ -53,7 +58,7 @@ def precompile(
     if tuned and tuned.target != where:
         raise SpecError(f"{tuning} is for {tuned.device}; leave out --target and --multiprocessors")
     if where.vendor == "cpu" and not target:
-        raise SpecError("this machine has no GPU; name the one to compile for, as in --target sm_90")
+        raise SpecError("this machine has no GPU; name the one to compile for, as in --target h100")
     formats = Formats(format, b_format, scale, quantize_a)
     problems = [problem_from_shape(text, formats, batch_invariant=batch_invariant) for text in shape or []]
     problems += [as_prepared(each, where) for each in problems]
@@ -84,7 +89,7 @@ def precompile(
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for job in with_progress([pool.submit(each) for each in jobs.values()], "compiling"):
             job.result()
-    print(f"{cache.directory()} has the {len(jobs)} programs that these problems need on {where.arch}")
+    say(f"{cache.directory()} has the {len(jobs)} programs that these problems need on {where.arch}")
 
 
 def _edges(most: int) -> Iterator[int]:

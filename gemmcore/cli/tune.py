@@ -9,15 +9,16 @@ import typer
 import gemmcore
 from gemmcore import SpecError
 from gemmcore._base.devices import device_name, made_current, resolve_device
-from gemmcore._base.files import replacing
+from gemmcore._base.files import check_writable
 from gemmcore._selection.registry import target_of
-from gemmcore._selection.tuning import SETTING, Entry, Tuning, layer_of, read_tuning
+from gemmcore._selection.tuning import SETTING, Entry, Tuning, check_extendable, extend_tuning
 from gemmcore._spec.prepared import as_prepared
 from gemmcore.bench.candidates import tuned
 from gemmcore.bench.compare import check_timeable
 from gemmcore.cli import options
-from gemmcore.cli.common import check_writable, print_table, software, with_progress
+from gemmcore.cli.lookup import software
 from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_shape
+from gemmcore.cli.terminal import print_table, say, with_progress
 
 TOKENS = tuple(2**power for power in range(12))
 
@@ -38,8 +39,9 @@ def tune(
         typer.Option("--out", "-o", dir_okay=False, help="The tuning file. One that exists is added to."),
     ] = Path("gemmcore-tuning.json"),
 ) -> None:
-    """Time every kernel that takes a model's layers, the vendor's too, and write the fastest to a file.
+    """Autotune: write each layer's fastest kernel to a file.
 
+    It checks and times every kernel that takes a layer, the vendor's library too.
     Without --tokens, M is each power of two up to 2048.
     """
     check_model_flags(config, tp, tokens, unfused)
@@ -56,30 +58,17 @@ def tune(
         check_timeable(each)
     check_writable(out)
     tuning = Tuning(version=1, device=device_name(where), target=target, software=software(), entries=())
-    earlier = _earlier_entries(out, tuning)
+    try:
+        check_extendable(out, tuning)
+    except SpecError as error:
+        raise SpecError(f"{error}. Move it, or choose another --out") from None
 
     with made_current(where), torch.no_grad():
         entries = [tuned(each, where) for each in with_progress(list(dict.fromkeys(problems)), "tuning")]
-    merged = {(layer_of(each.problem), each.problem.m): each for each in (*earlier, *entries)}
-    with replacing(out) as partial:
-        partial.write_text(
-            tuning.replace(entries=tuple(merged.values())).model_dump_json(indent=1) + "\n", "utf-8"
-        )
     headers = "M×N×K", "fastest", "usual", "µs", "usual µs", "the library's µs"
     print_table(headers, (_row(each, where) for each in entries), title=f"on {tuning.device}", text_columns=3)
-    print(f"wrote {out}. Set {SETTING} to that file, or call gemmcore.load_tuning.")
-
-
-def _earlier_entries(path: Path, like: Tuning) -> tuple[Entry, ...]:
-    if not path.exists() or not path.stat().st_size:
-        return ()
-    try:
-        found = read_tuning(path)
-    except SpecError as error:
-        raise SpecError(f"{error}. Move it, or choose another --out") from None
-    if (found.device, found.target) != (like.device, like.target):
-        raise SpecError(f"{path} is for {found.device}, and this is {like.device}. Choose another --out")
-    return found.entries
+    extend_tuning(out, tuning.replace(entries=tuple(entries)))
+    say(f"wrote {out}. Set {SETTING} to that file, or call gemmcore.load_tuning.")
 
 
 def _row(entry: Entry, device: torch.device) -> list[str]:

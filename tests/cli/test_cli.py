@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from safetensors.torch import save_file
 import gemmcore
 from gemmcore import Problem, Verified
 from gemmcore.bench.report import Report
+from gemmcore.cli import toolchain
+from gemmcore.cli.pages import SHARED
 
 SIZES = ("--m", 4, "--n", 4096, "--k", 4096)
 
@@ -21,10 +24,53 @@ def wrong_kernel():
 
 def test_doctor(cli, add_kernels):
     status, text = cli("doctor")
-    assert (status, "right, by torch.matmul" in text, "cuda.decode" in text) == (0, True, True)
+    assert (status, "right, by torch.matmul" in text, "rocm.gemv" in text) == (0, True, False)
+    assert text.index("torch.matmul  ") < text.index("of rocm.*") < text.index("kernel cache")
+    assert all(name in cli("doctor", "--all")[1] for name in ("cuda.decode", "rocm.gemv"))
     add_kernels(wrong_kernel())
     status, text = cli("doctor")
     assert (status, "FAILED: wrong result" in text) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "packages", "finding"),
+    [
+        ("13.0", {"cupy-cuda12x": "14.2.0"}, "built for CUDA 13, but cupy-cuda12x is for CUDA 12"),
+        ("12.8", {"cupy-cuda13x": "14.2.0"}, "built for CUDA 12, but cupy-cuda13x is for CUDA 13"),
+        ("13.0", {"nvidia-cuda-nvrtc-cu12": "12.9.86"}, "nvidia-cuda-nvrtc-cu12 is for CUDA 12"),
+        ("13.0", {"cupy-cuda12x": "14.2.0", "cupy-cuda13x": "14.2.0"}, "overwrite each other"),
+        ("13.0", {"cupy-cuda13x": "14", "nvidia-cuda-nvrtc": "13.5", "nvidia-cuda-nvrtc-cu12": "12.9"}, None),
+        (None, {"cupy-cuda12x": "14.2.0"}, None),
+    ],
+)
+def test_doctor_names_a_compiler_for_another_cuda(cli, monkeypatch, cuda, packages, finding):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(toolchain, "_packages", lambda: packages)
+    text = cli("doctor")[1]
+    assert finding in text if finding else "Mismatch" not in text
+
+
+def test_version(cli):
+    assert cli("--version") == (0, f"gemmcore {gemmcore.__version__}\n")
+
+
+def test_explain_leads_with_this_targets_kernels(cli):
+    text = cli("explain", *SIZES, "--target", "gfx942")[1]
+    found = gemmcore.explain(Problem(m=4, n=4096, k=4096), "gfx942")
+    own = {name for name, kernel in gemmcore.kernels().items() if kernel.support.runs_on("gfx942")}
+    listed = re.findall(r"^(\w+\.\w+)  ", text, re.MULTILINE)
+    assert (listed[0], set(listed)) == (found.kernel, own) and "of cuda.*" in text.splitlines()[-1]
+    assert text.rindex("could run") < text.index("needs")
+    text = cli("explain", *SIZES, "--target", "gfx942", "--all")[1]
+    assert re.findall(r"^(\w+\.\w+)  ", text, re.MULTILINE)[: len(own)] == listed
+    assert found.refusals.keys() == gemmcore.kernels().keys() - {found.kernel}
+    assert all(name in text for name in found.refusals)
+
+
+def test_a_pinned_kernel_of_another_architecture_still_gives_its_reason():
+    x = integers(4, 64)
+    with pytest.raises(gemmcore.UnsupportedError, match=r"rocm\.gemv +the architecture is cpu"):
+        gemmcore.run(gemmcore.GemmSpec(x, x, kernel="rocm.gemv"))
 
 
 def test_explain_from_flags(cli):
@@ -94,10 +140,12 @@ def test_bench_writes_a_table_and_json(cli, tmp_path, device):
 
 
 def test_bench_times_no_wrong_result(cli, add_kernels, tmp_path):
+    command = "bench", "--shape", "4x64x128", "--device", "cpu", "--json", tmp_path / "old.json"
+    assert cli(*command)[0] == 0
+    old = (tmp_path / "old.json").read_text()
     add_kernels(wrong_kernel())
-    (tmp_path / "old.json").write_text("kept")
-    status, text = cli("bench", "--shape", "4x64x128", "--device", "cpu", "--json", tmp_path / "old.json")
-    assert (status, "wrong result" in text, (tmp_path / "old.json").read_text()) == (1, True, "kept")
+    status, text = cli(*command)
+    assert (status, "wrong result" in text, (tmp_path / "old.json").read_text()) == (1, True, old)
 
 
 def test_the_test_command(cli, add_kernels):
@@ -140,6 +188,33 @@ def test_docs_overwrite_no_page_of_the_users(cli, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     assert cli("docs", "--out", tmp_path)[0] == 2
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def pages_in(folder):
+    return {path.name: path.read_text() for path in folder.iterdir()}
+
+
+def test_docs_for_one_kernel_keep_the_others_pages_and_the_index(cli, add_kernels, tmp_path):
+    plugin = add_kernels(cpu_kernel())
+    cli("docs", "--out", tmp_path)
+    before = pages_in(tmp_path)
+    for _ in ("with the plugin", "on a machine that lacks it"):
+        (tmp_path / "torch.matmul.md").write_text(before["torch.matmul.md"] + "old")
+        assert cli("docs", "--out", tmp_path, "--kernel", "torch.matmul")[0] == 0
+        assert pages_in(tmp_path) == before
+        assert cli("docs", "--out", tmp_path, "--kernel", "torch.matmul", "--check")[0] == 0
+        gemmcore.unregister(plugin)
+
+
+def test_docs_for_a_plugins_own_folder_name_only_its_kernels(cli, add_kernels, tmp_path):
+    plugin = add_kernels(cpu_kernel("acme.old"))
+    cli("docs", "--out", tmp_path, "--kernel", "acme.*")
+    gemmcore.unregister(plugin)
+    add_kernels(cpu_kernel("acme.new"))
+    assert cli("docs", "--out", tmp_path, "--kernel", "acme.*")[0] == 0
+    pages = pages_in(tmp_path)
+    assert pages.keys() == {*SHARED, "acme.new.md"}
+    assert set(re.findall(r"`(\w+\.\w+)`]", pages["README.md"])) == {"acme.new"}
 
 
 def test_demo(cli, device):

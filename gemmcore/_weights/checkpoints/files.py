@@ -11,7 +11,7 @@ import torch
 
 from gemmcore._base.devices import resolve_device
 from gemmcore._base.errors import SpecError, summarise
-from gemmcore._base.files import replacing
+from gemmcore._base.files import WriteError, replacing
 from gemmcore._base.validation import check_tensor
 from gemmcore._spec.prepared import Prepared, unwrap
 from gemmcore.formats._names import DTYPES, FLOATS, FORMATS, QUANTIZED
@@ -77,7 +77,9 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, Matrix | Pr
     try:
         with replacing(Path(path).expanduser()) as partial:
             save_file(tensors, partial, {"format": "pt", VERSION_KEY: VERSION})
-    except (OSError, SafetensorError) as error:
+    except WriteError as error:
+        raise SpecError(str(error)) from None
+    except SafetensorError as error:
         raise SpecError(f"cannot write {path}: {summarise(error)}") from None
 
 
@@ -113,7 +115,7 @@ def _find(homes: Mapping[str, object], name: str, path: object) -> tuple[str, li
     candidates = [(stem, suffix) for stem in stems for suffix in LAYOUTS if stem + suffix in dotted]
     if not candidates:
         near = difflib.get_close_matches(name, list(homes), cutoff=0)
-        raise SpecError(f"{path} has no weight {name!r}; the nearest names are {', '.join(near) or 'none'}")
+        raise SpecError(f"{path} has no weight {name!r}; the nearest names are {near}")
     exact = [each for each in candidates if "".join(each) == given]
     stem, suffix = max(exact or candidates, key=lambda each: len(each[1]))
     for each in FOREIGN:

@@ -9,9 +9,9 @@ from gemmcore._selection.choice import able_kernels
 from gemmcore._selection.registry import target_of
 from gemmcore._selection.tuning import Entry
 from gemmcore._spec.prepared import prepare_as
+from gemmcore.bench.checks import checked_error
 from gemmcore.bench.compare import running, timed_spec
 from gemmcore.bench.timing import Call, device_times, rotation, wall_timer
-from gemmcore.testing import check_result
 
 # The usual kernel stays unless another is this much faster, which noise alone is not.
 MARGIN = 1.02
@@ -27,7 +27,7 @@ def tuned(problem: Problem, device: torch.device) -> Entry:
     for kernel in able_kernels(problem, target_of(device)):
         specs: list[GemmSpec] = [spec.replace(b=weight, kernel=kernel.name) for weight in weights]
         try:
-            check_result(gemmcore.run(specs[0]), specs[0])
+            checked_error(specs[0])
             calls[kernel.name] = running(specs)
         except GemmError as error:
             warn_once(f"tune {kernel.name}", f"{kernel.name} is left out for {problem}: {summarise(error)}")

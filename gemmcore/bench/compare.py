@@ -12,11 +12,12 @@ from gemmcore._base.frozen import Frozen
 from gemmcore._problem.problem import REPACKED
 from gemmcore._selection.registry import target_of
 from gemmcore.backends.cuda.kernels import floor
+from gemmcore.bench.checks import checked_error
 from gemmcore.bench.peers import peer_for
 from gemmcore.bench.timing import Call, device_times, rotation
 from gemmcore.formats._names import DTYPES
 from gemmcore.formats._quantized import Matrix, Quantized, stored
-from gemmcore.testing import check_result, make_spec
+from gemmcore.testing import make_spec
 
 Mode = Literal["plain", "prepared", "plain_between", "prepared_between"]
 
@@ -97,7 +98,7 @@ def compare(spec: GemmSpec) -> Row:
     prepared_kernel = gemmcore.explain(spec.replace(b=gemmcore.prepare(spec.b))).kernel if thorough else None
     if prepared_kernel:
         ours["prepared"] = [spec.replace(b=gemmcore.prepare(weight)) for weight in weights]
-    error = max(check_result(gemmcore.run(specs[-1]), specs[-1]) for specs in ours.values())
+    error = max(checked_error(specs[-1]) for specs in ours.values())
 
     calls: dict[str, Call] = {mode: running(specs) for mode, specs in ours.items()}
     calls["peer"] = peer.call

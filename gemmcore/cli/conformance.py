@@ -26,11 +26,12 @@ def test(
     ] = None,
     large: Annotated[bool, typer.Option("--large", help="Also the cases that need gigabytes.")] = False,
     guard_bands: Annotated[bool, typer.Option(help="Turn them off under a memory checker.")] = True,
-    simulate: Annotated[str | None, typer.Option(help="Use a simulated GPU, such as gfx942.")] = None,
+    simulate: Annotated[str | None, typer.Option(help="Use a simulated GPU, such as mi300x.")] = None,
 ) -> None:
     """Run the conformance suite on this machine's kernels.
 
-    It takes plugins' kernels too. It fails if a case fails, or if a kernel passes none.
+    It takes plugins' kernels too. A case is "refused" if it lies outside what the kernel takes. The command
+    fails if a case fails, or if a kernel passes none; with --case, if no kernel passes any.
     """
     if simulate is not None and device not in (None, "cpu"):
         raise SpecError(f"--simulate runs on the CPU, but --device is {device}")
@@ -39,14 +40,18 @@ def test(
         _test(
             kernels,
             [resolve_device(device)] if device else _one_of_each_kind(),
-            case or [""],
+            case,
             large,
             guard_bands,
         )
 
 
 def _test(
-    kernels: list[str] | None, devices: list[torch.device], parts: list[str], large: bool, guard_bands: bool
+    kernels: list[str] | None,
+    devices: list[torch.device],
+    parts: list[str] | None,
+    large: bool,
+    guard_bands: bool,
 ) -> None:
     totals: collections.Counter[str] = collections.Counter()
     for kernel in matching_kernels(kernels):
@@ -60,14 +65,17 @@ def _test(
                 say(f"{kernel.name}: not tested; {error}")
                 totals["failed"] += bool(kernels)  # it was asked for by name
             else:
-                totals += _run(
-                    kernel, each, [found for found in cases if any(part in found.name for part in parts)]
-                )
+                chosen = [found for found in cases if any(part in found.name for part in parts or [""])]
+                counts = _run(kernel, each, chosen)
+                totals += counts
+                if not (parts or counts["passed"]):  # a few cases may all lie outside what it takes
+                    say(f"  FAILED: {kernel.name} passed no case")
+                    totals["failed"] += 1
     for name, failure in plugin_status().items():
         if failure:
             say(f"plugin {name}: not tested; {failure}")
     if not totals["passed"] + totals["failed"]:
-        say("nothing was tested")
+        say("nothing was tested: no kernel computed a result")
     if totals["failed"] or not totals["passed"]:
         raise typer.Exit(1)
 
@@ -80,7 +88,7 @@ def _one_of_each_kind() -> list[torch.device]:
 def _run(kernel: Kernel, device: torch.device, cases: list[Case]) -> collections.Counter[str]:
     outcomes = [case.run() for case in with_progress(cases, kernel.name)]
     counts: collections.Counter[str] = collections.Counter(outcome.status for outcome in outcomes)
-    tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
+    tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "refused", "skipped"))
     target = target_of(device)
     say(f"{kernel.name} on {device} ({'simulated ' * target.simulated}{target.arch}): {tally}")
     for outcome in [outcome for outcome in outcomes if outcome.status == "failed"][:MAX_FAILURES_SHOWN]:

@@ -39,14 +39,10 @@ def doctor(all_kernels: options.AllKernels = False) -> None:
             say(f"Mismatch: {mismatch}\n")
         _print_kernels(list(dict.fromkeys(map(target_of, devices))), all_kernels)
         print_table(("software", ""), _software().items())
-        advice = "{}. Update or uninstall it."
-        print_table(
-            ("plugin", "state"),
-            [
-                (name, advice.format(failure) if failure else "ok")
-                for name, failure in plugin_status().items()
-            ],
-        )
+        plugins = plugin_status()
+        print_table(("plugin", "state"), [(name, "broken" if plugins[name] else "ok") for name in plugins])
+        for name in filter(plugins.get, plugins):
+            say(f"Update or uninstall {name}:\n  {plugins[name]}")
     if not all(right for right, _ in trials.values()):
         raise typer.Exit(1)
 

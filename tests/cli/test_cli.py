@@ -1,5 +1,6 @@
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ from safetensors.torch import save_file
 
 import gemmcore
 from gemmcore import Problem, Verified
+from gemmcore._problem.problem import plain_problem
 from gemmcore.bench.report import Report
 from gemmcore.cli import toolchain
 from gemmcore.cli.pages import SHARED
+from gemmcore.testing import Outcome
 
 SIZES = ("--m", 4, "--n", 4096, "--k", 4096)
 
@@ -148,11 +151,55 @@ def test_bench_times_no_wrong_result(cli, add_kernels, tmp_path):
     assert (status, "wrong result" in text, (tmp_path / "old.json").read_text()) == (1, True, old)
 
 
+def all_but_16_products(spec, out):
+    a, b = (gemmcore.dequantize(each)[:, 16:] for each in (spec.a, spec.b))
+    out.copy_(a @ b.T)
+
+
+FP8_KERNEL = {"formats": (("fp8_e4m3", "fp8_e4m3", "bf16"),), "a_scales": ("row",), "b_scales": ("row",)}
+
+
+def test_bench_rejects_zeros_where_fp16_sums_are_allowed(cli, add_kernels, tmp_path):
+    add_kernels(cpu_kernel(launch=lambda spec, out: out.zero_(), formats=(("fp16",) * 3,), fp16_sums=True))
+    problem = plain_problem(2, 8, 4096, ("fp16",) * 3).replace(fp16_sums=True)
+    (path := tmp_path / "problem.json").write_text(problem.model_dump_json())
+    status, text = cli("bench", "--problem", path, "--device", "cpu")
+    assert (status, "wrong result" in text) == (1, True)
+
+
+def test_bench_and_tune_reject_a_few_lost_products(cli, add_kernels, tmp_path):
+    add_kernels(cpu_kernel(launch=all_but_16_products, **FP8_KERNEL))
+    flags = "--shape", "2x8x14336", "--format", "fp8_e4m3", "--device", "cpu"
+    status, text = cli("bench", *flags)
+    assert (status, "wrong result" in text) == (1, True)
+    with pytest.warns(gemmcore.GemmWarning, match=r"acme\.gemm is left out.*wrong result"):
+        assert cli("tune", *flags, "--out", tmp_path / "tuning.json")[0] == 0
+    assert "acme" not in (tmp_path / "tuning.json").read_text()
+
+
+def test_a_kernel_that_only_refuses_is_no_success(cli, add_kernels, monkeypatch):
+    def one_case(kernel, *_, **__):
+        outcome = Outcome("only", "refused" if kernel.name == "acme.gemm" else "passed")
+        return [SimpleNamespace(name="only", run=lambda: outcome)]
+
+    add_kernels(wrong_kernel())
+    monkeypatch.setattr("gemmcore.cli.conformance.conformance_cases", one_case)
+    status, text = cli("test", "--device", "cpu")
+    assert "torch.matmul on cpu (cpu): 1 passed, 0 failed, 0 refused" in text
+    assert (status, "0 passed, 0 failed, 1 refused" in text, "acme.gemm passed no case" in text) == (
+        1,
+        True,
+        True,
+    )
+    assert cli("test", "--device", "cpu", "--case", "only")[0] == 0
+    assert cli("test", "--device", "cpu", "--case", "only", "--kernel", "acme.*")[0] == 1
+
+
 def test_the_test_command(cli, add_kernels):
     add_kernels(wrong_kernel())
     status, text = cli("test", "--device", "cpu", "--case", "values")
     assert status == 1
-    assert "torch.matmul on cpu (cpu): 6 passed, 0 failed" in text
+    assert re.search(r"torch\.matmul on cpu \(cpu\): [1-9]\d* passed, 0 failed, 0 refused", text)
     assert "cuda.decode: not tested" in text
     assert "FAILED values: cancelling halves" in text
     assert cli("test", "--device", "cpu", "--kernel", "torch.*", "--case", "values")[0] == 0

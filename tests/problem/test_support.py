@@ -81,7 +81,7 @@ def test_explain_gives_every_reason():
         ["K", "is"],
         ["b", "has"],
     ]
-    assert all(reason in str(found) for reason in reasons)
+    assert all(reason in found.describe(all_kernels=True) for reason in reasons)
 
 
 def test_impossible_declarations_are_refused():

@@ -25,7 +25,9 @@ lint:
 	$(RUN) mypy
 	.venv/bin/python -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(wildcard csrc_*/*.* csrc_*/*/*.* gemmcore/jit/*.h examples/*/*.hip examples/*/*/*.cu)
 	$(RUN) gemmcore docs --check
+	.venv/bin/python scripts/api_reference.py --check
 
 docs:
-	@$(SETUP) models
+	@$(SETUP) models docs
 	$(RUN) gemmcore docs
+	.venv/bin/python scripts/api_reference.py

@@ -19,9 +19,9 @@ WINDOW = 1024  # tokens
 QUESTION = "What is the capital of France?"
 CONVERSIONS: dict[str, dict[str, Any]] = {
     "bf16": {},
-    "FP8": {"format": "fp8_e4m3"},
-    "FP8, activations too": {"format": "fp8_e4m3", "quantize_a": "fp8_e4m3"},
-    "MXFP4": {"format": "mxfp4"},
+    "FP8 (W8A16)": {"format": "fp8_e4m3"},
+    "FP8 (W8A8)": {"format": "fp8_e4m3", "quantize_a": "fp8_e4m3"},
+    "MXFP4 (W4A16)": {"format": "mxfp4"},
 }
 
 

@@ -140,9 +140,7 @@ def main() -> None:
         models[name] = with_memory(lambda format: gemmcore.nn.convert(copy.deepcopy(stock), format), format)
 
     print(torch.cuda.get_device_name(), f"torch {torch.__version__}, context {options.context}\n")
-    print(
-        "| batch | linear layers | tokens/s | speed-up | weights, GB | with the cache, GB | logits' error |"
-    )
+    print("| batch | linear layers | tokens/s | speed-up | weights, GB | with KV cache, GB | logits' error |")
     print("|---" * 7 + "|")
     for batch in options.batch:
         runs = {

@@ -69,7 +69,7 @@ def gemmcore_kernels() -> list[Kernel]:
         INTERPRETED if os.environ.get("TRITON_INTERPRET") == "1" else SUPPORT,
         build,
         priority=100,  # above every built-in kernel
-        summary="A plain tiled product in Triton.",
+        summary="A plain tiled GEMM in Triton.",
         config=choose_tile,
         check_available=check_available,
         verified=(Verified("sm_90", "hardware", "H100"),),

@@ -1,4 +1,4 @@
-"""out = a @ b.T + bias. Each program owns one tile of the result, and sums it in fp32."""
+"""out = a @ b.T + bias. Each program owns one tile of the result, with fp32 accumulators."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,8 @@
-"""The first-use check: a config that nobody has run on this architecture must get a small problem right."""
+"""The first-use check: a config that nobody has run on this architecture must get a small problem right.
+
+Trust goes by the compiler that made the code. A kernel's `check_available` names this machine's. Code that
+another compiler left in the disk cache (see `jit.cache.Code`) is always checked, with an outcome of its own.
+"""
 
 import functools
 import inspect
@@ -15,7 +19,7 @@ from gemmcore._base.caches import Cache
 from gemmcore._base.errors import CompileError, summarise
 from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target
-from gemmcore.jit import cache
+from gemmcore.jit import ahead, cache
 from gemmcore.plugin._kernel import VERIFIED_WORDS, Kernel
 
 REFERENCE = "torch.matmul"
@@ -25,6 +29,7 @@ PASSED = ""
 
 _outcomes: Cache[Hashable, str | None] = Cache()
 _toolchains: Cache[str, object] = Cache()
+_makers: Cache[Hashable, tuple[str, ...]] = Cache()
 _revisions: Cache[str, str | None] = Cache()
 
 
@@ -32,18 +37,20 @@ class Unchecked(str):
     """A pinned kernel's name that asks for no check: the conformance suite wants to see the faults itself."""
 
 
-def is_trusted(kernel: Kernel, target: Target) -> bool:
+def is_trusted(kernel: Kernel, target: Target, problem: Problem | None = None) -> bool:
+    """Whether the kernel has run on this architecture, as this machine's compiler makes it."""
     runs = [claim for claim in kernel.verified if claim.arch == target.arch and claim.how == "hardware"]
-    return kernel.name == REFERENCE or any(
-        not claim.toolchain or _toolchain(kernel) in (None, claim.toolchain) for claim in runs
-    )
+    if kernel.name == REFERENCE or any(not claim.toolchain for claim in runs):
+        return True
+    same = any(_toolchain(kernel) in (None, claim.toolchain) for claim in runs)
+    return same and not (problem and _other_compilers(kernel, problem, target))
 
 
-def standing(kernel: Kernel, target: Target) -> str:
+def standing(kernel: Kernel, target: Target, problem: Problem | None = None) -> str:
     """How far the kernel has been verified on this architecture, in words."""
     claimed = {claim.how for claim in kernel.verified if claim.arch == target.arch}
     words = next((words for how, words in VERIFIED_WORDS.items() if how in claimed), "not verified here")
-    if is_trusted(kernel, target):
+    if is_trusted(kernel, target, problem):
         return words
     compiler = " with another compiler" if "hardware" in claimed else ""
     return f"{words}{compiler}, so each config checks itself at first use"
@@ -61,10 +68,10 @@ def variant(kernel: Kernel, problem: Problem, target: Target) -> str:
 def outcome(kernel: Kernel, problem: Problem, target: Target) -> str | None:
     """PASSED, or what went wrong, or None if the check is still to come."""
     # Nobody has run the machine code of a user's own function.
-    if kernel.name == REFERENCE or (is_trusted(kernel, target) and not problem.fusions):
+    if kernel.name == REFERENCE or (not problem.fusions and is_trusted(kernel, target, problem)):
         return PASSED
     try:
-        key = kernel.name, variant(kernel, problem, target), target
+        key = _key(kernel, problem, target)
     except CompileError:
         return None  # the check will meet that too, and report it
     if key not in _outcomes:
@@ -73,11 +80,33 @@ def outcome(kernel: Kernel, problem: Problem, target: Target) -> str | None:
     return _outcomes[key]
 
 
-def remember(kernel: Kernel, problem: Problem, target: Target, found: str) -> None:
-    key = kernel.name, variant(kernel, problem, target), target
+def remember(kernel: Kernel, problem: Problem, target: Target, found: str, *, durable: bool = True) -> None:
+    """Keeps the outcome of a check for this process, and if `durable` for later ones."""
+    key = _key(kernel, problem, target)
     _outcomes.put(key, found)
-    if disk_key := _disk_key(kernel, key):
+    if durable and (disk_key := _disk_key(kernel, key)):
         cache.store(disk_key, found.encode(), quietly=True)  # a read-only cache only repeats the check
+
+
+def _key(kernel: Kernel, problem: Problem, target: Target) -> Hashable:
+    return kernel.name, variant(kernel, problem, target), target, _other_compilers(kernel, problem, target)
+
+
+def _other_compilers(kernel: Kernel, problem: Problem, target: Target) -> tuple[str, ...]:
+    """Those besides this machine's whose cached code the kernel would run for this problem."""
+    own = _toolchain(kernel)
+    others = tuple(sorted(each for each in cache.compilers() if each != own)) if own else ()
+    if not (others and kernel.precompiles):
+        return others  # a kernel that cannot be built without a device may use any of them
+    if (key := (kernel.name, problem, target)) not in _makers:
+        with ahead.collecting() as jobs:
+            try:
+                kernel.build(problem, target)
+            except Exception:
+                return others  # the real build will meet that too, and report it
+            makers = {job.maker() for job in jobs.values() if isinstance(job, cache.Code)}
+        _makers.put(key, tuple(each for each in others if each in makers))
+    return _makers[key]
 
 
 def _disk_key(kernel: Kernel, key: Hashable) -> str | None:

@@ -1,5 +1,6 @@
 """The wheel, the example plugin as a user installs it, and what importing costs."""
 
+import re
 import shutil
 import subprocess
 import zipfile
@@ -44,25 +45,30 @@ def test_installed_from_a_git_url_it_works_elsewhere(python, clone, tmp_path):
     python(*PIP_INSTALL, site, f"git+{clone.as_uri()}")
     script = """
 import gemmcore
-from gemmcore.backends.cuda import compiler, floor
-compiler.compile_cubin(floor.PROGRAM, "sm_90")
-print(gemmcore.__file__, compiler.__file__)
+from gemmcore.backends.cuda import runtime
+from gemmcore.backends.cuda.kernels import floor
+runtime.compile_cubin(floor.PROGRAM, "sm_90")
+print(gemmcore.__file__, runtime.__file__)
 """
     elsewhere = {"path": [site], "checkout": False, "cwd": tmp_path}
     assert python("-c", script, **elsewhere).stdout.count(str(site)) == 2
     assert "right, by torch.matmul" in python(site / "bin/gemmcore", "doctor", **elsewhere).stdout
 
 
-def test_the_example_plugin_is_found_and_passes_the_suite(python, tmp_path, device):
+@pytest.mark.parametrize(
+    "cases",
+    [pytest.param(("--case", "values"), id="some"), pytest.param((), id="all", marks=pytest.mark.exhaustive)],
+)
+def test_the_example_plugin_is_found_and_passes_the_suite(python, tmp_path, device, cases):
     pytest.importorskip("triton")
     source = shutil.copytree(ROOT / "examples/triton_plugin", tmp_path / "source")
     python(*PIP_INSTALL, tmp_path / "site", source)
-    command = ("-m", "gemmcore", "test", "--kernel", "example.triton", "--device", device)
+    command = ("-m", "gemmcore", "test", "--kernel", "example.triton", "--device", device, *cases)
     done = python(
         *command, path=[tmp_path / "site"], env={"TRITON_INTERPRET": str(int(device.type == "cpu"))}
     )
     assert f"example.triton on {device}" in done.stdout
-    assert ", 0 failed" in done.stdout
+    assert re.search(r"\b[1-9]\d* passed.*\b0 failed", done.stdout, re.S), done.stdout
 
 
 def test_importing_and_explaining_load_no_compiler_and_touch_no_gpu(python):

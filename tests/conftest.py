@@ -8,7 +8,7 @@ from helpers import ROOT
 from hypothesis import settings
 
 import gemmcore
-from gemmcore._selection import registry as _registry
+from gemmcore._base import plugins
 
 HAS_GPU = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
 
@@ -44,7 +44,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def fresh_registry():
     yield
-    _registry.reset()
+    plugins.reset()
 
 
 @pytest.fixture

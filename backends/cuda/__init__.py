@@ -6,10 +6,21 @@ from typing import Any
 import torch
 
 from gemmcore import BackendUnavailableError, Kernel, Problem, Target, hookimpl
-from gemmcore.backends.cuda import choice
+from gemmcore.backends.cuda import archs, choice, packings
 from gemmcore.backends.cuda.kernels import cublaslt, decode, gemv, hopper, quantized, quantizer, tiled
 from gemmcore.backends.cuda.runtime.compiler import check_available
-from gemmcore.plugin._kernel import Quantizer
+from gemmcore.formats import Packing
+from gemmcore.plugin import Quantizer
+
+
+@hookimpl
+def gemmcore_packings() -> tuple[Packing, ...]:
+    return packings.PACKINGS
+
+
+@hookimpl
+def gemmcore_presets() -> dict[str, Target]:
+    return archs.presets()
 
 
 @hookimpl

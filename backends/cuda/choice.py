@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from gemmcore import Kernel, Problem, Target
+from gemmcore.backends.cuda import packings  # noqa: F401  TRANSITION
 from gemmcore.backends.cuda.kernels import costs, cublaslt, decode, gemv, hopper, quantized, tiled
 from gemmcore.backends.cuda.kernels.scheme import Scheme
 

@@ -10,26 +10,33 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Quantized, Support, Target, Verified
-from gemmcore._functions.elementwise import Bound
-from gemmcore._problem.problem import LAYOUTS, REPACKED
-from gemmcore._problem.support import arch_matches
-from gemmcore._spec.prepared import packed_copy
-from gemmcore._spec.ready import wait_on_host
+from gemmcore import (
+    Access,
+    Bound,
+    Dim,
+    GemmSpec,
+    Kernel,
+    Launch,
+    Problem,
+    Quantized,
+    Support,
+    Target,
+    Verified,
+)
 from gemmcore.backends.pytorch import products, quantized
-from gemmcore.formats._codec import PIECE, encoded
-from gemmcore.formats._names import ALL_SCALINGS, FLOATS, VALID_FORMATS
-from gemmcore.formats._quantized import each_tensor, plain
+from gemmcore.formats import FLOATS, each_tensor, encoded, packings, plain, registered
+from gemmcore.plugin import LAYOUTS, arch_matches, contiguous_copy, valid_rows, wait_on_host
 
 # The most elements in one step's temporaries: a CPU wants them in its cache, a GPU wants few launches.
 CPU_STEP = 2**21
 GPU_STEP = 2**26
+DECODED_STEP = 2**22  # the most weights that are decoded at a time
 
 
 class Method(NamedTuple):
     product: products.Product
     dtype: Any
-    """In which the operands are multiplied."""
+    """The type in which the operands are multiplied."""
     step: int
     copies: bool
     """Whether the operands become temporaries too."""
@@ -45,7 +52,7 @@ def build(problem: Problem, target: Target) -> Launch:
     def method(out: torch.Tensor) -> Method:
         is_narrow = cublas_widens and out.is_cuda and not torch.backends.cuda.matmul.allow_fp16_accumulation
         product: Any = products.fp32_product if is_narrow else products.widened_product
-        if problem.formats[:2] == ("int8", "int8"):
+        if quantized.sums_integers(problem):
             product = products.int8_product
         if splits > 1:
             product = functools.partial(products.in_slices, product, max(1, math.ceil(problem.k / splits)))
@@ -69,7 +76,9 @@ def _multiply(
 ) -> None:
     """Halves the problem until its temporaries are small enough."""
     dims, weights = list(range(-out.dim(), 0)), b.shape.numel()
-    too_many = weights > PIECE and b.shape[:-1].numel() > 1 and (method.by_rows or isinstance(b, Quantized))
+    too_many = (
+        weights > DECODED_STEP and b.shape[:-1].numel() > 1 and (method.by_rows or isinstance(b, Quantized))
+    )
     if too_many or (method.by_rows and out.shape[:-2].numel() > 1):
         dims.remove(-2)
     elif method.by_rows:
@@ -92,8 +101,10 @@ def _row_by_row(
         own_a, own_bias, own_epilogue, own_out = (
             _cut(each, -2, slice(row, row + 1)) for each in (a, bias, epilogue, out)
         )
-        own_a = own_a._each(packed_copy) if isinstance(own_a, Bound) else each_tensor(packed_copy, own_a)
-        _finish(method, own_a, weights, own_bias, own_epilogue and own_epilogue._each(packed_copy), own_out)
+        own_a = (
+            own_a.map(contiguous_copy) if isinstance(own_a, Bound) else each_tensor(contiguous_copy, own_a)
+        )
+        _finish(method, own_a, weights, own_bias, own_epilogue and own_epilogue.map(contiguous_copy), own_out)
 
 
 def _finish(
@@ -108,7 +119,7 @@ def _finish(
     if out.is_floating_point():
         total = total.float()
     if epilogue:
-        out.copy_(epilogue._applied(total if bias is None else total + bias))
+        out.copy_(epilogue.applied(total if bias is None else total + bias))
     elif bias is None:
         out.copy_(total)
     else:
@@ -116,7 +127,7 @@ def _finish(
 
 
 def _values(operand: Any) -> Any:
-    return operand._evaluated() if isinstance(operand, Bound) else plain(operand)
+    return operand.evaluated() if isinstance(operand, Bound) else plain(operand)
 
 
 def _cut(matrix: Any, dim: int, part: slice) -> Any:
@@ -125,32 +136,35 @@ def _cut(matrix: Any, dim: int, part: slice) -> Any:
     return matrix[(*[slice(None)] * (len(matrix.shape) + dim), part)]
 
 
-MATMUL = Kernel(
-    "torch.matmul",
-    Support(
-        archs=("*",),
-        formats=VALID_FORMATS,
-        m=Dim(min=0),
-        n=Dim(min=0),
-        k=Dim(min=0),
-        batch_dims=None,
-        a=Access.any(),
-        b=Access(layouts=LAYOUTS + REPACKED, alignment=1),
-        out=Access.any(),
-        bias=Access.any(),
-        bias_formats=FLOATS,
-        fp16_sums=True,
-        split_k=Dim(),
-        a_scales=ALL_SCALINGS,
-        b_scales=ALL_SCALINGS,
-        quantizes=FLOATS,
-        epilogues=True,
-        fused_operands=True,
-        ready=True,
-        batch_invariant=True,
-    ),
-    build,
-    priority=-100,
-    summary="Every valid spec on any device, through torch's products with fp32 results.",
-    verified=(Verified("cpu", "hardware", "x86-64"), Verified("sm_90", "hardware", "H100")),
-)
+def kernel() -> Kernel:
+    """It takes every format and packing that is registered now, the plugins' among them."""
+    scalings = tuple(dict.fromkeys(name for each in registered().values() for name in each.scalings if name))
+    return Kernel(
+        "torch.matmul",
+        Support(
+            archs=("*",),
+            formats=valid_rows(),
+            m=Dim(min=0),
+            n=Dim(min=0),
+            k=Dim(min=0),
+            batch_dims=None,
+            a=Access.any(),
+            b=Access(layouts=(*LAYOUTS, *sorted({each.name for each in packings()})), alignment=1),
+            out=Access.any(),
+            bias=Access.any(),
+            bias_formats=FLOATS,
+            fp16_sums=True,
+            split_k=Dim(),
+            a_scales=scalings,
+            b_scales=scalings,
+            quantizes=FLOATS,
+            epilogues=True,
+            fused_operands=True,
+            ready=True,
+            batch_invariant=True,
+        ),
+        build,
+        priority=-100,
+        summary="Every valid spec on any device, through torch's GEMMs with fp32 results.",
+        verified=(Verified("cpu", "hardware", "x86-64"), Verified("sm_90", "hardware", "H100")),
+    )

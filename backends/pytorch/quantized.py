@@ -1,53 +1,66 @@
-"""The product of quantised operands: their stored values exactly, and then their scales in fp32."""
+"""The GEMM of quantised operands: their decoded values exactly, and then their fp32 scales on the sums."""
 
 import functools
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import torch
 
 from gemmcore import Problem, Quantized
 from gemmcore.backends.pytorch.products import Product
-from gemmcore.formats._codec import MX_HEADROOM, mxfp4_values, scale_of_rows
-from gemmcore.formats._names import SCALE_BLOCK
-from gemmcore.formats._quantized import Matrix
+from gemmcore.formats import Matrix, named
+
+
+class Factor(NamedTuple):
+    values: torch.Tensor
+    """One value, or a row of them for each of the matrix's."""
+    k: int | None
+    """How many values along K share one; None for all."""
 
 
 class Decoded(NamedTuple):
+    """The real values are `values` × `headroom` × the factors."""
+
     values: torch.Tensor
-    scale: torch.Tensor | int | None = None
-    in_blocks: bool = False
-    """Whether the scale changes along K."""
+    factors: tuple[Factor, ...] = ()
+    headroom: int = 1
+
+
+def sums_integers(problem: Problem) -> bool:
+    return problem.formats[:2] == ("int8", "int8")
 
 
 def narrow_dtype(problem: Problem) -> torch.dtype | None:
     """A 16-bit type that holds the values of both operands, unless they are summed as integers."""
-    formats = set(problem.formats[:2])
-    if "fp32" in formats or formats in ({"int8"}, {"fp16", "mxfp4"}):
-        return None
-    return torch.float16 if "fp16" in formats else torch.bfloat16
+    a, b = (named(name).exact_in for name in problem.formats[:2])
+    return None if sums_integers(problem) else next((each for each in a if each in b), None)
 
 
-def decoded(matrix: Matrix, dtype: Any) -> Decoded:
+def decoded(matrix: Matrix, dtype: torch.dtype) -> Decoded:
     if not isinstance(matrix, Quantized):
         return Decoded(matrix.to(dtype))
-    if matrix.format == "mxfp4":
-        return Decoded(mxfp4_values(matrix, dtype, 1 / MX_HEADROOM), MX_HEADROOM)
-    return Decoded(matrix.data.to(dtype), scale_of_rows(matrix), matrix.scaling in ("block", "group"))
+    own, tensors = named(matrix.format), matrix.parts
+    assert own.decode
+    factors = (
+        Factor(part.for_each_row(tensors[part.name], matrix.shape), part.k)
+        for part in own.parts(matrix.scaling)
+        if part.factor
+    )
+    return Decoded(own.decode(matrix, dtype), tuple(factors), own.headroom)
 
 
 def product(multiply: Product, a: Decoded, b: Decoded) -> torch.Tensor:
-    def part(index: int, length: int) -> torch.Tensor:
-        along_k = slice(index * length, (index + 1) * length)
-        total = multiply(a.values[..., along_k], b.values[..., along_k]).float()
-        for scale, axis in ((a.scale, -1), (b.scale, -2)):
-            if isinstance(scale, torch.Tensor) and scale.dim():
-                total.mul_(scale[..., index % scale.shape[-1]].unsqueeze(axis))
-            elif scale is not None:
-                total.mul_(scale)
-        return total
-
-    k = a.values.shape[-1]
-    if not k or (a.scale is None and b.scale is None):
+    """K is cut wherever a factor changes, and the parts are added in order."""
+    k, headroom = a.values.shape[-1], a.headroom * b.headroom
+    if not k or not (a.factors or b.factors or headroom > 1):
         return multiply(a.values, b.values)
-    length = SCALE_BLOCK if a.in_blocks or b.in_blocks else k
-    return functools.reduce(torch.Tensor.add_, (part(index, length) for index in range(-(-k // length))))
+    length = math.gcd(*(each.k or 0 for each in (*a.factors, *b.factors))) or k
+
+    def part(start: int) -> torch.Tensor:
+        total = multiply(a.values[..., start : start + length], b.values[..., start : start + length]).float()
+        for factors, axis in ((a.factors, -1), (b.factors, -2)):
+            for values, shared in factors:
+                total.mul_(values[..., start // (shared or k)].unsqueeze(axis) if values.dim() else values)
+        return total.mul_(headroom) if headroom > 1 else total
+
+    return functools.reduce(torch.Tensor.add_, map(part, range(0, k, length)))

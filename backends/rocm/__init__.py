@@ -6,12 +6,32 @@ The names in `__all__` are public: with them a plugin's HIP runs on the GPU and 
 import torch
 
 from gemmcore import Kernel, Problem, Target, hookimpl
+from gemmcore.backends.rocm import packings
 from gemmcore.backends.rocm.kernels import fp8, gemv, mxfp4, skinny, split_k, tiled
 from gemmcore.backends.rocm.runtime.launch import check_available, launcher
 from gemmcore.backends.rocm.runtime.program import Program
+from gemmcore.formats import Packing
 
 __all__ = ["Program", "check_available", "launcher"]
 Program.__module__ = __name__  # the path that pickles record
+
+
+@hookimpl
+def gemmcore_packings() -> tuple[Packing, ...]:
+    return packings.PACKINGS
+
+
+@hookimpl
+def gemmcore_presets() -> dict[str, Target]:
+    return {
+        arch: Target(vendor="amd", arch=arch, multiprocessors=units, shared_memory=kib * 1024)
+        for arch, units, kib in [
+            ("gfx90a", 110, 64),
+            ("gfx942", 304, 64),
+            ("gfx950", 256, 160),
+            ("gfx1100", 48, 64),
+        ]
+    }
 
 
 @hookimpl

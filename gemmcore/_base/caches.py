@@ -1,12 +1,13 @@
 """Bounded caches of what depends on the registered plugins. They hold no tensors."""
 
-import threading
 from typing import Any, TypeVar
+
+from gemmcore._base.locks import fork_safe_lock
 
 K = TypeVar("K")
 V = TypeVar("V")
 
-LOCK = threading.RLock()
+LOCK = fork_safe_lock()
 """Held while the plugins change and while a cache is filled, so that no stale entry gets in."""
 
 CAPACITY = 4096

@@ -2,23 +2,13 @@
 
 import warnings
 
-from gemmcore._problem.explanation import Explanation
-
 
 class GemmError(Exception):
-    """Base of gemmcore's errors."""
+    """The base of all of gemmcore's errors."""
 
 
 class SpecError(GemmError, ValueError):
     """The input is malformed: no kernel on any device could run it."""
-
-
-class UnsupportedError(GemmError):
-    """The spec is valid, but the pinned kernel refuses it, or every kernel does."""
-
-    def __init__(self, message: str, explanation: Explanation | None = None) -> None:
-        super().__init__(message)
-        self.explanation = explanation
 
 
 class BackendUnavailableError(GemmError):
@@ -31,6 +21,10 @@ class CompileError(GemmError):
 
 class LaunchError(GemmError):
     """A kernel could not be started."""
+
+
+class LaunchRefused(LaunchError):
+    """A launch wrote nothing, as the context cannot hold its grid. The next kernel runs in its place."""
 
 
 class GemmWarning(UserWarning):

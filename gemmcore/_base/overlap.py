@@ -16,21 +16,22 @@ MAX_WORK = 1_000_000
 
 
 def extent(tensor: torch.Tensor) -> int:
-    """Bytes from the tensor's first element to the end of its last."""
+    """The bytes from the tensor's first element to the end of its last."""
     if tensor.numel() == 0 or tensor.is_meta:
         return 0
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize
 
 
+def is_same(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Whether both are the very same elements, in the same order."""
+    first, second = ((each.data_ptr(), each.dtype, each.shape, each.stride()) for each in (left, right))
+    return first == second
+
+
 def check_disjoint(out: torch.Tensor, name: str, operand: torch.Tensor) -> None:
     """A tensor of the epilogue may be `out` itself: each element is read just before it is written."""
-    if name.startswith("epilogue") and (
-        operand.data_ptr(),
-        operand.dtype,
-        operand.shape,
-        operand.stride(),
-    ) == (out.data_ptr(), out.dtype, out.shape, out.stride()):
+    if name.startswith("epilogue") and is_same(operand, out):
         return
     if extent(out) and extent(operand) and _share(_addresses(out), _addresses(operand), name):
         offset = out.data_ptr() - operand.data_ptr()

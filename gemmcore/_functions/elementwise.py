@@ -9,24 +9,29 @@ import torch
 
 from gemmcore._base.errors import SpecError
 from gemmcore._base.validation import check_memory
-from gemmcore._functions.expression import Expression
-from gemmcore.formats._names import FLOATS, FORMATS
+from gemmcore._functions.expression import Expression, Kinks
+from gemmcore.formats._plain import FLOATS, PLAIN
 
 
 class Elementwise:
-    """What `elementwise` returns."""
+    """A traced element-wise function, which `elementwise` returns."""
 
-    __slots__ = ("_expression", "_key")
+    __slots__ = ("_expression", "_key", "_kinks")
 
-    def __init__(self, expression: Expression) -> None:
+    def __init__(self, expression: Expression, kinks: Kinks = ()) -> None:
         self._expression, self._key = expression, expression.model_dump_json()  # which is quicker to hash
+        self._kinks = kinks
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        Elementwise.__init__(self, state[1]["_expression"], state[1].get("_kinks", ()))
 
     @property
     def expression(self) -> Expression:
+        """Its steps, as problems store them and backends compile them."""
         return self._expression
 
     def bind(self, *tensors: torch.Tensor) -> Bound:
-        """For an operand, one for each argument. For an epilogue, one for each but the first, the sum."""
+        """Give it its tensors: one for each argument, except an epilogue's first, which is the sum."""
         return Bound(self, tensors)
 
     def __eq__(self, other: object) -> bool:
@@ -49,33 +54,43 @@ class Bound:
 
     @property
     def shape(self) -> torch.Size:
+        """The shape that its tensors broadcast to."""
         return torch.broadcast_tensors(*self.tensors)[0].shape  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of its first tensor."""
         return self.tensors[0].dtype
 
     @property
     def device(self) -> torch.device:
+        """The device of its first tensor."""
         return self.tensors[0].device
 
     @property
     def requires_grad(self) -> bool:
+        """Whether any of its tensors requires a gradient."""
         return any(getattr(each, "requires_grad", False) for each in self.tensors)
 
     def __getitem__(self, index: Any) -> Bound:
-        return self._each(lambda tensor: tensor.expand(self.shape)[index]) if self.tensors else self
+        return self.map(lambda tensor: tensor.expand(self.shape)[index]) if self.tensors else self
 
-    def _each(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Bound:
-        return Bound(self.function, tuple(map(change, self.tensors)))
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Bound:
+        """The same function, bound to what `change` makes of each tensor."""
+        return Bound(self.function, tuple([change(each) for each in self.tensors]))
 
-    def _evaluated(self) -> torch.Tensor:
-        """An operand's values."""
-        return self.function.expression.evaluate(self.tensors).to(self.dtype).expand(self.shape)
+    def evaluated(self) -> torch.Tensor:
+        """Its values as an operand, by torch's operations: computed in fp32, and rounded once."""
+        return self._in_fp32(*self.tensors).to(self.dtype).expand(self.shape)
 
-    def _applied(self, sums: torch.Tensor) -> torch.Tensor:
-        """An epilogue's, in fp32."""
-        return self.function.expression.evaluate([sums, *self.tensors]).expand(sums.shape)
+    def applied(self, sums: torch.Tensor) -> torch.Tensor:
+        """Its values as the epilogue of these sums, by torch's operations, in fp32."""
+        return self._in_fp32(sums, *self.tensors).expand(sums.shape)
+
+    def _in_fp32(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.function.expression.evaluate(inputs, self.function._kinks)
+
+    _each, _evaluated, _applied = map, evaluated, applied  # TRANSITION
 
     def _check(self, role: str) -> None:
         wanted = self.function.expression.inputs - (role == "epilogue")
@@ -86,7 +101,7 @@ class Bound:
             )
         for index, tensor in enumerate(self.tensors):
             check_memory(f"tensor {index} of {role}", tensor)
-            if FORMATS.get(tensor.dtype) not in FLOATS:
+            if PLAIN.get(tensor.dtype) not in FLOATS:
                 raise SpecError(
                     f"tensor {index} of {role} is {tensor.dtype}; it must be float16, bfloat16 or float32"
                 )
@@ -111,4 +126,4 @@ def elementwise(function: Callable[..., Any]) -> Elementwise:
     """Trace a small function of tensors, once. It is evaluated in fp32, inside the kernels."""
     from gemmcore._functions.tracing import trace
 
-    return Elementwise(trace(function))
+    return Elementwise(*trace(function))

@@ -49,16 +49,25 @@ FUNCTIONS = BINARY | UNARY
 LARGEST = torch.finfo(torch.float32).max
 
 
+Kinks = tuple[tuple[int, str, tuple[int | None, ...]], ...]
+"""The values that stand for torch's relu, abs or clamp: each one's number, that name, and its arguments.
+
+Kernels compute them with `min` and `max`, whose gradient at a tie is not that of the call that was written.
+"""
+
+
 class Step(Frozen):
+    """One operation of an `Expression`."""
+
     op: Operation
     of: tuple[Annotated[int, Field(ge=0, strict=True)], ...] = ()
     """Values are numbered: the inputs, then each step's."""
     value: Annotated[float, Field(ge=-LARGEST, le=LARGEST)] = 0
-    """A constant's."""
+    """The value of a constant."""
 
 
 class Expression(Frozen):
-    """Its result is the last value."""
+    """An element-wise function as a list of steps. Its result is the last value."""
 
     inputs: Annotated[int, Field(ge=1, le=MAX_INPUTS, strict=True)] = 1
     steps: Annotated[tuple[Step, ...], Field(max_length=MAX_STEPS)] = ()
@@ -73,15 +82,32 @@ class Expression(Frozen):
                 )
         return self
 
-    def evaluate(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """In fp32, with torch's operations."""
+    def evaluate(self, tensors: Sequence[torch.Tensor], kinks: Kinks = ()) -> torch.Tensor:
+        """Its values in fp32, by torch's operations."""
         values = [tensor.float() for tensor in tensors]
+        written = {number: (name, arguments) for number, name, arguments in kinks}
         for step in self.steps:
-            if step.op == "constant":
+            if len(values) in written:
+                name, arguments = written[len(values)]
+                values.append(
+                    getattr(torch, name)(values[arguments[0] or 0], *self._bounds(arguments[1:], values))
+                )
+            elif step.op == "constant":
                 values.append(values[0].new_full((), step.value))
             else:
                 values.append(FUNCTIONS[step.op](*(values[each] for each in step.of)))
         return values[-1]
+
+    def _bounds(self, numbers: Sequence[int | None], values: list[torch.Tensor]) -> list[object]:
+        """A clamp's bounds. torch takes two numbers or two tensors, and has a gradient for each way."""
+        steps = {
+            each: self.steps[each - self.inputs]
+            for each in numbers
+            if each is not None and each >= self.inputs
+        }
+        constants = {number: step.value for number, step in steps.items() if step.op == "constant"}
+        as_numbers = all(each is None or each in constants for each in numbers)
+        return [None if each is None else constants[each] if as_numbers else values[each] for each in numbers]
 
     def __str__(self) -> str:
         return f"f({self.inputs} inputs: {' '.join(step.op for step in self.steps if step.of)})"

@@ -13,7 +13,7 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from gemmcore._base.errors import SpecError, summarise
 from gemmcore._base.validation import validated
-from gemmcore._functions.expression import LARGEST, MAX_INPUTS, Expression, Step
+from gemmcore._functions.expression import LARGEST, MAX_INPUTS, Expression, Kinks, Step
 
 ALLOWED = "+ - * /, whole powers, abs, minimum, maximum, clamp, relu, gelu, silu, sigmoid, tanh and exp"
 _MODULES = (operator, torch, F, torch.special)
@@ -30,6 +30,32 @@ _SYNONYMS = {
     "expit": "sigmoid",
 }
 MAX_POWER = 8
+_IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div", "ipow": "pow"}
+_ALIASING = ("float", "pos")  # torch returns the tensor itself
+
+
+class _Proxy(Proxy):
+    """fx's own would turn `x *= 2` into `x = x * 2`, and so leave other names for x as they were."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "data":
+            raise SpecError("it assigns to .data")
+        super().__setattr__(name, value)
+
+
+def _record_in_place(name: str) -> Callable[[Proxy, object], Proxy]:
+    return lambda self, other: self.tracer.create_proxy(
+        "call_function", getattr(operator, name), (self, other), {}
+    )
+
+
+for _name in _IN_PLACE:
+    setattr(_Proxy, f"__{_name}__", _record_in_place(_name))
+
+
+class _Tracer(GraphAppendingTracer):
+    def proxy(self, node: Node) -> Proxy:
+        return _Proxy(node, self)
 
 
 class _Value(int):
@@ -41,6 +67,7 @@ class _Builder:
 
     def __init__(self, inputs: int) -> None:
         self._inputs, self._steps = inputs, list[Step]()
+        self._kinks: Kinks = ()
 
     def _step(self, op: Any, *operands: Any) -> _Value:
         return self._append(Step(op=op, of=tuple(int(self._value(each)) for each in operands)))
@@ -62,6 +89,12 @@ class _Builder:
     def _append(self, step: Step) -> _Value:
         self._steps.append(step)
         return _Value(self._inputs + len(self._steps) - 1)
+
+    def _kink(self, result: _Value, name: str, *arguments: _Value | None) -> _Value:
+        self._kinks += (
+            (int(result), name, tuple(None if each is None else int(each) for each in arguments)),
+        )
+        return result
 
     def _finish(self, result: Any) -> Expression:
         if self._value(result) != self._inputs + len(self._steps) - 1:
@@ -97,11 +130,14 @@ class _Builder:
         return self.mul(input, input)
 
     def abs(self, input: Any) -> _Value:
-        return self._step("max", input, self._step("neg", input))
+        return self._kink(self._step("max", input, self._step("neg", input)), "abs", input)
 
     def clamp(self, input: Any, min: Any = None, max: Any = None) -> Any:
-        input = input if min is None or min == -torch.inf else self._step("max", input, min)
-        return input if max is None or max == torch.inf else self._step("min", input, max)
+        result, bounds = input, list[_Value | None]()
+        for op, bound, none in (("max", min, -torch.inf), ("min", max, torch.inf)):
+            bounds.append(None if bound is None or bound == none else self._value(bound))
+            result = result if bounds[-1] is None else self._step(op, result, bounds[-1])
+        return input if result is input else self._kink(result, "clamp", input, *bounds)
 
     def clamp_min(self, input: Any, min: Any) -> Any:
         return self.clamp(input, min)
@@ -110,7 +146,7 @@ class _Builder:
         return self.clamp(input, None, max)
 
     def relu(self, input: Any) -> Any:
-        return self.clamp(input, 0)
+        return self._kink(self._step("max", input, 0), "relu", input)
 
     def gelu(self, input: Any, approximate: str = "none") -> _Value:
         if approximate not in ("none", "tanh"):
@@ -129,8 +165,27 @@ def _not_a_dim(name: str, other: Any) -> _Value:
     return other
 
 
+def _name_of(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def _check_no_stale_reads(graph: Graph, result: Node) -> None:
+    """After `x *= 2` in torch, every other name for x has the new value too. Here it has the old one."""
+    tensors: dict[Node, Node] = {}  # the node that made each one's tensor
+    changed: set[Node] = set()
+    for node, inputs in (*((each, each.all_input_nodes) for each in graph.nodes), (None, [result])):
+        if any(tensors[each] in changed for each in inputs):
+            raise SpecError(
+                "the function changes a tensor in place, and then reads it by another name; "
+                "write x = x * y in place of x *= y"
+            )
+        if node is not None:
+            tensors[node] = tensors[inputs[0]] if _name_of(node) in _ALIASING and inputs else node
+            changed |= {tensors[inputs[0]]} if _name_of(node) in _IN_PLACE else set()
+
+
 def _lower(builder: _Builder, node: Node, values: dict[Node, Any]) -> Any:
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    name = _name_of(node)
     is_torchs = node.op == "call_method" or any(getattr(each, name, None) is node.target for each in _MODULES)
     arguments = [values[each] if isinstance(each, Node) else each for each in node.args]
     options = {key: values[each] if isinstance(each, Node) else each for key, each in node.kwargs.items()}
@@ -139,7 +194,7 @@ def _lower(builder: _Builder, node: Node, values: dict[Node, Any]) -> Any:
         for key, each in options.items()
         if (key, each) not in (("inplace", False), ("rounding_mode", None))
     }
-    op = _SYNONYMS.get(name, name)
+    op = (_SYNONYMS | _IN_PLACE).get(name, name)
     lower: Any = None if op.startswith("_") else getattr(builder, op, None)
     if op in ("neg", "exp", "tanh", "sigmoid", "silu"):
         lower = lambda input: builder._step(op, input)  # noqa: E731
@@ -153,12 +208,12 @@ def _lower(builder: _Builder, node: Node, values: dict[Node, Any]) -> Any:
     return lower(*arguments, **options)
 
 
-def trace(function: Callable[..., Any]) -> Expression:
+def trace(function: Callable[..., Any]) -> tuple[Expression, Kinks]:
     count, graph = _arity(function), Graph()
-    tracer = GraphAppendingTracer(graph)
+    tracer = _Tracer(graph)
     inputs = [graph.placeholder(f"x{index}") for index in range(count)]
     try:
-        result = function(*(Proxy(node, tracer) for node in inputs))
+        result = function(*map(tracer.proxy, inputs))
     except Exception as error:
         advice = "It must not branch on its arguments (as Python's min and max do)"
         raise SpecError(f"elementwise cannot trace the function: {summarise(error)}. {advice}.") from error
@@ -171,7 +226,8 @@ def trace(function: Callable[..., Any]) -> Expression:
     for node in graph.nodes:
         if node not in values:
             values[node] = _lower(builder, node, values)
-    return builder._finish(values[last])
+    _check_no_stale_reads(graph, last)
+    return builder._finish(values[last]), builder._kinks
 
 
 def _arity(function: Callable[..., Any]) -> int:

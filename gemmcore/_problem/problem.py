@@ -1,44 +1,34 @@
-"""A multiplication without its tensors: what kernels, `explain` and stored files speak."""
+"""A GEMM without its tensors: what kernels, `explain` and stored files speak."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from gemmcore._base.frozen import Frozen
 from gemmcore._functions.expression import Expression
-from gemmcore.formats._names import (
-    DTYPES,
-    FLOATS,
-    MX_BLOCK,
-    OPERAND_FORMATS,
-    SCALINGS,
-    Format,
-    Formats,
-    QuantizedFormat,
-    Rounding,
-    Scaling,
-    bias_formats,
-    can_be_dense,
-)
+from gemmcore.formats._format import DEFAULT_ROUNDING
+from gemmcore.formats._packing import STRIDED_LAYOUTS, packings, packings_for
+from gemmcore.formats._plain import DENSE, FLOATS, FP16, INT8, INT32
+from gemmcore.formats._registry import FormatRow, bias_formats, can_be_dense, named, quantized_named
 
-Layout = Literal["packed", "row", "column", "strided", "vector", "fragments", "shuffled"]
-"""How a matrix lies in memory; the first that applies.
+Layout = str
+"""How a matrix lies in memory: the first of these that applies, or the name of a prepared weight's packing.
 
 packed:  contiguous, batch dimensions included
 row:     each row contiguous, with any leading dimension and batch strides
 column:  each column contiguous, likewise
 strided: anything else, broadcasts included
 vector:  for a bias or an epilogue: N contiguous values that every row shares
-
-The rest are those to which `prepare` repacks weights; see docs/formats.md.
 """
-LAYOUTS: tuple[Layout, ...] = get_args(Layout)[:5]
-REPACKED: tuple[Layout, ...] = get_args(Layout)[5:]
+LAYOUTS: tuple[Layout, ...] = STRIDED_LAYOUTS
+"""The layouts that are not packings."""
 MATRIX_LAYOUTS: tuple[Layout, ...] = tuple(layout for layout in LAYOUTS if layout != "vector")
+"""The layouts that a, b and the result can have without `prepare`."""
 
 Alignment = Literal[1, 2, 4, 8, 16]
 MAX_ALIGNMENT: Alignment = 16
+"""The most bytes of alignment that a problem records, and that a kernel can ask for."""
 
 MAX_SPLIT_K = 1024
 MAX_INVARIANT_M = 2**19  # which a kernel must reach to take such problems at all
@@ -47,24 +37,34 @@ Size = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
 
 class Operand(Frozen):
-    format: Format = "bf16"
+    """What a kernel needs to know of one tensor, besides its shape."""
+
+    format: Annotated[str, AfterValidator(lambda name: named(name).name)] = "bf16"
     layout: Layout = "packed"
     alignment: Alignment = MAX_ALIGNMENT
     """Bytes that divide the address and, unless the layout is packed, the leading and batch strides."""
-    scale: Scaling | None = None
-    """What shares an fp32 scale. None for a plain tensor, and for MXFP4, whose scales are in its format."""
+    scale: str | None = None
+    """What shares a scale. None for a bare tensor, and for a format that has no choice, such as MXFP4."""
 
     @property
     def is_quantized(self) -> bool:
-        return self.scale is not None or self.format == "mxfp4"
+        """Whether it is a `Quantized`, and not a bare tensor."""
+        return named(self.format).is_quantized(self.scale)
+
+    @property
+    def is_repacked(self) -> bool:
+        """Whether its layout is a packing."""
+        return self.layout not in LAYOUTS
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        allowed = [*SCALINGS.get(self.format, ()), *([] if self.format.startswith("fp8") else [None])]
-        if self.scale not in allowed:
+        own = named(self.format)
+        if self.scale not in (allowed := [*own.scalings, *[None] * own.plain]):
             raise ValueError(
-                f"scale is {self.scale}; for {self.format} it must be {' or '.join(map(str, allowed))}"
+                f"scale is {self.scale!s:.40}; for {self.format} it must be {' or '.join(map(str, allowed))}"
             )
+        if self.is_repacked and self.layout not in (known := dict.fromkeys(each.name for each in packings())):
+            raise ValueError(f"layout is {self.layout!r:.40}; it must be {' or '.join([*LAYOUTS, *known])}")
         return self
 
     def __str__(self) -> str:
@@ -104,9 +104,9 @@ class Problem(Frozen):
     """The products may be summed in fp16."""
     split_k: Annotated[int, Field(ge=1, le=MAX_SPLIT_K, strict=True)] | None = None
     """K must be cut into this many parts, whose sums are added in order."""
-    quantize_a: QuantizedFormat | None = None
-    """`a` holds floats, which are quantised to this first: by `rounding`, or with a scale per row."""
-    rounding: Rounding = "even"
+    quantize_a: Annotated[str, AfterValidator(lambda name: quantized_named(name, "it").name)] | None = None
+    """`a` holds floats, which are quantised to this first: by `rounding`, with its default scaling."""
+    rounding: str = DEFAULT_ROUNDING
     epilogue: Fusion | None = None
     """Takes the sum, after the scales and the bias, and then its tensors."""
     fused_a: Fusion | None = None
@@ -119,8 +119,9 @@ class Problem(Frozen):
 
     @property
     def fusions(self) -> dict[str, Fusion]:
-        named = {"a": self.fused_a, "b": self.fused_b, "epilogue": self.epilogue}
-        return {name: fusion for name, fusion in named.items() if fusion is not None}
+        """The functions that it has, by role: "a", "b" and "epilogue"."""
+        roles = {"a": self.fused_a, "b": self.fused_b, "epilogue": self.epilogue}
+        return {name: fusion for name, fusion in roles.items() if fusion is not None}
 
     @property
     def multiplied_a(self) -> Operand:
@@ -128,64 +129,79 @@ class Problem(Frozen):
         return scaled(self.quantize_a) if self.quantize_a else self.a
 
     @property
-    def formats(self) -> Formats:
-        """Of what is multiplied, and of the result."""
+    def formats(self) -> FormatRow:
+        """The formats of what is multiplied, and of the result."""
         return self.quantize_a or self.a.format, self.b.format, self.out.format
 
     @property
     def is_empty(self) -> bool:
-        """Whether the result is."""
+        """Whether the result has no elements."""
         return 0 in (self.m, self.n, *self.batch)
 
     @property
     def is_quantized(self) -> bool:
+        """Whether either operand is quantised, by the time that it is multiplied."""
         return self.a.is_quantized or self.b.is_quantized or self.quantize_a is not None
 
     @property
     def operands(self) -> dict[str, Operand]:
-        named = {"a": self.a, "b": self.b, "out": self.out, "bias": self.bias}
-        return {name: operand for name, operand in named.items() if operand is not None}
+        """The operands that it has, by role: "a", "b", "out" and "bias"."""
+        roles = {"a": self.a, "b": self.b, "out": self.out, "bias": self.bias}
+        return {name: operand for name, operand in roles.items() if operand is not None}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        self._check_formats()
+        self._check_options()
+        self._check_fusions()
+        self._check_layouts()
+        return self
+
+    def _check_formats(self) -> None:
         a, b, out = self.formats
-        _require("a", self.a.format, OPERAND_FORMATS, "")
         if self.quantize_a:
             _require("a", self.a.format, FLOATS, " for quantize_a")
-        if self.rounding != "even" and self.quantize_a != "mxfp4":
-            raise ValueError(f"rounding is {self.rounding!r}, but only quantize_a='mxfp4' has a choice")
         if self.is_quantized:
             for name, operand in (("a", self.a), ("b", self.b)):
                 if not operand.is_quantized:
                     _require(name, operand.format, FLOATS, ", or a Quantized, as the other operand is one")
-            if "mxfp4" in (a, b) and self.k % MX_BLOCK:
-                raise ValueError(f"K is {self.k}; mxfp4 needs a multiple of {MX_BLOCK}")
+            for name in (a, b):
+                named(name).check_k(self.k)
         else:
+            _require("a", a, DENSE, ", or a Quantized")
             _require("b", b, (a,), f", as a is {a}")
-        counts = a == "int8" and not self.is_quantized
-        _require("the result", out, ("int32", *FLOATS) if counts else FLOATS, f" for {a} operands")
-        if self.fp16_sums:
-            _require("a", a, ("fp16",), " to be summed in fp16")
-            _require("b", b, ("fp16",), " to be summed in fp16")
+        counts = a == INT8.name and not self.is_quantized
+        _require("the result", out, (INT32.name, *FLOATS) if counts else FLOATS, f" for {a} operands")
         if self.bias is not None:
             _require("bias", self.bias.format, bias_formats(out), f" for a {out} result")
+
+    def _check_options(self) -> None:
+        choices = named(self.quantize_a).roundings if self.quantize_a else ()
+        if self.rounding not in (DEFAULT_ROUNDING, *choices):
+            why = f"it must be {' or '.join(choices)}" if choices else "only some quantize_a have a choice"
+            raise ValueError(f"rounding is {self.rounding!r:.40}, but {why}")
+        if self.fp16_sums:
+            for name, own in zip("ab", self.formats, strict=False):
+                _require(name, own, (FP16.name,), " to be summed in fp16")
         if self.batch_invariant and (self.split_k or self.ready_rows):
             raise ValueError(
                 "batch_invariant takes no split_k and no ready=: the kernel must choose the order"
             )
         if self.batch_invariant and self.m > MAX_INVARIANT_M:
             raise ValueError(f"M is {self.m}; batch_invariant takes at most {MAX_INVARIANT_M} rows in a call")
-        self._check_fusions()
+
+    def _check_layouts(self) -> None:
         for name, operand in self.operands.items():
             if operand.layout == "vector" and name != "bias":
                 raise ValueError(f"{name} has the layout 'vector', which only a bias can have")
-            if operand.layout in REPACKED and not (name == "b" and self.prepared and _can_repack(operand)):
+            if operand.is_repacked and not (
+                name == "b" and self.prepared and repackings(operand, [operand.layout])
+            ):
                 raise ValueError(
                     f"{name} is {operand}; only a prepared b has that layout, and not in every format"
                 )
-            if operand.alignment < DTYPES[operand.format].itemsize:
+            if operand.alignment < named(operand.format).dtype.itemsize:
                 raise ValueError(f"{name} is aligned to {operand.alignment} bytes, less than one element")
-        return self
 
     def _check_fusions(self) -> None:
         if self.epilogue:
@@ -209,7 +225,7 @@ class Problem(Frozen):
                     )
                 if (
                     each.layout not in (LAYOUTS if name == "epilogue" else MATRIX_LAYOUTS)
-                    or each.alignment < DTYPES[each.format].itemsize
+                    or each.alignment < named(each.format).dtype.itemsize
                 ):
                     raise ValueError(f"a tensor of {name} cannot be {each}")
 
@@ -220,37 +236,37 @@ class Problem(Frozen):
         options += ", batch-invariant" * self.batch_invariant
         options += f", split_k {self.split_k}" if self.split_k else ""
         options += f", a quantised to {self.quantize_a}" if self.quantize_a else ""
-        options += f" by {self.rounding}" if self.rounding != "even" else ""
+        options += f" by {self.rounding}" if self.rounding != DEFAULT_ROUNDING else ""
         for name, fusion in self.fusions.items():
             options += f", {name} {fusion.expression} of [{', '.join(map(str, fusion.tensors))}]"
         options += f", ready by {self.ready_rows} rows" if self.ready_rows else ""
         return f"{batch}M={self.m} N={self.n} K={self.k} ({operands}{options})"
 
 
-def _require(name: str, found: Format, allowed: tuple[Format, ...], why: str) -> None:
+def _require(name: str, found: str, allowed: tuple[str, ...], why: str) -> None:
     if found not in allowed:
-        raise ValueError(f"{name} is {found} ({DTYPES[found]}); it must be {' or '.join(allowed)}{why}")
+        raise ValueError(f"{name} is {found} ({named(found).dtype}); it must be {' or '.join(allowed)}{why}")
 
 
 def repackings(b: Operand, layouts: Iterable[Layout]) -> list[Layout]:
-    """Those among a kernel's layouts to which this weight can be repacked."""
-    return [each for each in layouts if each in REPACKED and _can_repack(b.replace(layout=each))]
+    """The packings, among a kernel's layouts, that this weight can have."""
+    return list(packings_for(b.format, b.scale, layouts))
 
 
-def _can_repack(operand: Operand) -> bool:
-    dense = operand.format in ("fp16", "bf16", "int8") and not operand.scale
-    return operand.format == "mxfp4" or (dense and operand.layout == "shuffled")
-
-
-def scaled(name: Format, scale: Scaling = "row") -> Operand:
-    """A contiguous, aligned operand, with such scales if its format can have them."""
-    return Operand(format=name, scale=scale if name in SCALINGS else None)
+def scaled(name: str, scale: str | None = None) -> Operand:
+    """A contiguous, aligned operand with such scales, or else the format's default ones, if it has a choice."""
+    scalings = named(name).scalings
+    has_choice = scalings and None not in scalings
+    return Operand(format=name, scale=scale or next(iter(scalings)) if has_choice else None)
 
 
 def plain_problem(
-    m: int, n: int, k: int, formats: Formats = ("bf16", "bf16", "bf16"), scale: Scaling | None = None
+    m: int, n: int, k: int, formats: FormatRow = ("bf16", "bf16", "bf16"), scale: str | None = None
 ) -> Problem:
     """A problem on contiguous, aligned matrices. They have scales if they must, or if `scale` is given."""
     dense = can_be_dense(formats) and not scale
-    a, b = (Operand(format=name) if dense else scaled(name, scale or "row") for name in formats[:2])
+    a, b = (Operand(format=name) if dense else scaled(name, scale) for name in formats[:2])
     return Problem(m=m, n=n, k=k, a=a, b=b, out=Operand(format=formats[2]))
+
+
+REPACKED = ("fragments", "shuffled")  # TRANSITION

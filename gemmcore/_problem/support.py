@@ -6,95 +6,23 @@ One description drives dispatch, refusal messages, the supported-shapes pages an
 import functools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from gemmcore._base.frozen import Frozen
-from gemmcore._problem.problem import (
-    LAYOUTS,
-    MAX_ALIGNMENT,
-    MAX_INVARIANT_M,
-    Alignment,
-    Layout,
-    Operand,
-    Problem,
-)
-from gemmcore._problem.target import Target, as_target
-from gemmcore.formats._names import (
-    SCALINGS,
-    VALID_FORMATS,
-    Format,
-    Formats,
-    Scaling,
-    bias_formats,
-    can_be_dense,
-)
+from gemmcore._problem.clauses import Access, Dim, either
+from gemmcore._problem.problem import MAX_INVARIANT_M, Problem
+from gemmcore._problem.target import Target, arch_matches, as_target
+from gemmcore.formats._format import declared
+from gemmcore.formats._registry import FormatRow, bias_formats, can_be_dense, declared_format, is_valid_row
 
+ALLOWANCES = {
+    "fp8_accumulation": "FP8 tensor cores that keep fewer bits of a sum than fp32 has",
+}
+"""The ways in which the contract lets a kernel be less exact, if it declares them; see docs/contract.md."""
 
-class Dim(Frozen):
-    """The sizes that a kernel takes along M, N or K."""
-
-    min: int = Field(default=1, ge=0)
-    max: int | None = None
-    multiple_of: int = Field(default=1, ge=1)
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not self.admits(self.nearest(0)):
-            raise ValueError(f"no size is {self}")
-        return self
-
-    def admits(self, size: int) -> bool:
-        return self.min <= size and (self.max is None or size <= self.max) and size % self.multiple_of == 0
-
-    def nearest(self, size: int) -> int:
-        """The first admitted size from `size` upwards, or else the largest."""
-        step = self.multiple_of
-        size = -(-max(size, self.min) // step) * step
-        return size if self.max is None else min(size, self.max // step * step)
-
-    def inside(self) -> list[int]:
-        """The admitted sizes at each limit and next to it."""
-        ends = [self.nearest(0)] + ([] if self.max is None else [self.nearest(self.max)])
-        return sorted({self.nearest(end + side * self.multiple_of) for end in ends for side in (-1, 0, 1)})
-
-    def outside(self) -> list[int]:
-        """The refused sizes next to those."""
-        steps = (-self.multiple_of, -1, 1, self.multiple_of)
-        near = {size + step for size in self.inside() for step in steps}
-        return sorted(size for size in near if size >= 0 and not self.admits(size))
-
-    def __str__(self) -> str:
-        if self.max is None:
-            span = f"{self.min} or more" if self.min else "any"
-        else:
-            span = str(self.min) if self.min == self.max else f"{self.min} to {self.max}"
-        return span if self.multiple_of == 1 else f"{span}, a multiple of {self.multiple_of}"
-
-
-class Access(Frozen):
-    """The layouts in which a kernel takes one operand, and the alignment that it needs, in bytes."""
-
-    layouts: tuple[Layout, ...] = Field(default=("packed",), min_length=1)
-    alignment: Alignment = MAX_ALIGNMENT
-
-    @classmethod
-    def any(cls) -> Self:
-        return cls(layouts=LAYOUTS, alignment=1)
-
-    def refusals(self, name: str, operand: Operand) -> Iterator[str]:
-        if operand.layout not in self.layouts:
-            yield f"{name} has layout {operand.layout}; needs {_either(self.layouts)}"
-        if operand.alignment < self.alignment:
-            yield f"{name} is aligned to {operand.alignment} bytes; needs {self.alignment}"
-
-    def __str__(self) -> str:
-        repacked = [layout for layout in self.layouts if layout not in LAYOUTS]
-        layouts = _either(["any layout", *repacked] if set(self.layouts) >= set(LAYOUTS) else self.layouts)
-        return f"{layouts}; " + (
-            f"aligned to {self.alignment} bytes" if self.alignment > 1 else "any alignment"
-        )
+FormatName = Annotated[str, AfterValidator(lambda name: declared_format(name).name)]
 
 
 class Support(Frozen):
@@ -102,7 +30,7 @@ class Support(Frozen):
 
     archs: tuple[str, ...] = Field(min_length=1)
     """Exact names ("sm_90", "cpu"), "sm_80+" for that and every later one, or "*" for any device."""
-    formats: tuple[Formats, ...] = Field(min_length=1)
+    formats: tuple[tuple[FormatName, FormatName, FormatName], ...] = Field(min_length=1)
     """Rows of (a, b, result). With `quantize_a`, a's format is the one that it is quantised to."""
     m: Dim = Dim()
     n: Dim = Dim()
@@ -114,16 +42,16 @@ class Support(Frozen):
     out: Access = Access()
     bias: Access | None = None
     """None takes no bias. True stands for an aligned vector."""
-    bias_formats: tuple[Format, ...] = ()
+    bias_formats: tuple[FormatName, ...] = ()
     """The formats of bias taken besides the result's own."""
     fp16_sums: bool = False
     """Whether it takes problems that allow those. It may still sum in fp32."""
     split_k: Dim | None = None
     """The counts that can be forced on it; None for none."""
-    a_scales: tuple[Scaling, ...] = ()
-    b_scales: tuple[Scaling, ...] = ()
-    """The fp32 scales that it applies to an operand in FP8 or int8. They may have any strides."""
-    quantizes: tuple[Format, ...] = ()
+    a_scales: tuple[str, ...] = ()
+    b_scales: tuple[str, ...] = ()
+    """The scalings that it takes, for formats with a choice, such as FP8. Parts may have any strides."""
+    quantizes: tuple[FormatName, ...] = ()
     """The formats of `a` that it takes with `quantize_a`, by every rounding rule."""
     epilogues: bool = False
     fused_operands: bool = False
@@ -132,6 +60,8 @@ class Support(Frozen):
     """Whether it waits for the flags of `ready=`."""
     batch_invariant: bool = False
     """Whether it can keep to one order of the sum. It must then take whatever a change of M can bring."""
+    allowances: tuple[str, ...] = ()
+    """The contract's allowances that it needs, from `gemmcore.plugin.ALLOWANCES`. It is judged with no other."""
 
     @field_validator("bias", mode="before")
     @classmethod
@@ -142,20 +72,31 @@ class Support(Frozen):
 
     @field_validator("formats")
     @classmethod
-    def _check_formats(cls, rows: tuple[Formats, ...]) -> tuple[Formats, ...]:
+    def _check_formats(cls, rows: tuple[FormatRow, ...]) -> tuple[FormatRow, ...]:
         for row in rows:
-            if row not in VALID_FORMATS:
+            if not is_valid_row(*map(declared_format, row)):
                 raise ValueError(f"no spec has the formats {describe_formats(row)}")
         return rows
 
+    @field_validator("allowances")
+    @classmethod
+    def _check_allowances(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if unknown := set(names) - ALLOWANCES.keys():
+            raise ValueError(
+                f"there is no allowance {min(unknown)!r:.40}; the contract has {either(ALLOWANCES)}"
+            )
+        return names
+
     @model_validator(mode="after")
     def _check_scales(self) -> Self:
+        known = {scaling for each in declared.values() for scaling in each.scalings}
+        if unknown := {*self.a_scales, *self.b_scales} - known:
+            raise ValueError(f"no format has the scaling {min(unknown)!r:.40}")
         for row in self.formats:
             for name, own, scales in (("a", row[0], self.a_scales), ("b", row[1], self.b_scales)):
-                if own in SCALINGS and not can_be_dense(row) and not set(scales) & set(SCALINGS[own]):
-                    raise ValueError(
-                        f"{describe_formats(row)} needs {name}_scales, of {_either(SCALINGS[own])}"
-                    )
+                choices = [each for each in declared_format(own).scalings if each]
+                if choices and not can_be_dense(row) and not set(scales) & set(choices):
+                    raise ValueError(f"{describe_formats(row)} needs {name}_scales, of {either(choices)}")
         return self
 
     @model_validator(mode="after")
@@ -177,6 +118,7 @@ class Support(Frozen):
         return self
 
     def runs_on(self, target: Target | str) -> bool:
+        """Whether the kernel is for that architecture."""
         return any(arch_matches(pattern, as_target(target).arch) for pattern in self.archs)
 
     def refusals(self, problem: Problem, target: Target | str) -> tuple[str, ...]:
@@ -221,15 +163,15 @@ class Support(Frozen):
             own = problem.out.format
             taken = [name for name in bias_formats(own) if name == own or name in self.bias_formats]
             if problem.bias.format not in taken:
-                yield f"bias is {problem.bias.format}; needs {_either(taken)}"
+                yield f"bias is {problem.bias.format}; needs {either(taken)}"
 
     def describe(self) -> dict[str, str]:
         """Each clause in words."""
         archs = ("any" if arch == "*" else re.sub(r"\+$", " and later", arch) for arch in self.archs)
         batch = {None: "any batch", 0: "no batch", 1: "one batch dimension"}
-        bias_words = _either(["the result's format", *self.bias_formats])
+        bias_words = either(["the result's format", *self.bias_formats])
         return {
-            "architectures": _either(archs),
+            "architectures": either(archs),
             "formats": "; ".join(_factored(self.formats)),
             "M": str(self.m),
             "N": str(self.n),
@@ -241,45 +183,34 @@ class Support(Frozen):
             "bias": f"{self.bias}; in {bias_words}" if self.bias else "no bias",
             "fp32 scales of a": _scales(self.a_scales),
             "fp32 scales of b": _scales(self.b_scales),
-            "quantize_a": f"a in {_either(self.quantizes)}" if self.quantizes else "no quantize_a",
+            "quantize_a": f"a in {either(self.quantizes)}" if self.quantizes else "no quantize_a",
             "split_k": str(self.split_k or "no forced count"),
             "fp16 sums": "on request" if self.fp16_sums else "no",
             "epilogues": "any" if self.epilogues else "none",
             "fused operands": "any" if self.fused_operands else "none",
             "ready": "waits for its flags" if self.ready else "no",
             "batch-invariant": "on request" if self.batch_invariant else "no",
+            "allowances": "; ".join(ALLOWANCES[name] for name in self.allowances) or "none",
         }
 
 
-def describe_formats(row: Formats) -> str:
+def describe_formats(row: FormatRow) -> str:
     return "{} × {} → {}".format(*row)
 
 
 _words = functools.lru_cache(256)(Support.describe)
 
 
-def _factored(rows: Iterable[Formats]) -> Iterator[str]:
+def _factored(rows: Iterable[FormatRow]) -> Iterator[str]:
     """Rows that differ in one place are said together."""
-    sets: list[list[tuple[Format, ...]]] = [[(name,) for name in row] for row in rows]
+    sets: list[list[tuple[str, ...]]] = [[(name,) for name in row] for row in rows]
     for place in (2, 1, 0):
-        merged: dict[Any, list[Format]] = {}
+        merged: dict[Any, list[str]] = {}
         for row in sets:
             merged.setdefault((*row[:place], *row[place + 1 :]), []).extend(row[place])
         sets = [[*rest[:place], tuple(names), *rest[place:]] for rest, names in merged.items()]
-    return ("{} × {} → {}".format(*map(_either, row)) for row in sets)
+    return ("{} × {} → {}".format(*map(either, row)) for row in sets)
 
 
-def _scales(scales: tuple[Scaling, ...]) -> str:
-    return f"one per {_either(scales)}" if scales else "none"
-
-
-def _either(choices: Iterable[str]) -> str:
-    *others, last = choices
-    return f"{', '.join(others)} or {last}" if others else last
-
-
-def arch_matches(pattern: str, arch: str) -> bool:
-    if first := re.fullmatch(r"(\D+)(\d+)\+", pattern):
-        found = re.fullmatch(r"(\D+)(\d+)", arch)
-        return found is not None and found[1] == first[1] and int(found[2]) >= int(first[2])
-    return pattern in ("*", arch)
+def _scales(scales: tuple[str, ...]) -> str:
+    return f"one per {either(scales)}" if scales else "none"

@@ -1,16 +1,24 @@
 """Hardware as data."""
 
+import re
+from typing import Any
+
 from pydantic import Field
 
+from gemmcore._base import plugins
+from gemmcore._base.caches import LOCK, Cache
 from gemmcore._base.errors import SpecError
 from gemmcore._base.frozen import Frozen
 
 
 class Target(Frozen):
+    """The device that a kernel is chosen and built for."""
+
     vendor: str
     arch: str
     """The exact architecture, as its compiler names it: "sm_90", "gfx942"."""
     multiprocessors: int = Field(default=1, ge=1)
+    """The number of SMs, or of CUs."""
     shared_memory: int = Field(default=0, ge=0)
     """The most bytes of shared memory (LDS) that one block can have."""
     simulated: bool = False
@@ -18,30 +26,49 @@ class Target(Frozen):
 
     @classmethod
     def preset(cls, name: str) -> "Target":
-        """The best-known part of an architecture."""
-        if name not in PRESETS:
-            raise SpecError(f"target is {name!r}; the presets are {', '.join(PRESETS)}")
-        return PRESETS[name]
+        """A GPU by its name, such as "h100" or "MI300X", or the best-known part of an architecture."""
+        known = presets()
+        if not isinstance(name, str) or (found := known.get(_key(name))) is None:
+            raise SpecError(f"target is {name!r:.60}; the presets are {', '.join(known)}")
+        return found
 
 
-PRESETS = {
-    arch: Target(vendor=vendor, arch=arch, multiprocessors=multiprocessors, shared_memory=kib * 1024)
-    for vendor, arch, multiprocessors, kib in [
-        ("cpu", "cpu", 1, 0),
-        ("nvidia", "sm_75", 40, 64),  # T4
-        ("nvidia", "sm_80", 108, 163),  # A100
-        ("nvidia", "sm_86", 84, 99),  # A40
-        ("nvidia", "sm_89", 142, 99),  # L40S
-        ("nvidia", "sm_90", 132, 227),  # H100, H200
-        ("nvidia", "sm_100", 148, 227),  # B200
-        ("nvidia", "sm_120", 170, 99),  # RTX 5090
-        ("amd", "gfx90a", 110, 64),  # MI250X, one die
-        ("amd", "gfx942", 304, 64),  # MI300X
-        ("amd", "gfx950", 256, 160),  # MI355X
-        ("amd", "gfx1100", 48, 64),  # RX 7900 XTX, in pairs of CUs as HIP counts them
-    ]
-}
+_presets: Cache[None, dict[str, Target]] = Cache()
+
+
+def presets() -> dict[str, Target]:
+    """Every plugin's presets. A name stays with whoever had it first."""
+
+    def accept(offered: Any) -> dict[str, Target]:
+        return {_key(name): plugins.expect(Target, target) for name, target in offered.items()}
+
+    with LOCK:
+        plugins.loaded()
+        if None not in _presets:
+            found = {"cpu": Target(vendor="cpu", arch="cpu")}
+            for offered in plugins.answers("gemmcore_presets", accept, newest_first=False):
+                found |= {name: target for name, target in offered.items() if name not in found}
+            _presets.put(None, found)
+        return dict(_presets[None])
+
+
+def _key(name: str) -> str:
+    return name.lower().replace(" ", "").replace("-", "")
 
 
 def as_target(target: Target | str) -> Target:
     return target if isinstance(target, Target) else Target.preset(target)
+
+
+def arch_matches(pattern: str, arch: str) -> bool:
+    """Whether an architecture is the one named, or one that "sm_80+" or "*" stands for."""
+    if first := re.fullmatch(r"(\D+)(\d+)\+", pattern):
+        found = re.fullmatch(r"(\D+)(\d+)", arch)
+        return found is not None and found[1] == first[1] and int(found[2]) >= int(first[2])
+    return pattern in ("*", arch)
+
+
+def __getattr__(name: str) -> Any:  # TRANSITION
+    if name == "PRESETS":
+        return {key: each for key, each in presets().items() if key == each.arch}
+    raise AttributeError(name)

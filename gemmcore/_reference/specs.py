@@ -11,9 +11,9 @@ from gemmcore._base.errors import SpecError
 from gemmcore._functions.elementwise import Elementwise
 from gemmcore._problem.problem import MAX_ALIGNMENT, REPACKED, Operand, Problem
 from gemmcore._reference.buffers import GUARD_BYTES, place
-from gemmcore._spec.prepared import prepare_as
 from gemmcore._spec.ready import Ready
 from gemmcore._spec.spec import GemmSpec
+from gemmcore._weights.prepare import prepare_as
 from gemmcore.formats._codec import INT8_RANGE
 from gemmcore.formats._names import DTYPES, QuantizedFormat, values_per_element
 from gemmcore.formats._quantized import Quantized, scale_shape

@@ -2,15 +2,15 @@
 
 import fnmatch
 import os
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from gemmcore._base.caches import LOCK, Cache
 from gemmcore._base.errors import BackendUnavailableError, summarise, warn_once
 from gemmcore._problem.explanation import Explanation
 from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target
-from gemmcore._selection import registry as _registry
-from gemmcore._selection import trust as _guard
+from gemmcore._selection import registry, trust
+from gemmcore._selection.estimates import estimates
 from gemmcore.plugin._kernel import Kernel
 
 DISABLED = "GEMMCORE_DISABLE switches it off"
@@ -20,17 +20,22 @@ _failures: Cache[tuple[str, Problem, Target], str] = Cache()
 
 
 def select(
-    problem: Problem, target: Target, pinned: str | None, *, here: bool, postponed: Collection[str] = ()
+    problem: Problem,
+    target: Target,
+    pinned: str | None,
+    *,
+    here: bool,
+    passed_over: Mapping[str, str] | None = None,
 ) -> Explanation:
-    """With `here`, leave out the kernels that cannot run on this machine."""
-    kernels = _registry.kernels()
+    """With `here`, leave out the kernels that cannot run on this machine. `passed_over` has reasons for more."""
+    kernels = registry.kernels()
     if pinned is not None:
-        _registry.kernel_named(pinned)
+        registry.kernel_named(pinned)
     reasons = {name: kernel.support.refusals(problem, target) for name, kernel in kernels.items()}
     for name in disabled_kernels():
         reasons[name] += (DISABLED,)
-    for name in postponed:
-        reasons[name] += ("its first-use check cannot run during graph capture",)
+    for name, reason in (passed_over or {}).items():
+        reasons[name] += (reason,)
     if here:
         for name in (name for name in kernels if not reasons[name]):
             obstacle = why_unavailable(kernels[name])
@@ -41,36 +46,42 @@ def select(
 
     if pinned is not None:
         chosen, outcome = None if reasons[pinned] else pinned, f"{pinned} is pinned"
-    elif not candidates:
-        chosen, outcome = None, ""
-    elif not problem.batch_invariant and (
-        preferred := _registry.selected_by_plugin(problem, target, candidates)
-    ):
-        chosen, outcome = preferred.name, f"a gemmcore_select hook chose {preferred.name}"
     else:
-        chosen, outcome = candidates[0].name, f"{candidates[0].name} comes first by priority"
+        chosen, outcome = _best(problem, target, candidates) if candidates else (None, "")
     refusals = {
         name: found or (f"could run, but {outcome}",) for name, found in reasons.items() if name != chosen
     }
     return Explanation(
-        problem, target, chosen, refusals, _guard.standing(kernels[chosen], target) if chosen else ""
+        problem, target, chosen, refusals, trust.standing(kernels[chosen], target) if chosen else ""
     )
+
+
+def _best(problem: Problem, target: Target, candidates: list[Kernel]) -> tuple[str, str]:
+    """The winner's name, and why it wins. For batch invariance, nothing that changes with M has a say."""
+    first = candidates[0].name
+    if not problem.batch_invariant:
+        if preferred := registry.selected_by_plugin(problem, target, candidates):
+            return preferred.name, f"a gemmcore_select hook chose {preferred.name}"
+        times = estimates(problem, target, candidates)
+        if (fastest := min(times, key=times.__getitem__, default=first)) != first:
+            return fastest, f"{fastest} is estimated to be the fastest"
+    return first, f"{first} comes first by priority"
 
 
 def able_kernels(problem: Problem, target: Target) -> list[Kernel]:
     """Those that admit the problem, and that this machine has the means for."""
-    admitting = (each for each in _registry.kernels().values() if not each.support.refusals(problem, target))
+    admitting = (each for each in registry.kernels().values() if not each.support.refusals(problem, target))
     return [kernel for kernel in admitting if not why_not_here(kernel)]
 
 
 def fault(kernel: Kernel, problem: Problem, target: Target) -> str | None:
     """How the kernel has failed on this problem, or in the first-use check of its config."""
-    return _failures.get((kernel.name, problem, target)) or _guard.outcome(kernel, problem, target)
+    return _failures.get((kernel.name, problem, target)) or trust.outcome(kernel, problem, target)
 
 
 def disabled_kernels() -> set[str]:
     """Those that GEMMCORE_DISABLE names, with commas or spaces between, and wildcards."""
-    known, found = _registry.kernels(), set()
+    known, found = registry.kernels(), set()
     for pattern in os.environ.get("GEMMCORE_DISABLE", "").replace(",", " ").split():
         if not (matches := fnmatch.filter(known, pattern)):
             message = f"GEMMCORE_DISABLE has {pattern!r}, which names no kernel; they are {', '.join(known)}"

@@ -13,11 +13,11 @@ from gemmcore._base.devices import device_name, present_devices
 from gemmcore._base.errors import SpecError, summarise, warn_once
 from gemmcore._base.files import read_json, real_path, write_texts
 from gemmcore._base.frozen import Frozen
+from gemmcore._base.plugins import hookimpl
 from gemmcore._base.validation import validated
 from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target
 from gemmcore._selection.registry import target_of
-from gemmcore.plugin._hookspecs import hookimpl
 from gemmcore.plugin._kernel import Kernel
 
 SETTING = "GEMMCORE_TUNING"

@@ -11,18 +11,20 @@ from gemmcore._base.errors import LaunchError, SpecError
 from gemmcore._base.validation import check_memory
 
 MAX_TIMEOUT_S = 60
-PRODUCERS_SHARE = 1 / 16  # of the multiprocessors
+PRODUCERS_SHARE = 1 / 16  # of the SMs
 
 
 class Ready(NamedTuple):
+    """The flags that say which rows of `a` have arrived, for `GemmSpec(ready=)`."""
+
     flags: torch.Tensor
     """Contiguous int32, one for each chunk. The producer makes it non-zero once the chunk is written."""
     rows: int
-    """Of `a` in a chunk, counted over all its leading dimensions."""
+    """The rows of `a` in a chunk, counted over all its leading dimensions."""
     pivot: int = 0
     """The chunk that arrives first. The others are expected in order from there, and round."""
     timeout_s: float = 10
-    """For each flag."""
+    """How long to wait for each flag."""
 
 
 def as_ready(given: Any) -> Ready:
@@ -51,7 +53,7 @@ def check_ready(ready: Ready, m: int) -> None:
 
 
 def consumers(multiprocessors: int) -> int:
-    """Those that a waiting kernel may take."""
+    """The number of SMs or CUs that a waiting kernel may take, which leaves room for its producer."""
     return max(1, multiprocessors - math.ceil(multiprocessors * PRODUCERS_SHARE))
 
 
@@ -61,7 +63,7 @@ def first_tile_row(ready: Ready, tile_rows: int) -> int:
 
 
 def wait_on_host(ready: Ready) -> None:
-    """For all the flags."""
+    """Block the host until all the flags are set, for a kernel that cannot wait on the device."""
     if is_capturing(ready.flags.device):
         raise LaunchError(
             "no kernel here waits for ready= on the device, so it cannot be captured in a graph"

@@ -1,5 +1,6 @@
-"""One multiplication, with its operands."""
+"""One GEMM, with its operands."""
 
+import operator
 from typing import Any
 
 import torch
@@ -7,14 +8,13 @@ import torch
 from gemmcore._functions.elementwise import Bound
 from gemmcore._problem.problem import Problem
 from gemmcore._spec.geometry import measure
-from gemmcore._spec.prepared import Prepared
+from gemmcore._spec.prepared import PreparedValue
 from gemmcore._spec.ready import Ready
-from gemmcore.formats._names import QuantizedFormat, Rounding
 from gemmcore.formats._quantized import Matrix
 
 
 class GemmSpec:
-    """`a @ b.T + bias`, as `F.linear`. Making one checks nothing, to keep calls cheap; using it does.
+    """One GEMM: `a @ b.T + bias`, as `F.linear`. Making one checks nothing, to keep calls cheap; using it does.
 
     a:          [..., M, K] or [K]; a tensor, a `Quantized` or a bound `elementwise` function
     b:          [N, K], or [..., N, K] for a batch; the same, or the result of `prepare`
@@ -49,14 +49,14 @@ class GemmSpec:
     def __init__(
         self,
         a: Matrix | Bound,
-        b: Matrix | Prepared | Bound,
+        b: Matrix | PreparedValue | Bound,
         bias: torch.Tensor | None = None,
         *,
         out: torch.Tensor | None = None,
         out_dtype: torch.dtype | None = None,
         acc_dtype: torch.dtype | None = None,
-        quantize_a: QuantizedFormat | None = None,
-        rounding: Rounding | None = None,
+        quantize_a: str | None = None,
+        rounding: str | None = None,
         split_k: int | None = None,
         kernel: str | None = None,
         epilogue: Bound | None = None,
@@ -87,8 +87,19 @@ class GemmSpec:
         return isinstance(self.a, Bound) or isinstance(self.b, Bound) or self.epilogue is not None
 
     def replace(self, **changes: Any) -> "GemmSpec":
-        """A copy with some fields changed."""
-        return GemmSpec(**{name: getattr(self, name) for name in self.__slots__} | changes)
+        """A copy with some fields changed. It is the one way to give a spec other operands, and is quick."""
+        new = object.__new__(GemmSpec)
+        # This fails, and drops nothing, if a field is added to the class and not here.
+        (
+            new.a, new.acc_dtype, new.b, new.batch_invariant, new.bias, new.epilogue, new.kernel,
+            new.out, new.out_dtype, new.quantize_a, new.ready, new.rounding, new.split_k,
+        ) = _every_field(self)  # fmt: skip
+        try:
+            for name in changes:
+                setattr(new, name, changes[name])
+        except AttributeError:
+            raise TypeError(f"GemmSpec has no field {name!r}") from None
+        return new
 
     def __repr__(self) -> str:
         def show(value: object) -> str:
@@ -101,3 +112,6 @@ class GemmSpec:
             f"{name}={show(value)}" for name, value in fields if value is not None and value is not False
         )
         return f"GemmSpec({', '.join(given)})"
+
+
+_every_field = operator.attrgetter(*GemmSpec.__slots__)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from gemmcore._problem.problem import MAX_ALIGNMENT, Layout
-from gemmcore.formats._quantized import Shape
+from gemmcore.formats._format import Shape
 
 
 class View(NamedTuple):
@@ -46,17 +46,19 @@ def expand(view: View, shape: Shape) -> View:
     return View(shape, (0,) * (len(shape) - len(own)) + own)
 
 
-def fold(views: dict[str, View], rows_share_scales: bool) -> dict[str, View]:
-    """Merge neighbouring batch dimensions, and those into M, wherever every operand's strides allow."""
+def fold(views: dict[str, View], shared_by_rows: list[str]) -> dict[str, View]:
+    """Merge neighbouring batch dimensions, and those into M, wherever every operand's strides allow.
+
+    `shared_by_rows` names the parts of `a` that have fewer rows than it has, such as a block's scales.
+    """
     sizes, of_b = views["out"].shape[:-1], [name for name in views if role_of(name) == "b"]
-    with_own_rows = of_b + ["a.scale"] * rows_share_scales
+    with_own_rows = of_b + shared_by_rows
     axes: list[_Axis] = []
     for index, size in enumerate(sizes):
         axis = _Axis(size, {name: view.strides[index] for name, view in views.items()})
         if index == len(sizes) - 1:
             axis.strides.update(dict.fromkeys(of_b, 0))  # every row of a meets the same b
-            if rows_share_scales:
-                axis.strides["a.scale"] = -1  # which no batch stride continues
+            axis.strides.update(dict.fromkeys(shared_by_rows, -1))  # which no batch stride continues
         if size == 1:
             continue
         if axes and all(axes[-1].strides[name] == stride * size for name, stride in axis.strides.items()):

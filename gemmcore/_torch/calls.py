@@ -1,16 +1,22 @@
-"""The ways to ask for a multiplication."""
+"""The ways to ask for a GEMM."""
+
+from typing import Any, cast
 
 import torch
 
 from gemmcore._base.errors import SpecError
-from gemmcore._base.validation import check_tensor
-from gemmcore._dispatch.routes import bound_token, check_spec, execute, route_for
+from gemmcore._base.validation import check_storage
+from gemmcore._dispatch.keys import LOW_ADDRESS, bound_token
+from gemmcore._dispatch.routes import check_spec, execute, route_for
 from gemmcore._functions.elementwise import Bound
-from gemmcore._spec.prepared import Prepared, alias, unwrap
+from gemmcore._spec.operands import changed, tensors_of
+from gemmcore._spec.prepared import unwrap
 from gemmcore._spec.ready import Ready
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._torch.operators import OPTIONS
 from gemmcore._torch.tracked import execute_tracked, is_tracked
+from gemmcore._weights.prepare import Prepared
+from gemmcore.formats._plain import check_tensor
 from gemmcore.formats._quantized import Matrix
 
 
@@ -18,7 +24,7 @@ def run(spec: GemmSpec) -> torch.Tensor:
     """Multiply, on the operands' device and its current stream. Returns `spec.out`, or a new tensor."""
     if not isinstance(spec, GemmSpec):
         check_spec(spec)
-    if is_tracked(spec.a, unwrap(spec.b), spec.bias, spec.out, spec.epilogue):
+    if is_tracked(spec.a, spec.b, spec.bias, spec.out, spec.epilogue):
         return execute_tracked(spec)
     return execute(spec)
 
@@ -45,20 +51,36 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 class Plan:
     """A spec's `b`, bias and options, bound and ready for any `a`. See `plan`."""
 
-    __slots__ = ("_b", "_bias", "_epilogue", "_kernel", "_key", "_options", "_sources", "_tracked")
+    __slots__ = ("_bound", "_kernel", "_key", "_memory", "_source")
 
     def __init__(self, spec: GemmSpec) -> None:
         route = route_for(spec)
-        self._kernel, self._epilogue = route.kernel.name, spec.epilogue
-        self._sources, self._tracked = (spec.b, spec.bias), unwrap(spec.b)
-        # Aliases share the memory, but nobody else can change their shapes, so their key stays true.
-        self._b = alias(spec.b)
-        self._bias = None if spec.bias is None else spec.bias.detach()
         out_dtype = route.dtype if spec.out is not None else spec.out_dtype
-        bound = spec.replace(b=self._b, bias=self._bias, out_dtype=out_dtype, epilogue=None, ready=None)
-        self._key = bound_token(bound)
-        # Only those that are set, as each keyword costs every call some time.
-        self._options = {name: value for name in OPTIONS if (value := getattr(bound, name))}
+        self._bind(spec.replace(a=None, out=None, out_dtype=out_dtype, ready=None), route.kernel.name)
+
+    def _bind(self, source: GemmSpec, kernel: str) -> None:
+        # Aliases share the memory, but nobody else can change their shapes, so their key stays true.
+        b = changed("b", unwrap(source.b), lambda name, tensor: tensor.detach())
+        bias = None if source.bias is None else source.bias.detach()
+        self._source, self._kernel = source, kernel
+        self._bound = source.replace(
+            b=Prepared._holding(b) if isinstance(source.b, Prepared) else b, bias=bias
+        )
+        self._key = bound_token(self._bound.replace(epilogue=None))
+        # Their storage can still be freed, which the key would not show.
+        tensors = *tensors_of("b", b).values(), *([] if bias is None else [bias])
+        self._memory = tuple(each for each in tensors if each.numel())
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        source = self._source
+        options = {name: getattr(source, name) for name in OPTIONS}
+        state = {"_sources": (source.b, source.bias), "_epilogue": source.epilogue, "_options": options}
+        return None, state | {"_kernel": self._kernel}
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        fields, no_a = state[1], cast(Any, None)
+        source = GemmSpec(no_a, *fields["_sources"], epilogue=fields["_epilogue"], **fields["_options"])
+        self._bind(source, fields["_kernel"])
 
     @property
     def kernel(self) -> str:
@@ -73,13 +95,17 @@ class Plan:
         epilogue: Bound | None = None,
         ready: Ready | None = None,
     ) -> torch.Tensor:
-        """`epilogue` takes the place of the spec's. `ready` goes with `a`, so the spec's is not kept."""
-        epilogue = self._epilogue if epilogue is None else epilogue
-        spec = GemmSpec(a, self._b, self._bias, **self._options)
-        spec.out, spec.epilogue, spec.ready = out, epilogue, ready
-        b, bias = self._sources
-        if is_tracked(a, self._tracked, bias, out, epilogue):
-            return execute_tracked(spec.replace(b=b, bias=bias))
+        """Multiply `a`. `epilogue` takes the place of the spec's; the spec's `ready` is not kept."""
+        source = self._source
+        if epilogue is None:
+            epilogue = source.epilogue
+        if is_tracked(a, source.b, source.bias, out, epilogue):
+            return execute_tracked(source.replace(a=a, out=out, epilogue=epilogue, ready=ready))
+        for tensor in self._memory:
+            if tensor.data_ptr() < LOW_ADDRESS:
+                check_storage("the plan's b or bias", tensor)
+        spec = self._bound.replace()
+        spec.a, spec.out, spec.epilogue, spec.ready = a, out, epilogue, ready
         return execute(spec, self._key if epilogue is None and ready is None else None)
 
 

@@ -1,4 +1,4 @@
-"""`torch.ops.gemmcore`: what stands for a call in a compiled or exported graph. Eager calls use none."""
+"""`torch.ops.gemmcore`: what compilers, tracers and dispatch modes see of a call. Others use none."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,13 @@ import torch
 
 from gemmcore._base.errors import SpecError
 from gemmcore._dispatch.routes import execute
-from gemmcore._spec.geometry import result_dtype
+from gemmcore._spec.result import result_dtype
 from gemmcore._spec.spec import GemmSpec
-from gemmcore._torch import autograd as _autograd
+from gemmcore._torch import autograd
 from gemmcore._weights.flat import flattened, restored
 from gemmcore._weights.quantize import decode, encode
-from gemmcore.formats import _codec
+from gemmcore.formats._codec import room_for
+from gemmcore.formats._registry import named
 
 Tensors = Sequence[torch.Tensor]
 
@@ -28,7 +29,7 @@ OPTIONS = {
 
 
 def gemm(spec: GemmSpec) -> torch.Tensor:
-    """Into a new tensor."""
+    """The spec's result in a new tensor, through the operator."""
     operands = *flattened(spec.a), *flattened(spec.b), spec.bias, *flattened(spec.epilogue)
     return torch.ops.gemmcore.gemm(*operands, *[getattr(spec, name) for name in OPTIONS])  # type: ignore[no-any-return]
 
@@ -43,9 +44,9 @@ def _spec(
     epilogue_kind: str,
     *options: Any,
 ) -> GemmSpec:
-    named = dict(zip(OPTIONS, options, strict=True))
+    given = dict(zip(OPTIONS, options, strict=True))
     return GemmSpec(
-        restored(a, a_kind), restored(b, b_kind), bias, epilogue=restored(epilogue, epilogue_kind), **named
+        restored(a, a_kind), restored(b, b_kind), bias, epilogue=restored(epilogue, epilogue_kind), **given
     )
 
 
@@ -61,19 +62,22 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     spec = _spec(*inputs)
     if spec._has_functions:
         raise SpecError("the operator has no gradient through a function; gemmcore.run has")
-    _autograd.remember(ctx, spec)
+    autograd.remember(ctx, spec)
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
     a, _, b, _, bias, *_ = ctx.needs_input_grad
-    grad_a, grad_b, grad_bias = _autograd.gradients(ctx, grad, (a[0], b[0], bias))
-    operands = [grad_a, None][: len(a)], None, [grad_b, None][: len(b)], None
+    grad_a, grad_b, grad_bias = autograd.gradients(ctx, grad, (a[0], b[0], bias))
+    operands = [grad_a, *[None] * (len(a) - 1)], None, [grad_b, *[None] * (len(b) - 1)], None
     return *operands, grad_bias, [], None, *[None] * len(OPTIONS)
 
 
-def _quantize(x: torch.Tensor, *options: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    result = encode(x, *options)
-    return result.data, result.scale
+def _quantize(x: torch.Tensor, format: str, scaling: str | None, rounding: str) -> list[torch.Tensor]:
+    return list(encode(x, format, scaling, rounding).tensors)
+
+
+def _fake_quantize(x: torch.Tensor, format: str, scaling: str | None, rounding: str) -> list[torch.Tensor]:
+    return room_for(x, named(format), scaling)
 
 
 _library = torch.library.Library("gemmcore", "FRAGMENT")
@@ -93,11 +97,14 @@ _define(
     _fake_gemm,
 )
 torch.library.register_autograd("gemmcore::gemm", _backward, setup_context=_remember, lib=_library)
+_QUANTIZE = "(Tensor x, str format, str? scaling, str rounding)"
+_define("quantize_parts", f"{_QUANTIZE} -> Tensor[]", _quantize, _fake_quantize)
+# Programs that release 0.1.0 exported call this one, which has room for only one part.
 _define(
     "quantize",
-    "(Tensor x, str format, str? scaling, str rounding) -> (Tensor, Tensor)",
-    _quantize,
-    lambda x, format, scaling, rounding: _codec.room_for(x, format, scaling),
+    f"{_QUANTIZE} -> (Tensor, Tensor)",
+    lambda *arguments: tuple(_quantize(*arguments)),
+    lambda *arguments: tuple(_fake_quantize(*arguments)),
 )
 _define(
     "dequantize",

@@ -1,41 +1,54 @@
-"""Calls that autograd or torch.compile may be watching."""
+"""Calls that autograd, torch.compile, a tracer or a dispatch mode may be watching."""
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch._C import _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils import _python_dispatch
 
 from gemmcore._base.errors import SpecError
-from gemmcore._dispatch.routes import execute, route_for
+from gemmcore._base.tracers import is_intercepted
+from gemmcore._dispatch.routes import check_spec, execute, route_for
 from gemmcore._functions.elementwise import Bound
-from gemmcore._spec.geometry import named_tensors, result_dtype
+from gemmcore._spec.operands import named_tensors
 from gemmcore._spec.prepared import unwrap
 from gemmcore._spec.ready import as_ready, wait_on_host
+from gemmcore._spec.result import result_dtype
 from gemmcore._spec.spec import GemmSpec
-from gemmcore._torch import operators as _operators
+from gemmcore._torch import operators
 from gemmcore._torch.autograd import Recorded
 from gemmcore._weights.flat import flattened
-from gemmcore.formats._names import FORMATS
+from gemmcore.formats._plain import PLAIN
 from gemmcore.formats._quantized import Quantized
 
 
-def is_tracked(*operands: object) -> bool:
-    """Malformed operands are reported later."""
+def is_tracked(a: object, b: Any, bias: object, out: object, epilogue: object) -> bool:
+    """A quick look, which may say yes in vain. Malformed operands are reported later."""
     if is_dynamo_compiling() or torch.compiler._is_compiling_flag:  # `is_compiling`, in half the time
         return True
-    if torch.is_grad_enabled():
-        for operand in operands:
+    if _len_torch_dispatch_stack() or _is_tracing() or _python_dispatch._is_in_torch_dispatch_mode:
+        return True
+    if is_grad_enabled():
+        for operand in (a, unwrap(b), bias, out, epilogue):
             if operand is not None and getattr(operand, "requires_grad", False):
                 return True
     return forward_ad._current_level >= 0
 
 
 def execute_tracked(spec: GemmSpec) -> torch.Tensor:
-    if is_compiling() and _fits_a_graph(spec):
+    is_seen = not is_dynamo_compiling() and is_intercepted()
+    if (is_seen or is_compiling()) and _fits_a_graph(spec):
         return _in_a_graph(spec)
+    if is_seen:  # and there is no graph to break
+        check_spec(spec)
+        raise SpecError(
+            "the operator gemmcore::gemm takes no ready=, so a tracer or a dispatch mode cannot see this call"
+        )
     # After a graph break this frame is not being compiled, yet the next one would be.
     return _untraced(spec) if is_compiling() or "torch._dynamo" in sys.modules else _eagerly(spec)
 
@@ -47,13 +60,13 @@ def _fits_a_graph(spec: GemmSpec) -> bool:
     ]
     if spec.ready is not None or not all(isinstance(each, torch.Tensor) for each in tensors):
         return False
-    return isinstance(spec.a, Quantized) or getattr(spec.a, "dtype", None) in FORMATS
+    return isinstance(spec.a, Quantized) or getattr(spec.a, "dtype", None) in PLAIN
 
 
 def _in_a_graph(spec: GemmSpec) -> torch.Tensor:
     unfuses, out = _records_gradients(spec) and spec._has_functions, spec.out
     own = spec.replace(out=None, out_dtype=result_dtype(spec))
-    result = _unfused(own, _operators.gemm) if unfuses else _operators.gemm(own)
+    result = _unfused(own, operators.gemm) if unfuses else operators.gemm(own)
     if out is None:
         return result
     if out.shape != result.shape or spec.out_dtype not in (None, out.dtype):
@@ -96,9 +109,9 @@ def _unfused(spec: GemmSpec, multiply: Callable[[GemmSpec], torch.Tensor]) -> to
     """The same numbers from steps that autograd knows, since it would have to keep their results anyway."""
     if spec.ready is not None:
         wait_on_host(as_ready(spec.ready))
-    a, b = (each._evaluated() if isinstance(each, Bound) else each for each in (spec.a, spec.b))
+    a, b = (each.evaluated() if isinstance(each, Bound) else each for each in (spec.a, spec.b))
     plain = spec.replace(a=a, b=b, epilogue=None, ready=None)
     if spec.epilogue is None:
         return multiply(plain)
     sums = multiply(plain.replace(out_dtype=torch.float32, kernel=None))
-    return spec.epilogue._applied(sums).to(result_dtype(spec))
+    return spec.epilogue.applied(sums).to(result_dtype(spec))

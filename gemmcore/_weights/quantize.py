@@ -2,67 +2,69 @@
 
 import torch
 
+from gemmcore._base.caches import LOCK, Cache
 from gemmcore._base.devices import made_current
-from gemmcore._base.errors import SpecError
+from gemmcore._base.errors import GemmError, SpecError, summarise, warn_once
+from gemmcore._base.tracers import is_traced
 from gemmcore._base.validation import check_choice, check_memory
-from gemmcore._selection.registry import quantizer_for
-from gemmcore._spec.prepared import Prepared, unwrap
+from gemmcore._selection.registry import quantizer_of, target_of
+from gemmcore._spec.operands import tensors_of
+from gemmcore._spec.prepared import unwrap
 from gemmcore._weights.flat import flattened
+from gemmcore._weights.prepare import Prepared
 from gemmcore.formats import _codec
-from gemmcore.formats._names import (
-    FLOATS,
-    FORMATS,
-    MX_BLOCK,
-    QUANTIZED,
-    ROUNDINGS,
-    SCALINGS,
-    QuantizedFormat,
-    Rounding,
-    Scaling,
-)
-from gemmcore.formats._quantized import Matrix, Quantized
+from gemmcore.formats._format import Format
+from gemmcore.formats._plain import FLOATS, PLAIN
+from gemmcore.formats._quantized import Matrix, Quantized, plain
+from gemmcore.formats._registry import named, quantized_named
+
+_quantizers: Cache[tuple[torch.device, str], _codec.Quantizer | None] = Cache()
 
 
 def quantize(
-    x: torch.Tensor,
-    format: QuantizedFormat,
-    *,
-    scale: Scaling | None = None,
-    rounding: Rounding | None = None,
+    x: torch.Tensor, format: str, *, scale: str | None = None, rounding: str | None = None
 ) -> Quantized:
     """Quantise along the last dimension, on x's device. The result has no gradient.
 
+    format:   "fp8_e4m3" ("fp8" for short), "fp8_e4m3fnuz", "int8", "mxfp4", or a plugin's
     scale:    for FP8 "tensor", "row" (the default), "block" or "group"; for int8 the first two
     rounding: for MXFP4, how a block's scale is chosen: "even" (the default), "floor" or "rceil"
     """
-    check_quantizable(x, format, scale, rounding)
-    scaling = None if format == "mxfp4" else scale or "row"
-    if torch.compiler.is_compiling():
-        data, scales = torch.ops.gemmcore.quantize(x.detach(), format, scaling, rounding or "even")
-        return Quantized(data, scales, format)
-    return encode(x.detach(), format, scaling, rounding or "even")
+    own = check_quantizable(x, format)
+    scaling, rule = own.scaling_for(scale), own.rounding_for(rounding)
+    if is_traced():
+        tensors = torch.ops.gemmcore.quantize_parts(x.detach(), own.name, scaling, rule)
+        return _codec.of_tensors(tensors, own, scaling)
+    return encode(x.detach(), own.name, scaling, rule)
 
 
-def check_quantizable(x: torch.Tensor, format: QuantizedFormat, scale: object, rounding: object) -> None:
-    check_choice("format", format, QUANTIZED)
+def check_quantizable(x: torch.Tensor, format: str) -> Format:
+    own = quantized_named(format)
     check_memory("x", x)
-    if FORMATS.get(x.dtype) not in FLOATS or not x.dim():
+    if PLAIN.get(x.dtype) not in FLOATS or not x.dim():
         raise SpecError(f"x is {x.dtype} {list(x.shape)}; it must be float16, bfloat16 or float32 [..., K]")
-    if format == "mxfp4":
-        check_choice("scale", scale, (None, "block"), " for mxfp4")
-        check_choice("rounding", rounding, (None, *ROUNDINGS))
-        if x.shape[-1] % MX_BLOCK:
-            raise SpecError(f"x has K = {x.shape[-1]}; mxfp4 needs a multiple of {MX_BLOCK}")
-    else:
-        check_choice("scale", scale, (None, *SCALINGS[format]), f" for {format}")
-        check_choice("rounding", rounding, (None,), f" for {format}: only mxfp4 has a choice")
+    own.check_k(x.shape[-1], "x has K =")
+    return own
 
 
-def encode(
-    x: torch.Tensor, format: QuantizedFormat, scaling: Scaling | None, rounding: Rounding
-) -> Quantized:
+def encode(x: torch.Tensor, format: str, scaling: str | None, rounding: str) -> Quantized:
+    """By a backend's kernel if there is one, and it works here. torch's operations give the same bytes."""
+    key = x.device, format
+    with LOCK:
+        quantizer = (
+            _quantizers[key]
+            if key in _quantizers
+            else _quantizers.put(key, quantizer_of(target_of(x.device), format))
+        )
     with made_current(x.device):
-        return _codec.encoded(x, format, scaling, rounding, quantizer_for(x.device))
+        if quantizer is not None:
+            try:
+                return _codec.encoded(x, format, scaling, rounding, quantizer)
+            except GemmError as error:
+                _quantizers.put(key, None)
+                message = f"gemmcore is quantising to {format} with torch's operations: {summarise(error)}"
+                warn_once(f"quantizer {key}", message)
+        return _codec.encoded(x, format, scaling, rounding)
 
 
 def dequantize(q: Matrix | Prepared, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -70,19 +72,18 @@ def dequantize(q: Matrix | Prepared, dtype: torch.dtype = torch.float32) -> torc
     check_choice("dtype", dtype, (torch.float32, torch.bfloat16, torch.float16, torch.float64))
     if not isinstance(q, Quantized | Prepared):
         raise SpecError(f"q is a {type(q).__name__}; it must be a Quantized, or the result of prepare")
-    matrix = unwrap(q)
-    if not isinstance(matrix, Quantized):
-        return matrix.to(dtype, copy=True)
-    if torch.compiler.is_compiling():
+    if isinstance(unwrap(q), Quantized) and is_traced():
         return torch.ops.gemmcore.dequantize(*flattened(q), dtype)  # type: ignore[no-any-return]
-    return decode(matrix, dtype)
+    return decode(unwrap(q), dtype)
 
 
-def decode(matrix: Quantized, dtype: torch.dtype) -> torch.Tensor:
-    if matrix.format != "mxfp4":  # which is unpacked piece by piece
-        matrix = matrix._plain()
-    if isinstance(matrix, torch.Tensor):  # it was a dense one, repacked
-        return matrix.to(dtype, copy=True, memory_format=torch.contiguous_format)
+def decode(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+    for name, tensor in tensors_of("q", matrix).items():
+        check_memory(name, tensor)
+    if isinstance(matrix, torch.Tensor):
+        return matrix.to(dtype, copy=True)
+    if not named(matrix.format).is_quantized(matrix.scaling):  # a bare tensor, repacked
+        return decode(plain(matrix), dtype).contiguous()
     values = torch.empty(matrix.shape, dtype=dtype, device=matrix.device)
     _codec.decode(matrix, values)
     return values

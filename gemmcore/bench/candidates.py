@@ -8,7 +8,7 @@ from gemmcore._base.errors import summarise, warn_once
 from gemmcore._selection.choice import able_kernels
 from gemmcore._selection.registry import target_of
 from gemmcore._selection.tuning import Entry
-from gemmcore._spec.prepared import prepare_as
+from gemmcore._weights.prepare import prepare_as
 from gemmcore.bench.checks import checked_error
 from gemmcore.bench.compare import running, timed_spec
 from gemmcore.bench.timing import Call, device_times, rotation, wall_timer

@@ -9,7 +9,7 @@ import typer
 import gemmcore
 from gemmcore import Explanation, Problem, SpecError, Target
 from gemmcore._problem.support import describe_formats
-from gemmcore._spec.prepared import as_prepared
+from gemmcore._weights.prepare import as_prepared
 from gemmcore.cli import options
 from gemmcore.cli.lookup import resolve_target
 from gemmcore.cli.model import Layer

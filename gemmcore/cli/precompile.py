@@ -18,7 +18,7 @@ from gemmcore._selection import trust as _guard
 from gemmcore._selection.choice import why_unavailable
 from gemmcore._selection.registry import kernel_named, quantizer_of
 from gemmcore._selection.tuning import Table, read_tuning
-from gemmcore._spec.prepared import as_prepared
+from gemmcore._weights.prepare import as_prepared
 from gemmcore.cli import options
 from gemmcore.cli.lookup import resolve_target
 from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_shape
@@ -113,7 +113,7 @@ def _jobs(problems: list[Problem], target: Target) -> ahead.Jobs:
                 checked.add(variant)
                 kernel.build(small_problem(kernel, problem, target), target)  # for its first-use check
         weights: set[Any] = {(each.b.format, each.b.scale) for each in problems if each.b.is_quantized}
-        if quantizer := quantizer_of(target):  # with which `convert` makes them
+        if quantizer := quantizer_of(target, "mxfp4"):  # with which `convert` makes them
             like = torch.empty(128, 128, device="meta")
             for name, scaling in weights:
                 quantizer(like, gemmcore.quantize(like, name, scale=scaling), "even")

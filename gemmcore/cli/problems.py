@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 from gemmcore import Problem, SpecError, Target
 from gemmcore._base.files import read_json
 from gemmcore._base.validation import validated
-from gemmcore._spec.prepared import as_prepared
+from gemmcore._weights.prepare import as_prepared
 from gemmcore.cli.lookup import parse_format
 from gemmcore.cli.model import Layer, read_model
 from gemmcore.formats._names import FLOATS, SCALINGS, default_result

@@ -12,7 +12,7 @@ from gemmcore._base.devices import device_name, made_current, resolve_device
 from gemmcore._base.files import check_writable
 from gemmcore._selection.registry import target_of
 from gemmcore._selection.tuning import SETTING, Entry, Tuning, check_extendable, extend_tuning
-from gemmcore._spec.prepared import as_prepared
+from gemmcore._weights.prepare import as_prepared
 from gemmcore.bench.candidates import tuned
 from gemmcore.bench.compare import check_timeable
 from gemmcore.cli import options

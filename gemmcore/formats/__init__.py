@@ -1,1 +1,30 @@
-"""Number formats, quantised matrices and packings."""
+"""Number formats, quantised matrices and packings, as data that plugins can add to."""
+
+from gemmcore.formats import fp8, int8, mxfp4
+from gemmcore.formats._codec import encoded
+from gemmcore.formats._format import Format, Part
+from gemmcore.formats._packing import Packing, packings
+from gemmcore.formats._plain import FLOATS, PLAIN
+from gemmcore.formats._quantized import Matrix, Quantized, assembled, each_tensor, plain, stored
+from gemmcore.formats._registry import named, registered
+
+__all__ = [
+    "FLOATS",
+    "PLAIN",
+    "Format",
+    "Matrix",
+    "Packing",
+    "Part",
+    "Quantized",
+    "assembled",
+    "each_tensor",
+    "encoded",
+    "fp8",
+    "int8",
+    "mxfp4",
+    "named",
+    "packings",
+    "plain",
+    "registered",
+    "stored",
+]

@@ -1,74 +1,76 @@
-"""A quantised matrix: its stored values and their scales."""
+"""A quantised matrix: its codes, and the parts that its format has beside them."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gemmcore._base.errors import SpecError
-from gemmcore._base.validation import check_choice, check_memory
-from gemmcore.formats._names import (
-    DTYPES,
-    MX_BLOCK,
-    QUANTIZED,
-    SCALE_BLOCK,
-    SCALE_EXTENTS,
-    SCALINGS,
-    QuantizedFormat,
-    Scaling,
-    values_per_element,
-)
-
-Shape = tuple[int, ...]
+from gemmcore._base.validation import check_memory
+from gemmcore.formats._format import Format, Part, Shape
+from gemmcore.formats._registry import named, quantized_named
 
 
 class Quantized:
-    """Real value = stored value × scale. It shares the memory of both tensors, which may have any strides.
+    """A matrix of codes with their scales. It shares the memory of its tensors, which may have any strides.
 
     format        data                       scale
     mxfp4         uint8 [..., N, K / 2]      uint8 [..., N, K / 32]; or torch's FP4 and E8M0 types
     fp8_*, int8   that type, [..., N, K]     fp32, with a shape that says what shares one; see `scaling`
+
+    A format with further parts, such as zero points, takes them as keywords.
     """
 
-    __slots__ = ("_data", "_format", "_scale", "_scaling")
+    __slots__ = ("_data", "_format", "_others", "_scale", "_scaling")
 
-    def __init__(self, data: torch.Tensor, scale: torch.Tensor, format: QuantizedFormat) -> None:
-        check_choice("format", format, QUANTIZED)
-        check_memory("data", data)
-        check_memory("scale", scale)
-        if data.device != scale.device:
-            raise SpecError(f"scale is on {scale.device} but data is on {data.device}")
-        if data.requires_grad or scale.requires_grad:
-            raise SpecError("data or scale requires grad, and quantised matrices get none; detach it")
+    def __init__(self, data: torch.Tensor, scale: torch.Tensor, format: str, **parts: torch.Tensor) -> None:
+        own, parts = quantized_named(format), {"scale": scale} | parts
+        for name, tensor in ({"data": data} | parts).items():
+            check_memory(name, tensor)
+            if tensor.device != data.device:
+                raise SpecError(f"{name} is on {tensor.device} but data is on {data.device}")
+            if tensor.requires_grad:
+                raise SpecError(f"{name} requires grad, and quantised matrices get none; detach it")
         if not data.dim():
             raise SpecError("data has shape []; it must be [..., N, K]")
-        is_mx = format == "mxfp4"
-        data = _typed("data", data, format, DTYPES[format], torch.float4_e2m1fn_x2 if is_mx else None)
-        scale_types = (torch.uint8, torch.float8_e8m0fnu) if is_mx else (torch.float32, None)
-        self._data, self._format = data, format
-        self._scale, self._scaling = _fitted(_typed("scale", scale, format, *scale_types), self.shape, format)
+        self._data, self._format = _typed("data", data, own, own), own.name
+        own.check_k(self.shape[-1], f"data has {data.shape[-1] * data.itemsize} bytes to a row, so K =")
+        self._scaling, fitted = _fitted(parts, self.shape, own)
+        self._scale, self._others = fitted[0], fitted[1:]
 
     @property
     def data(self) -> torch.Tensor:
+        """The codes."""
         return self._data
 
     @property
     def scale(self) -> torch.Tensor:
+        """The first part, which every quantised format has."""
         return self._scale
 
     @property
-    def format(self) -> QuantizedFormat:
+    def parts(self) -> dict[str, torch.Tensor]:
+        """The scale and any further parts, by their names."""
+        return {part.name: tensor for part, tensor in self._described_parts()}
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        """The codes, and then the parts."""
+        return self._data, self._scale, *self._others
+
+    @property
+    def format(self) -> str:
+        """The name of the format."""
         return self._format
 
     @property
-    def scaling(self) -> Scaling | None:
-        """By the scale's shape. None for MXFP4.
+    def scaling(self) -> str | None:
+        """What shares a scale, as its shape tells. None for a format with no choice, such as MXFP4.
 
         "tensor"  one value
-        "row"     [..., N, 1]
+        "row"     [..., N, 1]: per channel, or per token
         "block"   [..., ⌈N / 128⌉, ⌈K / 128⌉]
         "group"   [..., N, ⌈K / 128⌉]
         """
@@ -76,18 +78,20 @@ class Quantized:
 
     @property
     def shape(self) -> torch.Size:
-        """Of the real matrix."""
+        """The shape of the real matrix."""
         *rows, columns = self._data.shape
-        return torch.Size((*rows, columns * values_per_element(self._format)))
+        return torch.Size((*rows, columns * named(self._format).values_per_element))
 
     @property
     def device(self) -> torch.device:
+        """The device that its tensors are on."""
         return self._data.device
 
     def to(self, device: torch.device | str | int) -> Quantized:
+        """The same matrix on another device."""
         if isinstance(device, torch.dtype):
             raise SpecError(f"to takes a device, not {device}; for another type use gemmcore.dequantize")
-        return self._rebuilt(self._data.to(device=device), self._scale.to(device=device))
+        return self._rebuilt(*[each.to(device=device) for each in self.tensors])
 
     def __getitem__(self, index: Any) -> Quantized:
         """Some experts or rows, by integers and slices. K cannot be cut."""
@@ -96,31 +100,30 @@ class Quantized:
             raise SpecError(
                 f"index is {index!r}; give integers or slices, for dimensions of {list(self.shape)} before K"
             )
-        data = self._data[index]
-        if self._scaling == "tensor":
-            return self._rebuilt(data, self._scale.reshape(()))
-        if self._scaling != "block" or len(index) < self._data.dim() - 1:
-            return self._rebuilt(data, self._scale[index])
-        scale, rows = self._scale[index[:-1]], range(self.shape[-2])[index[-1]]
-        if isinstance(rows, range) and rows.step == 1 and rows.start % SCALE_BLOCK == 0:
-            blocks = scale.narrow(-2, rows.start // SCALE_BLOCK, math.ceil(len(rows) / SCALE_BLOCK))
-            return Quantized(data, blocks, self._format)
-        homes = torch.arange(self.shape[-2], device=self.device)[index[-1]] // SCALE_BLOCK
-        return Quantized(data, scale[..., homes, :], self._format)
+        data, described = self._data[index], self._described_parts()
+        parts = {part.name: _indexed(part, tensor, index, self.shape) for part, tensor in described}
+        if len(index) == self._data.dim() - 1 and any((part.rows or 1) > 1 for part, _ in described):
+            return Quantized(data, format=self._format, **parts)  # which may have another scaling
+        return self._rebuilt(data, *parts.values())
+
+    def _described_parts(self) -> list[tuple[Part, torch.Tensor]]:
+        return list(zip(named(self._format).parts(self._scaling), self.tensors[1:], strict=False))
 
     @property
     def _kind(self) -> str:
         """All but the tensors, as text."""
         return f"{self._format} {self._scaling or ''}"
 
-    def _rebuilt(self, data: torch.Tensor, scale: torch.Tensor) -> Quantized:
-        return assembled(data, scale, self._format, self._scaling)
+    def _rebuilt(self, data: torch.Tensor, scale: torch.Tensor, *others: torch.Tensor) -> Quantized:
+        return assembled(data, scale, self._format, self._scaling, *others)
 
-    def _plain(self) -> Quantized:
+    def _plain(self) -> Any:
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
         # A shape may fit two scalings, which differ once the matrix is a shard of a larger one.
+        if self._others:
+            return assembled, (self._data, self._scale, self._format, self._scaling, *self._others)
         return Quantized, (self._data, self._scale, self._format), (None, {"_scaling": self._scaling})
 
     def __repr__(self) -> str:
@@ -129,69 +132,98 @@ class Quantized:
 
 
 Matrix = torch.Tensor | Quantized
+"""A bare tensor or a quantised one."""
 
 
 def assembled(
-    data: torch.Tensor, scale: torch.Tensor, format: QuantizedFormat, scaling: Scaling | None
+    data: torch.Tensor, scale: torch.Tensor, format: str, scaling: str | None, *others: torch.Tensor
 ) -> Quantized:
-    """With no checks, for the hot path."""
+    """A `Quantized` of tensors that are known to fit. It checks nothing, so a launch can afford it."""
     matrix = object.__new__(Quantized)
-    matrix._data, matrix._scale, matrix._format, matrix._scaling = data, scale, format, scaling
+    matrix._data, matrix._scale, matrix._others = data, scale, others
+    matrix._format, matrix._scaling = format, scaling
     return matrix
 
 
 def plain(matrix: Matrix) -> Matrix:
-    """In the layout that users know."""
+    """The matrix in the layout that users know: a repacked weight is unpacked, into new tensors."""
     return matrix._plain() if isinstance(matrix, Quantized) else matrix
 
 
 def each_tensor(change: Callable[[torch.Tensor], torch.Tensor], matrix: Matrix) -> Matrix:
-    if isinstance(matrix, Quantized):
-        return matrix._rebuilt(change(matrix.data), change(matrix.scale))
-    return change(matrix)
+    """The same kind of matrix, with a function applied to its codes and to each of its parts."""
+    return matrix._rebuilt(*map(change, matrix.tensors)) if isinstance(matrix, Quantized) else change(matrix)
 
 
 def stored(matrix: Matrix) -> torch.Tensor:
+    """The codes of a `Quantized`, or a bare tensor itself."""
     return matrix._data if isinstance(matrix, Quantized) else matrix
 
 
-def scale_shape(shape: Sequence[int], scaling: Scaling | None) -> Shape:
-    if scaling == "tensor":
-        return ()
-    extents = (*[1] * len(shape), *SCALE_EXTENTS[scaling])[-len(shape) :]
-    return tuple([-(-size // each) if each else 1 for size, each in zip(shape, extents, strict=True)])
+def _indexed(part: Part, tensor: torch.Tensor, index: tuple[Any, ...], shape: Shape) -> torch.Tensor:
+    """Rows that do not start at a block's edge get a value each."""
+    if part.is_scalar:
+        return tensor.reshape(())
+    if part.rows == 1 or len(index) < len(shape) - 1:
+        return tensor[index]
+    tensor, rows = tensor[index[:-1]], range(shape[-2])[index[-1]]
+    if part.rows is None:
+        return tensor if isinstance(rows, range) else tensor.squeeze(-2)
+    if isinstance(rows, range) and rows.step == 1 and rows.start % part.rows == 0:
+        return tensor.narrow(-2, rows.start // part.rows, -(-len(rows) // part.rows))
+    return tensor[..., torch.arange(shape[-2], device=tensor.device)[index[-1]] // part.rows, :]
 
 
-def _typed(
-    name: str, tensor: torch.Tensor, format: str, dtype: torch.dtype, alias: torch.dtype | None
-) -> torch.Tensor:
+def _typed(name: str, tensor: torch.Tensor, wanted: Format | Part, own: Format) -> torch.Tensor:
+    dtype, alias = wanted.dtype, wanted.dtype_alias
     if tensor.dtype not in (dtype, alias):
-        raise SpecError(f"{name} is {tensor.dtype}; {format} needs {dtype}{f' or {alias}' if alias else ''}")
+        raise SpecError(
+            f"{name} is {tensor.dtype}; {own.name} needs {dtype}{f' or {alias}' if alias else ''}"
+        )
     return tensor.view(dtype) if tensor.dtype == alias else tensor
 
 
 def _fitted(
-    scale: torch.Tensor, shape: Shape, format: QuantizedFormat
-) -> tuple[torch.Tensor, Scaling | None]:
-    """Where a shape fits two scalings, they mean the same."""
-    if format == "mxfp4" and shape[-1] % MX_BLOCK:
-        raise SpecError(
-            f"data has {shape[-1] // 2} bytes to a row, so K = {shape[-1]}; "
-            f"mxfp4 needs a multiple of {MX_BLOCK}"
-        )
-    taken: Sequence[Scaling | None] = SCALINGS.get(format, [None])
-    expected = {each: scale_shape(shape, each) for each in sorted(taken, key=lambda each: each == "block")}
-    for scaling, wanted in expected.items():
-        if scale.shape == wanted:
-            return scale, scaling
-    if "row" in expected:
-        if scale.numel() == 1 and scale.dim() <= len(shape):
-            return scale, "tensor"
-        if len(shape) == 2 and scale.shape == shape[:1]:
-            return scale.unsqueeze(-1), "row"
-        if scale.shape == (*shape[:-2], 1, 1):  # one for each member of a batch
-            return scale.expand(expected["row"]), "row"
-    choices = (f"{list(wanted)}{f' (per {each})' if each else ''}" for each, wanted in expected.items())
-    raise SpecError(
-        f"scale has shape {list(scale.shape)}; {format} of shape {list(shape)} needs {' or '.join(choices)}"
+    given: dict[str, torch.Tensor], shape: Shape, own: Format
+) -> tuple[str | None, tuple[torch.Tensor, ...]]:
+    """The first scaling whose parts have these names and shapes. Where two fit, they mean the same."""
+    options = {
+        key: parts for key, parts in own.scalings.items() if {each.name for each in parts} == set(given)
+    }
+    if not options:
+        wanted = dict.fromkeys(str([each.name for each in parts]) for parts in own.scalings.values())
+        raise SpecError(f"the parts are {list(given)}; {own.name} needs {' or '.join(wanted)}")
+    for leniency in range(_MOST_LENIENT + 1):
+        for scaling, parts in options.items():
+            tensors = [_shaped(part, given[part.name], shape, leniency) for part in parts]
+            fitting = [(part, each) for part, each in zip(parts, tensors, strict=True) if each is not None]
+            if len(fitting) == len(parts):
+                return scaling, tuple([_typed(part.name, each, part, own) for part, each in fitting])
+    found = " and ".join(f"{name} has shape {list(each.shape)}" for name, each in given.items())
+    choices = (
+        " and ".join(str(list(part.shape(shape))) for part in parts)
+        + (f" (per {scaling})" if scaling else "")
+        for scaling, parts in options.items()
     )
+    raise SpecError(f"{found}; {own.name} of shape {list(shape)} needs {' or '.join(choices)}")
+
+
+_MOST_LENIENT = 2
+
+
+def _shaped(part: Part, tensor: torch.Tensor, shape: Shape, leniency: int) -> torch.Tensor | None:
+    """The part, if its shape fits: exactly, then as one value of any rank, then as checkpoints store a column."""
+    if tensor.shape == part.shape(shape):
+        return tensor
+    if leniency >= 1 and part.is_scalar and tensor.numel() == 1 and tensor.dim() <= len(shape):
+        return tensor
+    if leniency >= 2 and (part.rows, part.k) == (1, None):
+        if len(shape) == 2 and tensor.shape == shape[:1]:
+            return tensor.unsqueeze(-1)
+        if tensor.shape == (*shape[:-2], 1, 1):  # one for each member of a batch
+            return tensor.expand(part.shape(shape))
+    return None
+
+
+def scale_shape(shape: Any, scaling: Any) -> Shape:  # TRANSITION
+    return named("fp8" if scaling else "mxfp4").parts(scaling)[0].shape(shape)

@@ -7,19 +7,19 @@ from typing import Any, TypeVar
 import torch
 
 from gemmcore._base.errors import SpecError
-from gemmcore.formats._names import MX_BLOCK, QuantizedFormat, Scaling
-from gemmcore.nn._linear import Linear, check_options, check_weight, matrix_of, quantized
+from gemmcore.formats._registry import named
+from gemmcore.nn._linear import Linear, check_weight, checked_options, matrix_of, quantized
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def convert(
     model: Model,
-    format: QuantizedFormat | None = None,
+    format: str | None = None,
     *,
     filter: Callable[[str, torch.nn.Linear], object] | None = None,
-    scale: Scaling | None = None,
-    quantize_a: QuantizedFormat | None = None,
+    scale: str | None = None,
+    quantize_a: str | None = None,
     batch_invariant: bool = False,
 ) -> Model:
     """Replace the model's `torch.nn.Linear` layers, and return it. The other arguments are `Linear`'s.
@@ -31,15 +31,15 @@ def convert(
         raise SpecError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
     if not (filter is None or callable(filter)):
         raise SpecError(f"filter is {filter!r:.60}; it must be a function of a layer's name and the layer")
-    check_options(format, scale, quantize_a, batch_invariant)
+    format, quantize_a = checked_options(format, scale, quantize_a, batch_invariant)
     places = _places(model, filter)
     others = (module for module in model.modules() if module not in places)
     tied = {id(each) for module in others for each in module.parameters(recurse=False)}
     for layer, names in places.items():
         try:
             check_weight(layer.weight, None if id(layer.weight) in tied else format, scale)
-            if quantize_a == "mxfp4" and layer.in_features % MX_BLOCK:
-                raise SpecError(f"K is {layer.in_features}; mxfp4 needs a multiple of {MX_BLOCK}")
+            if quantize_a:
+                named(quantize_a).check_k(layer.in_features)
         except SpecError as error:
             raise SpecError(
                 f"cannot convert {names[0] or 'the layer'}: {error}. filter= can skip it"

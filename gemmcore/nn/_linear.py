@@ -9,20 +9,22 @@ from gemmcore._base.validation import check_choice
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._torch.calls import run
 from gemmcore._weights.quantize import check_quantizable, quantize
-from gemmcore.formats._names import FLOATS, FORMATS, QUANTIZED, QuantizedFormat, Scaling
-from gemmcore.formats._quantized import Quantized, assembled, scale_shape
+from gemmcore.formats._plain import FLOATS, PLAIN
+from gemmcore.formats._quantized import Quantized
+from gemmcore.formats._registry import named, quantized_named
 from gemmcore.nn import _sharded
 from gemmcore.nn._weight import QuantizedWeight, describe
 
 
 class Linear(torch.nn.Linear):
-    """Takes torch's arguments, and these:
+    """`torch.nn.Linear` on gemmcore. It takes torch's arguments, and those below.
 
     format, scale:   as for `quantize`. The weight is then frozen, and stands for its real values.
     quantize_a, batch_invariant: as in a `GemmSpec`
     """
 
-    _version = 1  # of the state dict: `weight`, `bias` and, if quantised, `weight_scale`, in the plain layout
+    # Of the state dict: `weight`, `bias` and, if quantised, `weight_scale` and any other part, in the plain layout.
+    _version = 1
 
     def __init__(
         self,
@@ -32,23 +34,25 @@ class Linear(torch.nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        format: QuantizedFormat | None = None,
-        scale: Scaling | None = None,
-        quantize_a: QuantizedFormat | None = None,
+        format: str | None = None,
+        scale: str | None = None,
+        quantize_a: str | None = None,
         batch_invariant: bool = False,
     ) -> None:
-        check_options(format, scale, quantize_a, batch_invariant)
+        format, quantize_a = checked_options(format, scale, quantize_a, batch_invariant)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.quantize_a, self.batch_invariant = quantize_a, batch_invariant
         if format is not None:
             self.weight = quantized(self.weight, format, scale)
 
     @property
-    def format(self) -> QuantizedFormat | None:
+    def format(self) -> str | None:
+        """The name of the weight's format, or None if it is dense."""
         matrix = matrix_of(self.weight)
         return matrix.format if matrix else None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """`input @ weight.T + bias`, under the numerical contract."""
         weight: Any = self.weight
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
             input = input.to(torch.get_autocast_dtype(input.device.type))
@@ -91,14 +95,17 @@ class Linear(torch.nn.Linear):
             self._parameters["weight"] = weight
 
     def extra_repr(self) -> str:
+        """torch's description of the layer, with the options that are set."""
         options = ((name, getattr(self, name)) for name in ("format", "quantize_a", "batch_invariant"))
         return super().extra_repr() + "".join(f", {name}={value!r}" for name, value in options if value)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if matrix := matrix_of(self.weight):
-            parts = _sharded.saved(matrix._plain(), self.weight)
-            destination[f"{prefix}weight"], destination[f"{prefix}weight_scale"] = parts
+            saved = _sharded.saved(matrix._plain(), self.weight)
+            destination.update({f"{prefix}weight{suffix}": tensor for suffix, tensor in saved.items()})
+            # Two formats may store tensors of the same types and shapes.
+            getattr(destination, "_metadata", {}).get(prefix[:-1], {})["format"] = matrix.format
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *others: Any
@@ -108,46 +115,59 @@ class Linear(torch.nn.Linear):
         try:
             if (version := local_metadata.get("version", 1)) > self._version:
                 raise SpecError(f"it has version {version} of gemmcore's layout; update gemmcore")
+            if self.format and (stored := local_metadata.get("format", self.format)) != self.format:
+                raise SpecError(f"it is {stored}, but the layer's is {self.format}")
             if key in state_dict:
-                state_dict[key] = self._loaded(state_dict[key], state_dict.pop(f"{key}_scale", None))
+                own = matrix_of(self.weight)
+                names = (name for name in (own.parts if own else ["scale"]) if f"{key}_{name}" in state_dict)
+                parts = {name: _sharded.local(state_dict.pop(f"{key}_{name}")) for name in names}
+                state_dict[key] = self._loaded(state_dict[key], parts)
         except SpecError as error:
             others[-1].append(f"cannot load {key}: {error}")
         else:
             super()._load_from_state_dict(state_dict, prefix, local_metadata, *others)
 
-    def _loaded(self, data: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    def _loaded(self, data: torch.Tensor, parts: dict[str, torch.Tensor]) -> torch.Tensor:
         own = matrix_of(self.weight)
-        if scale is None:
-            if data.itemsize == 1:
+        if "scale" not in parts:
+            if parts or data.itemsize == 1 or (own and not data.is_floating_point()):
                 raise SpecError(f"it is {data.dtype}, and has no weight_scale beside it")
             return quantized(data, own.format, own.scaling) if own and not matrix_of(data) else data
         if own is None:
             raise SpecError("it is quantised, but the layer is not; convert the model to that format first")
-        matrix = Quantized(_sharded.local(data), _sharded.local(scale), own.format)
-        if (matrix.shape, matrix.scale.shape) != (own.shape, scale_shape(own.shape, own.scaling)):
+        matrix = Quantized(_sharded.local(data), format=own.format, **parts)
+        wanted = [part.shape(own.shape) for part in named(own.format).parts(own.scaling)]
+        if matrix.shape != own.shape or [each.shape for each in matrix.parts.values()] != wanted:
             raise SpecError(f"it is {describe(matrix)}, but the layer's is {describe(own)}")
-        matrix = assembled(matrix.data, matrix.scale, own.format, own.scaling)
+        matrix._scaling = own.scaling  # a shard's shapes may fit another one too
         return _sharded.placed_like(QuantizedWeight(matrix, self.weight.dtype), self.weight)
 
 
-def check_options(format: Any, scale: Any, quantize_a: Any, batch_invariant: Any) -> None:
-    check_choice("format", format, (None, *QUANTIZED))
-    check_choice("quantize_a", quantize_a, (None, *QUANTIZED))
+def checked_options(
+    format: Any, scale: Any, quantize_a: Any, batch_invariant: Any
+) -> tuple[str | None, str | None]:
+    """The full names of `format` and `quantize_a`."""
     check_choice("batch_invariant", batch_invariant, (False, True))
     if format is None:
         check_choice("scale", scale, (None,), " with no format")
+    return (
+        None if format is None else quantized_named(format).name,
+        None if quantize_a is None else quantized_named(quantize_a, "quantize_a").name,
+    )
 
 
-def check_weight(weight: torch.Tensor, format: QuantizedFormat | None, scale: Scaling | None) -> None:
+def check_weight(weight: torch.Tensor, format: str | None, scale: str | None) -> None:
     if not isinstance(weight, torch.nn.Parameter):
         raise SpecError("its weight is no parameter, as after pruning or weight_norm")
-    if FORMATS.get(weight.dtype) not in FLOATS:
+    if PLAIN.get(weight.dtype) not in FLOATS:
         raise SpecError(f"its weight is {weight.dtype}; it must be float16, bfloat16 or float32")
     if format is None:
         return
     if (matrix := matrix_of(weight)) is None:
-        check_quantizable(torch.empty(weight.shape, device="meta"), format, scale, None)
-    elif matrix.format != format or scale not in (None, matrix.scaling or "block"):
+        check_quantizable(torch.empty(weight.shape, device="meta"), format).scaling_for(scale)
+    elif matrix.format != format or (
+        scale is not None and named(format).scaling_for(scale) != matrix.scaling
+    ):
         raise SpecError(f"its weight is already {describe(matrix)}")
 
 
@@ -157,7 +177,7 @@ def matrix_of(weight: torch.Tensor) -> Quantized | None:
     return own.matrix if isinstance(own, QuantizedWeight) else None
 
 
-def quantized(weight: torch.Tensor, format: QuantizedFormat, scale: Scaling | None) -> torch.nn.Parameter:
+def quantized(weight: torch.Tensor, format: str, scale: str | None) -> torch.nn.Parameter:
     def of_whole(whole: torch.Tensor) -> torch.Tensor:
         return QuantizedWeight(quantize(whole, format, scale=scale), whole.dtype)
 

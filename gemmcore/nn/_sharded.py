@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from gemmcore._base.errors import SpecError
-from gemmcore.formats._names import SCALE_EXTENTS, values_per_element
-from gemmcore.formats._quantized import Quantized, scale_shape
+from gemmcore.formats._quantized import Quantized
+from gemmcore.formats._registry import named
 
 Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.dtype | None], torch.Tensor]
 """Takes x, the weight, the bias and the result's type."""
@@ -85,19 +85,20 @@ def changed_as_a_whole(change: Callable[[torch.Tensor], torch.Tensor], weight: A
     return distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
 
 
-def saved(matrix: Quantized, weight: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """This rank's data and scales, as DTensors if the weight is one."""
-    data, scale = matrix.data.contiguous(), matrix.scale.contiguous()
+def saved(matrix: Quantized, weight: Any) -> dict[str, torch.Tensor]:
+    """This rank's codes and parts, by what follows "weight" in their keys; as DTensors if the weight is one."""
+    tensors = {"": matrix.data} | {f"_{name}": each for name, each in matrix.parts.items()}
+    tensors = {suffix: each.contiguous() for suffix, each in tensors.items()}
     if not is_sharded(weight):
-        return data, scale
+        return tensors
     from torch.distributed.tensor import Replicate
 
-    mesh, (n, k) = weight.device_mesh, weight.shape
-    of_scale = [
-        each if each.is_shard() and SCALE_EXTENTS[matrix.scaling][each.dim] else Replicate()
-        for each in weight.placements
-    ]
-    return (
-        _assembled(data, mesh, weight.placements, (n, k // values_per_element(matrix.format))),
-        _assembled(scale, mesh, of_scale, scale_shape((n, k), matrix.scaling)),
-    )
+    own, mesh = named(matrix.format), weight.device_mesh
+    tensors[""] = _assembled(tensors[""], mesh, weight.placements, own.data_shape(weight.shape))
+    for part in own.parts(matrix.scaling):
+        suffix, extents = f"_{part.name}", (part.rows, part.k)
+        placements = [
+            each if each.is_shard() and extents[each.dim] else Replicate() for each in weight.placements
+        ]
+        tensors[suffix] = _assembled(tensors[suffix], mesh, placements, part.shape(weight.shape))
+    return tensors

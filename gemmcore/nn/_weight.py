@@ -7,6 +7,7 @@ other operation reads its real values, and none may edit them.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -16,14 +17,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmcore._base.devices import synchronize
 from gemmcore._base.errors import SpecError
-from gemmcore._spec.prepared import Prepared, prepare, prepare_as
 from gemmcore._weights.flat import flattened, restored
+from gemmcore._weights.prepare import Prepared, prepare, prepare_as
 from gemmcore._weights.quantize import dequantize, quantize
-from gemmcore.formats._names import SCALE_EXTENTS, values_per_element
-from gemmcore.formats._quantized import Quantized, each_tensor, scale_shape
+from gemmcore.formats._format import MAX_PARTS
+from gemmcore.formats._quantized import Quantized, each_tensor
+from gemmcore.formats._registry import named
+
+INNER_NAMES = ("codes", "scales", *(f"part_{index}" for index in range(2, MAX_PARTS + 1)))
+"""The attributes by which torch's compilers reach the tensors. Exported programs store them."""
 
 
 class QuantizedWeight(torch.Tensor):
+    """The weight of a quantised `Linear`: a tensor that stands for its real values."""
+
     prepared: Prepared
     """Shared by all aliases."""
 
@@ -37,16 +44,8 @@ class QuantizedWeight(torch.Tensor):
 
     @property
     def matrix(self) -> Quantized:
-        """Maybe repacked."""
+        """The quantised matrix, which may be repacked."""
         return self.prepared._matrix  # type: ignore[return-value]
-
-    @property
-    def codes(self) -> torch.Tensor:
-        return self.matrix.data
-
-    @property
-    def scales(self) -> torch.Tensor:
-        return self.matrix.scale
 
     @property
     def data(self) -> torch.Tensor:
@@ -61,26 +60,32 @@ class QuantizedWeight(torch.Tensor):
         self.prepared = other.prepared
 
     def share_memory_(self) -> Self:
-        self.codes.share_memory_(), self.scales.share_memory_()
+        for tensor in self.matrix.tensors:
+            tensor.share_memory_()
         return self
 
     def assign(self, other: Quantized) -> None:
-        """Within the memory that it has, which aliases and captured graphs know."""
+        """Take new values, within the memory that it has, which aliases and captured graphs know."""
         new: Any = prepare_as(other.to(self.device), getattr(self.matrix, "layout", "packed"))._matrix
-        self.prepared._matrix = new._rebuilt(self.codes.copy_(new.data), self.scales.copy_(new.scale))
+        for own, values in zip(self.matrix.tensors, new.tensors, strict=True):
+            if own.numel():  # an earlier release may have left a packing's tensor empty
+                own.copy_(values)
         synchronize(self.device)  # as `prepare` does
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.matrix}, dtype={self.dtype})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
-        return ["codes", "scales"], (flattened(self.prepared)[1], self.dtype)
+        tensors, kind = flattened(self.prepared)
+        return list(INNER_NAMES[: len(tensors)]), (kind, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], context: tuple[str, torch.dtype], *_: object
     ) -> QuantizedWeight:
-        return QuantizedWeight(restored([inner["codes"], inner["scales"]], context[0]), context[1])
+        return QuantizedWeight(
+            restored([inner[name] for name in INNER_NAMES[: len(inner)]], context[0]), context[1]
+        )
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -101,6 +106,20 @@ class QuantizedWeight(torch.Tensor):
             raise SpecError(f"{func} cannot edit a quantised weight; replace all of it, with copy_")
         args, kwargs = tree_map_only(cls, lambda each: dequantize(each.prepared, each.dtype), (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _inner(index: int) -> property:
+    def tensor(weight: QuantizedWeight) -> torch.Tensor:
+        tensors = weight.matrix.tensors
+        if index >= len(tensors):
+            raise AttributeError(INNER_NAMES[index])
+        return tensors[index]
+
+    return property(tensor, doc="One of the matrix's tensors.")
+
+
+for _index, _name in enumerate(INNER_NAMES):
+    setattr(QuantizedWeight, _name, _inner(_index))
 
 
 def describe(matrix: Quantized) -> str:
@@ -124,7 +143,7 @@ def _empty_like(
     weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: object
 ) -> QuantizedWeight:
     matrix = weight.matrix._plain()
-    zeros = (torch.zeros_like(each, device=device) for each in (matrix.data, matrix.scale))
+    zeros = (torch.zeros_like(each, device=device) for each in matrix.tensors)
     return QuantizedWeight(matrix._rebuilt(*zeros), dtype or weight.dtype)
 
 
@@ -158,17 +177,22 @@ def _part(matrix: Quantized, dim: int, start: int | None, end: int | None) -> Qu
     """A copy, so that a shard does not keep the whole alive."""
     dim %= 2
     kept = range(matrix.shape[dim])[start:end]
-    scale, extent = matrix.scale, SCALE_EXTENTS[matrix.scaling][dim]
-    if extent:
-        if any(edge % extent and edge != matrix.shape[dim] for edge in (kept.start, kept.stop)):
-            raise SpecError(
-                f"{describe(matrix)} cannot be cut to {kept.start}:{kept.stop} along {'NK'[dim]}, "
-                f"as {extent} values there share a scale"
-            )
-        scale = scale.narrow(dim, -(-kept.start // extent), -(-len(kept) // extent))
-    packing = values_per_element(matrix.format) if dim else 1
-    data = matrix.data.narrow(dim, kept.start // packing, len(kept) // packing)
-    return matrix._rebuilt(data.clone(), scale.clone())
+    own = named(matrix.format)
+    extents = [
+        (1, own.values_per_element)[dim],
+        *((part.rows, part.k)[dim] for part in own.parts(matrix.scaling)),
+    ]
+    step = math.lcm(own.k_multiple if dim else 1, *filter(None, extents))
+    if any(edge % step and edge != matrix.shape[dim] for edge in (kept.start, kept.stop)):
+        raise SpecError(
+            f"{describe(matrix)} cannot be cut to {kept.start}:{kept.stop} along {'NK'[dim]}, "
+            f"as {step} values there share a scale"
+        )
+    tensors = (
+        tensor.narrow(dim, -(-kept.start // extent), -(-len(kept) // extent)) if extent else tensor
+        for tensor, extent in zip(matrix.tensors, extents, strict=True)
+    )
+    return matrix._rebuilt(*map(torch.clone, tensors))
 
 
 def _pad(weight: QuantizedWeight, sizes: Sequence[int], value: float = 0) -> Any:
@@ -176,17 +200,21 @@ def _pad(weight: QuantizedWeight, sizes: Sequence[int], value: float = 0) -> Any
     before_k, more_k, before_n, more_n = (*sizes, 0, 0)[:4]
     if before_k or before_n or value or min(sizes) < 0:
         return NotImplemented
-    matrix, (n, k) = weight.matrix._plain(), (weight.shape[0] + more_n, weight.shape[1] + more_k)
-    shapes = (n, k // values_per_element(matrix.format)), scale_shape((n, k), matrix.scaling)
-    data, scale = (
-        F.pad(each, (0, shape[1] - each.shape[1], 0, shape[0] - each.shape[0])) if shape else each
-        for each, shape in zip((matrix.data.view(torch.uint8), matrix.scale), shapes, strict=True)
-    )
-    return QuantizedWeight(matrix._rebuilt(data.view(matrix.data.dtype), scale), weight.dtype)
+    matrix, whole = weight.matrix._plain(), (weight.shape[0] + more_n, weight.shape[1] + more_k)
+    own = named(matrix.format)
+
+    def padded(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        if not shape:
+            return tensor
+        as_bytes, columns = tensor.contiguous().view(torch.uint8), shape[1] * tensor.itemsize
+        return F.pad(as_bytes, (0, columns - as_bytes.shape[1], 0, shape[0] - len(tensor))).view(tensor.dtype)
+
+    shapes = own.data_shape(whole), *(part.shape(whole) for part in own.parts(matrix.scaling))
+    return QuantizedWeight(matrix._rebuilt(*map(padded, matrix.tensors, shapes)), weight.dtype)
 
 
 def _collective(name: str) -> Callable[..., Any]:
-    """One that fills its first argument. The plain data go as bytes, and then the scales."""
+    """One that fills its first argument. The plain codes go as bytes, and then each part."""
 
     def send(*arguments: Any) -> Any:
         weights = {id(each): each for each in tree_leaves(arguments) if isinstance(each, QuantizedWeight)}
@@ -194,11 +222,11 @@ def _collective(name: str) -> Callable[..., Any]:
             key: each_tensor(torch.Tensor.contiguous, each.matrix._plain()) for key, each in weights.items()
         }
 
-        def as_bytes(part: str, weight: QuantizedWeight) -> Any:
-            return getattr(plain[id(weight)], part).view(-1).view(torch.uint8)
+        def as_bytes(index: int, weight: QuantizedWeight) -> Any:
+            return plain[id(weight)].tensors[index].view(-1).view(torch.uint8)
 
-        for part in ("data", "scale"):
-            given = tree_map_only(QuantizedWeight, functools.partial(as_bytes, part), arguments)
+        for index in range(len(next(iter(plain.values())).tensors)):
+            given = tree_map_only(QuantizedWeight, functools.partial(as_bytes, index), arguments)
             _, work = getattr(torch.ops.c10d, name)(*given)
             if (pending := torch.distributed.Work.unbox(work)) is not None:
                 pending.wait()

@@ -1,16 +1,31 @@
 """The hooks that a plugin can implement. None of them runs on the hot path."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
-import pluggy
 import torch
 
+from gemmcore._base.plugins import hookspec
 from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target
-from gemmcore.plugin._kernel import Kernel, Quantizer
+from gemmcore.formats._codec import Quantizer
+from gemmcore.formats._format import Format
+from gemmcore.formats._packing import Packing
+from gemmcore.plugin._kernel import Kernel
 
-hookspec = pluggy.HookspecMarker("gemmcore")
-hookimpl = pluggy.HookimplMarker("gemmcore")
+
+@hookspec
+def gemmcore_formats() -> Iterable[Format] | None:
+    """The plugin's number formats."""
+
+
+@hookspec
+def gemmcore_packings() -> Iterable[Packing] | None:
+    """The layouts to which `prepare` may repack a weight for the plugin's kernels."""
+
+
+@hookspec
+def gemmcore_presets() -> Mapping[str, Target] | None:
+    """Targets that users can name: an architecture's best-known part, or a GPU."""
 
 
 @hookspec
@@ -29,5 +44,15 @@ def gemmcore_select(problem: Problem, target: Target, candidates: list[Kernel]) 
 
 
 @hookspec(firstresult=True)
-def gemmcore_quantizer(target: Target) -> Quantizer | None:
-    """A faster way for `quantize` on this hardware, or None."""
+def gemmcore_quantizer(target: Target, format: str) -> Quantizer | None:
+    """A faster way for `quantize` to the format of that name on this hardware, or None."""
+
+
+@hookspec(firstresult=True)
+def gemmcore_estimate(kernel: Kernel, problem: Problem, target: Target) -> float | None:
+    """A kernel's time in µs, in place of its own `estimate`, or None: for those who know the hardware better."""
+
+
+@hookspec(firstresult=True)
+def gemmcore_floor(like: torch.Tensor, target: Target) -> Callable[[torch.Tensor], object] | None:
+    """For benchmarks, a launch that only reads a contiguous tensor of this one's size, or None."""

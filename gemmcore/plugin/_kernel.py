@@ -14,14 +14,9 @@ from gemmcore._problem.problem import Problem
 from gemmcore._problem.support import Support
 from gemmcore._problem.target import Target
 from gemmcore._spec.spec import GemmSpec
-from gemmcore.formats._names import Rounding
-from gemmcore.formats._quantized import Quantized
 
 Launch = Callable[[GemmSpec, torch.Tensor], object]
 """Writes every element of `out`, on the current stream. See docs/backends.md for what it is handed."""
-
-Quantizer = Callable[[torch.Tensor, Quantized, Rounding], object]
-"""Fills a new, contiguous `Quantized` from floats that are not empty, with the bytes that a CPU gives."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +50,15 @@ def describe_verified(claims: tuple[Verified, ...]) -> str:
 
 @dataclass(frozen=True)
 class Kernel:
+    """A GEMM kernel: what it takes, how it is built, and how it ranks."""
+
     name: str
     """Unique, by convention "<backend>.<kernel>": letters, digits, '_', '-' and '.'."""
     support: Support
     build: Callable[[Problem, Target], Launch]
     """Called once per problem and device, with that device current."""
     priority: int = 0
-    """The highest that admits a problem wins. Built-in kernels stay below 100."""
+    """The highest that admits a problem wins, unless it has an `estimate`. Built-in kernels stay below 100."""
     _: KW_ONLY
     summary: str = ""
     config: Callable[[Problem, Target], Hashable] | None = None
@@ -75,6 +72,11 @@ class Kernel:
     """On an architecture with no "hardware" claim, each config checks itself at first use."""
     precompiles: bool = False
     """Whether `build` reaches the device only through gemmcore's launchers, and so can run without one."""
+    estimate: Callable[[Problem, Target], float] | None = None
+    """Its time for an admitted problem, in µs.
+
+    If the kernel of the highest priority has one, then the least estimate of all that admit the problem wins.
+    """
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and re.fullmatch(r"\w[\w.-]{0,99}", self.name, re.ASCII)):

@@ -18,7 +18,8 @@ from gemmcore._reference.oracle import ConformanceError, check_result
 from gemmcore._reference.specs import Data, make_spec
 from gemmcore._selection.registry import target_of
 from gemmcore._selection.trust import Unchecked
-from gemmcore._spec.prepared import prepare_as, unwrap
+from gemmcore._spec.prepared import unwrap
+from gemmcore._weights.prepare import prepare_as
 from gemmcore.formats._names import DTYPES, MX_BLOCK, SCALINGS, Format, Formats, Scaling, can_be_dense
 from gemmcore.formats._quantized import Quantized
 

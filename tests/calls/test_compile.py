@@ -8,9 +8,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import gemmcore
 from gemmcore import GemmSpec, Quantized, SpecError, dequantize, prepare, quantize
-from gemmcore._spec.prepared import prepare_as
 from gemmcore._torch.operators import OPTIONS
 from gemmcore._weights.flat import flattened
+from gemmcore._weights.prepare import prepare_as
 
 GATED = gemmcore.elementwise(lambda total, gate: F.relu(total) * gate + 0.5)
 SUMMED = gemmcore.elementwise(lambda p, q: p + q)

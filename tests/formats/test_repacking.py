@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import gemmcore
 from gemmcore import Access, GemmSpec, Quantized, dequantize, prepare, quantize, run
 from gemmcore._problem.problem import REPACKED
-from gemmcore._spec.prepared import prepare_as, unwrap
+from gemmcore._spec.prepared import unwrap
+from gemmcore._weights.prepare import prepare_as
 from gemmcore.bench.suites import GPU_MODE, GPU_MODE_TESTS
 from gemmcore.testing import check_result, oracle
 

@@ -12,7 +12,6 @@ import torch
 from gemmcore import Bound, GemmSpec, Problem, Quantized
 from gemmcore.formats._codec import MX_HEADROOM, ROUNDING_CARRY
 from gemmcore.formats._names import DTYPES, Rounding
-from gemmcore.formats._packing import Repacked
 from gemmcore.jit import F32, I32, I64, PLAIN, POINTER, U32, Array, Functions, Struct
 
 MATRIX_STRUCT = Struct(data=POINTER, row_stride=I64, column_stride=I64, format=I32)
@@ -204,6 +203,6 @@ def scales(
             outer, inner = outer + scale(matrix), inner + _NONE
         else:
             outer, inner = outer + _NONE, inner + scale(matrix)
-    usual = isinstance(b, Repacked) and b.usual_scales
+    usual = False
     outer, gain = (2 * _NONE, 1) if partial else (outer, gain)
     return *outer, *inner, gain, usual, ROUNDING_CARRY[rounding]

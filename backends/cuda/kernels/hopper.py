@@ -4,13 +4,13 @@ import functools
 import math
 
 from gemmcore import Access, Dim, Kernel, Launch, Problem, Support, Target
-from gemmcore.backends.batches import by_members, member
 from gemmcore.backends.cuda.kernels import costs, hopper_launch
 from gemmcore.backends.cuda.kernels.hopper_launch import MAX_STAGES, Config, Schedule
 from gemmcore.backends.cuda.kernels.hopper_tiles import plan
 from gemmcore.backends.cuda.runtime.compiler import RUN_ON_HOPPER, check_available
 from gemmcore.backends.cuda.runtime.driver import MAX_CLUSTER
 from gemmcore.formats._names import FLOATS, Formats, own_or_fp32
+from gemmcore.plugin import by_members, member
 
 # Up to this M, all tiles that need a part of b are worked on at one time, so L2 need not keep it.
 MAX_STREAMING_M = 512

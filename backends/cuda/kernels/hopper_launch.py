@@ -11,10 +11,10 @@ from gemmcore import GemmSpec, Launch, Problem, Ready, Target
 from gemmcore._spec.ready import consumers, first_tile_row
 from gemmcore.backends.cuda.kernels import epilogue
 from gemmcore.backends.cuda.kernels.scheme import BYTES, Scheme
+from gemmcore.backends.cuda.packings import GROUP_ROWS
 from gemmcore.backends.cuda.runtime.compiler import Program
 from gemmcore.backends.cuda.runtime.driver import launcher, tensor_map
 from gemmcore.formats._names import MX_BLOCK
-from gemmcore.formats._packing import packing
 from gemmcore.formats._quantized import stored
 from gemmcore.jit.functions import PLAIN, Functions
 
@@ -158,7 +158,7 @@ def build(config: Config, schedule: Schedule, problem: Problem, target: Target) 
 
     a_extent, b_extent = in_order(config.rows, config.columns)
     # Along N a tile starts at a whole vector, or a whole group of repacked rows.
-    group = packing("fragments").groups[0][0] if config.fragments else 1
+    group = GROUP_ROWS if config.fragments else 1
     whole_n = problem.n + -problem.n % max(8, group)
     lasts = in_order(max(0, problem.m - a_extent), max(0, whole_n - b_extent))
     if problem.b.scale == "block" and not config.swapped:

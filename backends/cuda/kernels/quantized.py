@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target
-from gemmcore.backends.batches import by_members, member
 from gemmcore.backends.cuda.kernels import decode, hopper, quantizer, tiled
 from gemmcore.formats._names import ALL_SCALINGS, FLOATS, Format, Formats
+from gemmcore.plugin import by_members, member
 
 _PAIRS: tuple[tuple[Format, Format], ...] = (
     ("bf16", "mxfp4"),

@@ -6,13 +6,13 @@ import math
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
 from gemmcore._base.caches import CAPACITY
-from gemmcore.backends.batches import by_members, member
 from gemmcore.backends.cuda.kernels import costs, tiled_launch
 from gemmcore.backends.cuda.kernels.scheme import BYTES, Scheme
 from gemmcore.backends.cuda.kernels.tiled_launch import Config, Tile, is_transposed
 from gemmcore.backends.cuda.runtime.compiler import RUN_ON_HOPPER, check_available
 from gemmcore.formats._names import FLOATS, own_or_fp32
 from gemmcore.jit.functions import Functions
+from gemmcore.plugin import by_members, member
 
 WIDE = Tile(128, 256, 128, (2, 4, 1), 3, 1)
 SQUARE = Tile(128, 128, 128, (2, 2, 1), 3, 2)

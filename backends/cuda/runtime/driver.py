@@ -11,10 +11,10 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 import torch
 
 from gemmcore import BackendUnavailableError, CompileError, GemmError, LaunchError, Target
-from gemmcore._problem.support import arch_matches
 from gemmcore.backends.cuda.runtime.compiler import ENTRY_POINT, cache_key, compile_cubin
 from gemmcore.backends.cuda.runtime.program import Program
 from gemmcore.jit import ahead, cache
+from gemmcore.plugin import arch_matches
 
 MAX_CLUSTER = 8  # blocks
 

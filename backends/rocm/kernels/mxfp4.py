@@ -5,7 +5,6 @@ import math
 from typing import NamedTuple
 
 from gemmcore import Access, Dim, Launch, Problem, Quantized, Target
-from gemmcore.backends.batches import by_members
 from gemmcore.backends.rocm.kernels import gemm, shards
 from gemmcore.backends.rocm.runtime.launch import launcher
 from gemmcore.backends.rocm.runtime.program import Argument, Program
@@ -13,6 +12,7 @@ from gemmcore.formats._codec import ROUNDING_CARRY
 from gemmcore.formats._names import MX_BLOCK
 from gemmcore.formats._quantized import Matrix
 from gemmcore.jit.functions import Functions
+from gemmcore.plugin import by_members
 
 PARAMETERS = "{Pq Pqq i} {Pq Pqq i} iI"
 TILE = 16

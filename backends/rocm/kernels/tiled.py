@@ -9,7 +9,6 @@ import torch
 from gemmcore import Access, Bound, Dim, GemmSpec, Kernel, Launch, Problem, Target
 from gemmcore._problem.problem import LAYOUTS
 from gemmcore._spec.ready import consumers, first_tile_row
-from gemmcore.backends.batches import by_members
 from gemmcore.backends.rocm.kernels import fp8, gemm, shards
 from gemmcore.backends.rocm.runtime import compiler
 from gemmcore.backends.rocm.runtime.launch import launcher
@@ -17,6 +16,7 @@ from gemmcore.backends.rocm.runtime.program import Argument, Program
 from gemmcore.formats._names import DTYPES, FLOATS, Formats, own_or_fp32
 from gemmcore.formats._quantized import stored
 from gemmcore.jit.functions import Functions
+from gemmcore.plugin import by_members
 
 LARGE, SMALL = (128, 128), (32, 64)
 MAX_SIZE = 2**29  # indices within a dimension are 32-bit

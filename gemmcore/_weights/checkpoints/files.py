@@ -12,9 +12,10 @@ import torch
 from gemmcore._base.devices import resolve_device
 from gemmcore._base.errors import SpecError, summarise
 from gemmcore._base.files import WriteError, replacing
-from gemmcore._base.validation import check_tensor
-from gemmcore._spec.prepared import Prepared, unwrap
+from gemmcore._spec.prepared import unwrap
+from gemmcore._weights.prepare import Prepared
 from gemmcore.formats._names import DTYPES, FLOATS, FORMATS, QUANTIZED
+from gemmcore.formats._plain import check_tensor
 from gemmcore.formats._quantized import Matrix, Quantized, plain, scale_shape
 
 VERSION_KEY, VERSION = "gemmcore_weights_version", "1"

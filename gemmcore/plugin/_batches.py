@@ -4,11 +4,14 @@ from collections.abc import Callable
 
 import torch
 
-from gemmcore import GemmSpec, Launch, Problem, Target
+from gemmcore._problem.problem import Problem
+from gemmcore._problem.target import Target
+from gemmcore._spec.spec import GemmSpec
+from gemmcore.plugin._kernel import Launch
 
 
 def member(problem: Problem, dims: int = 0) -> Problem:
-    """With only the last few batch dimensions."""
+    """The problem with only its last few batch dimensions."""
     extra = len(problem.batch) - dims
     return problem.model_copy(update={"batch": problem.batch[extra:]}) if extra > 0 else problem
 
@@ -16,7 +19,7 @@ def member(problem: Problem, dims: int = 0) -> Problem:
 def by_members(
     build: Callable[[Problem, Target], Launch], dims: int, problem: Problem, target: Target
 ) -> Launch:
-    """From a `build` for so many batch dimensions. The others get a launch for each index."""
+    """Build for any batch from a `build` for so many batch dimensions: the others get a launch for each index."""
     launch = build(member(problem, dims), target)
     for _ in problem.batch[dims:]:
         launch = _for_each_index(launch)
@@ -29,6 +32,10 @@ def _for_each_index(launch: Launch) -> Launch:
         for index, part in enumerate(out):
             own_bias = bias if bias is None or bias.dim() == 1 else bias[index]
             epilogue = spec.epilogue and spec.epilogue[index]
-            launch(GemmSpec(spec.a[index], spec.b[index], own_bias, epilogue=epilogue), part)
+            own_out = None if spec.out is None else part
+            launch(
+                spec.replace(a=spec.a[index], b=spec.b[index], bias=own_bias, epilogue=epilogue, out=own_out),
+                part,
+            )
 
     return launch_each

@@ -1,0 +1,79 @@
+"""A spec's tensors by name, and what can be said of each operand alone.
+
+A quantised operand gives "b", "b.scale" and so on for its parts, a function "b.0", "b.1" and so on, and
+`ready` gives "flags".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gemmcore._base.errors import SpecError
+from gemmcore._base.validation import check_memory
+from gemmcore._functions.elementwise import Bound
+from gemmcore._spec.prepared import unwrap
+from gemmcore.formats._plain import PLAIN, check_tensor
+from gemmcore.formats._quantized import Quantized
+from gemmcore.formats._repacked import Repacked
+
+if TYPE_CHECKING:
+    from gemmcore._spec.spec import GemmSpec
+
+Change = Callable[[str, torch.Tensor], torch.Tensor]
+"""Takes a tensor's name, and the tensor."""
+
+
+def named_operands(spec: GemmSpec) -> dict[str, Any]:
+    optional = {"bias": spec.bias, "out": spec.out, "epilogue": spec.epilogue}
+    return {"a": spec.a, "b": unwrap(spec.b)} | {name: t for name, t in optional.items() if t is not None}
+
+
+def tensors_of(role: str, operand: Any) -> dict[str, torch.Tensor]:
+    if isinstance(operand, Bound):
+        return {f"{role}.{index}": each for index, each in enumerate(operand.tensors)}
+    if isinstance(operand, Quantized):
+        parts = operand.parts or {"scale": operand.scale}  # which is empty in a repacked bare tensor
+        return {role: operand.data} | {f"{role}.{name}": each for name, each in parts.items()}
+    return {role: operand}
+
+
+def named_tensors(spec: GemmSpec) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    for role, operand in named_operands(spec).items():
+        tensors |= tensors_of(role, operand)
+    return tensors if spec.ready is None else tensors | {"flags": spec.ready[0]}
+
+
+def changed(role: str, operand: Any, change: Change) -> Any:
+    """The same kind of operand, with each of its tensors changed."""
+    if isinstance(operand, torch.Tensor):
+        return change(role, operand)
+    tensors = [change(name, each) for name, each in tensors_of(role, operand).items()]
+    return operand.function.bind(*tensors) if isinstance(operand, Bound) else operand._rebuilt(*tensors)
+
+
+def described(role: str, operand: Any) -> dict[str, Any]:
+    """Checks an operand, and gives those fields of its `Operand` that do not depend on the others."""
+    if isinstance(operand, Repacked):
+        for name, tensor in tensors_of(role, operand).items():
+            check_memory(name, tensor)
+        return {"format": operand.format, "scale": operand.scaling, "layout": operand.layout}
+    if isinstance(operand, Quantized) and role in ("a", "b"):
+        Quantized(
+            operand.data, format=operand.format, **operand.parts
+        )  # they may have been reshaped in place
+        return {"format": operand.format, "scale": operand.scaling}
+    if isinstance(operand, Bound) and role in ("a", "b"):
+        operand._check(role)
+    else:
+        check_tensor(role, operand)
+    return {"format": PLAIN[operand.dtype]}
+
+
+def check_epilogue(epilogue: object) -> None:
+    if not isinstance(epilogue, Bound):
+        raise SpecError(f"epilogue is {epilogue!r:.60}; it must be elementwise(function).bind(*tensors)")
+    epilogue._check("epilogue")

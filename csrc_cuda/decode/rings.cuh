@@ -12,13 +12,13 @@
 #include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
 
-// Hopper: one lane each of two more warps feeds the copy engine, a row at a time. The kernel is launched to
-// overlap the previous one, and keeps memory busy through the gap between them by fetching its first weights
-// before it waits.
-template <class Schedule, int kWarps, int kSliceBytes>
-class BulkRing {
+// Hopper: one lane each of two more warps issues TMA bulk copies, a row at a time. With programmatic
+// dependent launch (PDL) the kernel starts before the previous one ends, and keeps memory busy through the
+// gap between them by fetching its first weights before it waits.
+template <class Schedule, int kWarps>
+class TmaRing {
  public:
-  INLINE explicit BulkRing(const Schedule& schedule) : schedule(schedule) {}
+  INLINE explicit TmaRing(const Schedule& schedule) : schedule(schedule) {}
 
   template <class Work>
   INLINE bool start(Work meanwhile) {
@@ -121,10 +121,10 @@ class BulkRing {
 };
 
 // Ampere and later: each warp copies the slice that it will read, so no warp ever waits for another.
-template <class Schedule, int kWarps, int kSliceBytes>
-class WarpRing {
+template <class Schedule, int kSliceBytes>
+class CpAsyncRing {
  public:
-  INLINE explicit WarpRing(const Schedule& schedule) : schedule(schedule), at(schedule.first()) {}
+  INLINE explicit CpAsyncRing(const Schedule& schedule) : schedule(schedule), at(schedule.first()) {}
 
   template <class Work>
   INLINE bool start(Work /*meanwhile*/) {
@@ -145,7 +145,7 @@ class WarpRing {
   }
 
  private:
-  static constexpr int kStages = 512 / kSliceBytes;  // 64 KB in all
+  static constexpr int kStages = 512 / kSliceBytes;  // 64 KiB in all: CP_ASYNC_ROW_BYTES in kernels/decode.py
   static constexpr int kLanesPerRow = kSliceBytes / kVectorBytes;
   static_assert(kWarpSize % kLanesPerRow == 0, "one instruction copies whole rows of a slice");
 

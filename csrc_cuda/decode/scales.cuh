@@ -1,84 +1,80 @@
-// The scales that a lane of the decode kernel needs for one chunk of one group, loaded a chunk ahead.
+// The scales that change along K, as far as a lane of the decode kernel needs them for one chunk of one band.
+// They are loaded a chunk ahead, or only prefetched into L2.
 //
-// Each policy's `for_each` names them: `visit(where it is kept, its scale, its row, its block)`, as `load`
-// takes them.
+// `for_each` names them to `visit(decoder, the word that keeps them, their tensor, row, group)`. There, `k`
+// is where this lane's first vector starts, and `left` what is left of the chunk from there.
 #pragma once
 #include "decode/schedule.cuh"
-#include "formats/decoders.cuh"
-#include "formats/scales.cuh"
+#include "epilogue/scaled.cuh"
 #include "ptx/sync.cuh"
 
-template <int kGroupTiles, int kSteps>
 struct NoScales {
-  static constexpr bool kOnSums = false;
+  static constexpr bool kOnAccumulators = false;
 
-  static INLINE void load() {}
   template <class... Anything>
   INLINE void for_each(Anything&&...) {}
+  INLINE u32 of_vector(int /*tile*/, int /*step*/, int /*half*/) const { return 0; }
   INLINE bool are_usual(int /*tile*/) const { return false; }
 };
 
-// A vector of weights is one block. `k` is where this lane's first starts, and `left` what is left from
-// there.
-template <int kGroupTiles, int kSteps>
-struct MxScales {
-  static constexpr bool kOnSums = false;
+// For a decoder that applies them: a word for each vector of weights.
+template <class B, int kBandTiles, int kSteps>
+struct VectorScales {
+  static constexpr bool kOnAccumulators = false;
 
-  u32 of[kGroupTiles][kSteps][kTileRows / 8];
-
-  static INLINE void load(u32& to, const Scale& scale, int row, int block) { to = scale.byte_at(row, block); }
-
-  // In the whole warp.
-  INLINE bool are_usual(int tile) const {
-    u32 largest = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) largest = max(largest, of[tile][i / 2][i % 2]);
-    return __all_sync(~0u, largest <= FromMxfp4<Bf16>::kLargestUsualScale);
-  }
+  u32 words[kBandTiles][kSteps * kTileHalves];
 
   template <class Schedule, class Visit>
-  INLINE void for_each(const ScaledEpilogue& epilogue, const Schedule& schedule, int group, int k, int left,
+  INLINE void for_each(const ScaledEpilogue& epilogue, const Schedule& schedule, int band, int k, int left,
                        Visit visit) {
 #pragma unroll
-    for (int i = 0; i < kGroupTiles * 2 * kSteps; ++i) {
-      const int tile = i / (2 * kSteps), h = i / kSteps % 2, step = i % kSteps;
-      const int row = group + tile * schedule.partition.tile_rows + 8 * h + lane_index() / 4;
-      if (row < schedule.end && step * 4 * kMxBlock < left)
-        visit(of[tile][step][h], epilogue.scales.inner_b, row, u32(k) / kMxBlock + 4 * step);
+    for (int i = 0; i < kBandTiles * kTileHalves * kSteps; ++i) {
+      const int tile = i / (kTileHalves * kSteps), half = i / kSteps % kTileHalves, step = i % kSteps;
+      const int row = band + tile * schedule.partition.tile_rows + 8 * half + lane_index() / 4;
+      if (row < schedule.end && step * 4 * B::kPerVector < left) {
+        visit(B{}, words[tile][step * kTileHalves + half], epilogue.scales.inner_b, row,
+              first_group<B>(u32(k) / B::kPerVector + 4 * step));
+      }
     }
   }
+
+  INLINE u32 of_vector(int tile, int step, int half) const { return words[tile][step * kTileHalves + half]; }
+  INLINE bool are_usual(int tile) const { return B::are_usual(words[tile]); }
 };
 
-// A warp's slice of a chunk is one block, and the scales go with this lane's sums.
-template <int kGroupTiles, int kSteps>
-struct BlockScales {
-  static constexpr bool kOnSums = true;
-  static_assert(kSteps == 2, "two steps of FP8 make a block");
+// For one that does not. A warp's slice of a chunk is one group, and the scales go with this lane's
+// accumulators: two tokens, by two rows of each half of a tile.
+template <class A, class B, int kBandTiles, int kSteps>
+struct AccumulatorScales : NoScales {
+  static constexpr bool kOnAccumulators = true;
 
-  u32 a[2], b[kGroupTiles][kTileRows / 8][2];
-
-  static INLINE void load(u32& to, const Scale& scale, int row, int block) {
-    to = __float_as_uint(scale.at(row, block));
-  }
+  u32 a[2], b[kBandTiles][kTileHalves][2];
 
   template <class Schedule, class Visit>
-  INLINE void for_each(const ScaledEpilogue& epilogue, const Schedule& schedule, int group, int k, int left,
+  INLINE void for_each(const ScaledEpilogue& epilogue, const Schedule& schedule, int band, int k, int left,
                        Visit visit) {
-    const int lane = lane_index(), block = u32(k) / kScaleBlock;
-    if (left + k % kScaleBlock <= 0) return;
+    static_assert(kSteps * 4 * B::kPerVector == B::kGroup, "a slice must be one group");
+    const int lane = lane_index(), group = u32(k) / B::kGroup;
+    if (left + k % B::kGroup <= 0) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = 8 * i + lane / 4;
-      if (token < schedule.operands.m) visit(a[i], epilogue.scales.inner_a, token, block);
+      if (token < schedule.operands.m) visit(A{}, a[i], epilogue.scales.inner_a, token, group);
     }
 #pragma unroll
-    for (int i = 0; i < kGroupTiles * 4; ++i) {
-      const int row = group + i / 4 * schedule.partition.tile_rows + i / 2 % 2 * 8 + 2 * (lane % 4) + i % 2;
-      if (row < schedule.end) visit(b[i / 4][i / 2 % 2][i % 2], epilogue.scales.inner_b, row, block);
+    for (int i = 0; i < kBandTiles * 4; ++i) {
+      const int row = band + i / 4 * schedule.partition.tile_rows + i / 2 % 2 * 8 + 2 * (lane % 4) + i % 2;
+      if (row < schedule.end) visit(B{}, b[i / 4][i / 2 % 2][i % 2], epilogue.scales.inner_b, row, group);
     }
   }
 
-  INLINE float of(int tile, int h, int e) const {
-    return __uint_as_float(a[e / 2]) * __uint_as_float(b[tile][h][e % 2]);
+  // For element e of an accumulator.
+  INLINE float factor(int tile, int half, int e) const {
+    return A::factor(a[e / 2]) * B::factor(b[tile][half][e % 2]);
   }
 };
+
+template <class A, class B, int kBandTiles, int kSteps>
+using ChunkScales = Either<B::kGroup == 0, NoScales,
+                           Either<B::kAppliesScales, VectorScales<B, kBandTiles, kSteps>,
+                                  AccumulatorScales<A, B, kBandTiles, kSteps>>>;

@@ -1,12 +1,12 @@
 // Which weights a block of the decode kernel reads, and in what order.
 //
-// The grid's x shares the rows of b evenly, and its y shares K. A block cuts its rows into tiles of at most
-// 16, and its part of K into chunks; one tile of one chunk is a stage. Tiles are taken in groups: for each
-// group, each chunk, each tile.
+// The grid's x divides the rows of b evenly, and its y splits K. A block cuts its rows into tiles of at most
+// 16, and its split of K into chunks; one tile of one chunk is a stage. A band is the few tiles whose
+// accumulators are in registers together. The order is: for each band, each chunk, each tile.
 #pragma once
 #include "ptx/types.cuh"
 
-constexpr int kTileRows = 16;
+constexpr int kTileRows = 16, kTileHalves = kTileRows / 8;
 
 struct DecodeOperands {
   const char *a, *b;
@@ -14,37 +14,37 @@ struct DecodeOperands {
   int m, n, k;
 };
 
-// Filled in by `partition` in decode.py.
+// Filled in by `partition` in kernels/decode.py.
 struct DecodePartition {
-  int k_share;  // values of k for each block of a cluster
+  int k_split;  // values of K for each block of a cluster
   int tile_rows;
-  int chunk;            // values of k
+  int chunk;            // values of K
   int pitch;            // bytes from one row of a stage to the next
   int stages;           // in the ring
   int early_stages;     // copied before the previous kernel has finished: 0 unless b is prepared
   int prefetch_stages;  // fetched into L2 meanwhile
 };
 
-template <class Weights, int kGroupTiles>
+template <class Weights, int kBandTiles>
 struct DecodeSchedule {
   const DecodeOperands& operands;
   const DecodePartition& partition;
   int begin, end;      // this block's rows
-  int k_begin, k_end;  // and its part of each
+  int k_begin, k_end;  // and its split of K
 
   static INLINE int split() { return blockIdx.y; }
   static INLINE int splits() { return gridDim.y; }
 
   INLINE DecodeSchedule(const DecodeOperands& operands, const DecodePartition& partition)
       : operands(operands), partition(partition) {
-    const u32 share = u32(operands.n) / gridDim.x, longer_shares = u32(operands.n) % gridDim.x;
-    begin = blockIdx.x * share + min(blockIdx.x, longer_shares);
-    end = begin + share + (blockIdx.x < longer_shares);
-    k_begin = split() * partition.k_share;
-    k_end = min(k_begin + partition.k_share, operands.k);
+    const u32 rows = u32(operands.n) / gridDim.x, longer_blocks = u32(operands.n) % gridDim.x;
+    begin = blockIdx.x * rows + min(blockIdx.x, longer_blocks);
+    end = begin + rows + (blockIdx.x < longer_blocks);
+    k_begin = split() * partition.k_split;
+    k_end = min(k_begin + partition.k_split, operands.k);
   }
 
-  INLINE int group_rows() const { return kGroupTiles * partition.tile_rows; }
+  INLINE int band_rows() const { return kBandTiles * partition.tile_rows; }
   INLINE int tile_rows(int row) const { return min(partition.tile_rows, end - row); }
   INLINE int chunk_length(int k) const { return min(partition.chunk, k_end - k); }
   INLINE u32 stage_bytes() const { return partition.tile_rows * partition.pitch; }
@@ -52,17 +52,17 @@ struct DecodeSchedule {
 
   // A place in the sequence of stages.
   struct Cursor {
-    int group, row, k;
+    int band, row, k;
   };
 
   INLINE Cursor first() const { return {begin, begin, k_begin}; }
-  INLINE bool done(Cursor at) const { return at.group >= end; }
+  INLINE bool done(Cursor at) const { return at.band >= end; }
 
   INLINE Cursor next(Cursor at) const {
-    const int row = at.row + partition.tile_rows, k = at.k + partition.chunk, group = at.group + group_rows();
-    if (row < min(group, end)) return {at.group, row, at.k};
-    if (k < k_end) return {at.group, at.group, k};
-    return {group, group, k_begin};
+    const int row = at.row + partition.tile_rows, k = at.k + partition.chunk, band = at.band + band_rows();
+    if (row < min(band, end)) return {at.band, row, at.k};
+    if (k < k_end) return {at.band, at.band, k};
+    return {band, band, k_begin};
   }
 
   INLINE int row_bytes(Cursor at) const { return bytes_of(chunk_length(at.k)); }

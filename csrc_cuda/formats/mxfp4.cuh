@@ -36,7 +36,7 @@ struct FromMxfp4 {
   static INLINE bool are_usual(const u32 (&scales)[kCount]) {
     u32 largest = 0;
 #pragma unroll
-    for (const u32 scale : scales) largest = max(largest, scale);
+    for (int i = 0; i < kCount; ++i) largest = max(largest, scales[i]);
     return kHasShortcut && __all_sync(~0u, largest <= kLargestUsualScale);
   }
   static INLINE bool are_usual(u32 first, u32 second) {

@@ -1,34 +1,27 @@
-// One token by rows of 16-bit or FP8 weights. That is too little work to need the tensor cores.
+// One token by rows of 16-bit or 8-bit weights, with fp32 FMAs: that is too little work for the tensor cores.
 #pragma once
-#include "formats/decoders.cuh"
-#include "formats/scales.cuh"
+#include "epilogue/matrix.cuh"
+#include "formats/decoder.cuh"
+#include "gemv/operands.cuh"
 
-struct GemvOperands {
-  const char *a, *b;
-  i64 b_stride;  // in bytes, from line to line: a row, or a group of repacked ones
-  int n, k;
-
-  INLINE const char* line(int index) const { return b + index * b_stride; }
-};
-
-// Over the lanes that differ only in these bits.
-INLINE float sum_over_lanes(float value, int bits) {
-#pragma unroll
-  for (int bit = 1; bit <= bits; bit *= 2) value += __shfl_xor_sync(~0u, value, bit);
-  return value;
-}
-
-// In a round, each thread takes kLoads vectors of each row. A is a format, and B a decoder.
-template <class A, class B, int kWarpCount, int kRowCount, int kLoads>
+// In a round, each thread takes kLoads vectors of each row.
+template <class Config>
 struct RowSums {
-  static constexpr int kWarps = kWarpCount, kRows = kRowCount, kLineRows = 1, kThreads = kWarps * kWarpSize;
+  using A = typename Config::A;
+  using B = typename Config::B;
+  static constexpr int kRows = Config::kRows, kLoads = Config::kLoads, kLineRows = 1;
+  static constexpr int kThreads = Config::kWarps * kWarpSize;
+  static_assert(B::kGroup == 0, "it loads no scales");
+
+  template <class Epilogue>
+  static INLINE void prefetch(const Epilogue&) {}
 
   static INLINE void add(float (&sums)[kRows], const uint4 (&x)[B::kRuns], const uint4 (&weights)[kRows]) {
 #pragma unroll
     for (int i = 0; i < B::kRuns * kRows; ++i) {
       const int run = i / kRows, r = i % kRows;
       const Run<float> left = Matrix::widened<A>(x[run]);
-      const Run<float> right = Matrix::widened<typename B::To>(B::decode(weights[r]).of[run]);
+      const Run<float> right = Matrix::widened<typename B::To>(B::decode(weights[r], 0).of[run]);
 #pragma unroll
       for (int e = 0; e < 8; ++e) sums[r] = fmaf(left.value[e], right.value[e], sums[r]);
     }

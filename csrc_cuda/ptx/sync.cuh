@@ -3,6 +3,7 @@
 #include "ptx/memory.cuh"
 
 INLINE int lane_index() { return threadIdx.x % kWarpSize; }
+INLINE int quad_index() { return lane_index() / 4; }  // within the warp: see ptx/mma.cuh
 
 // Through a shuffle, which tells the compiler that branches on it keep a warp together.
 INLINE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }

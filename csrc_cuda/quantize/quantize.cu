@@ -1,50 +1,44 @@
-// Quantises a matrix.
+// Quantises a matrix. The time is that of reading it twice, the second time mostly from cache.
 //
-// The values that share a scale are a region, and a team of threads takes each: some lanes of a warp, a
-// block, or the whole grid. A team reads its region twice, 8 values to a thread at a time: for the largest
-// magnitude, and to encode.
+// The values that share a scale are a region, and a team of threads owns each: some lanes of a warp, a block,
+// or for a per-tensor scale the whole grid. A team reads its region, 8 values to a thread at a time, for the
+// largest magnitude, and again to encode. Blocks never wait for each other, as they need not all be resident:
+// a team that is the grid makes the two passes in two launches.
 //
-// Policies: an Encoder (formats/encoders.cuh) chooses the scale and stores the values.
-#include "formats/encoders.cuh"
+// Config (kernels/quantizer.py): kThreads in a block, and an Encoder (formats/encoder.cuh).
+#include "epilogue/matrix.cuh"
+#include "formats/all.cuh"
 #include "ptx/sync.cuh"
 
-template <class Encoder, int kThreads>
+template <class Config>
 struct Quantize {
+  using Encoder = typename Config::Encoder;
+  static constexpr int kThreads = Config::kThreads;
+
   struct Arguments {
     Matrix x;
     i64 batch_stride;  // bytes
     Destination to;
-    u32* meeting;  // where the team is the grid: two zeros, for the largest magnitude and the arrivals
+    u32* block_maxima;  // null unless the team is the grid: each block's largest magnitude
     i64 regions;
     int rows, k, region_rows, region_k;
-    int team;  // threads: a power of two up to a warp's, or a block's, or the grid's
+    int team;            // threads: a power of two up to a warp's, or a block's, or the grid's
+    bool only_measures;  // the first of two launches, which fills block_maxima
   };
 
+  // Of the team's threads in this block.
   static INLINE u32 largest_of_team(u32 largest, const Arguments& arguments) {
     for (int lanes = 1; lanes < min(arguments.team, kWarpSize); lanes *= 2)
       largest = max(largest, __shfl_xor_sync(~0u, largest, lanes));
     if (arguments.team <= kWarpSize) return largest;
-    __shared__ u32 of_warp[kThreads / kWarpSize], of_grid;
+    __shared__ u32 of_warp[kThreads / kWarpSize];
     if (lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = largest;
     __syncthreads();
     for (const u32 other : of_warp) largest = max(largest, other);
-    if (!arguments.meeting) return largest;
-    if (threadIdx.x == 0) {  // the launch is cooperative, so all blocks are running
-      atomicMax(arguments.meeting, largest);
-      __threadfence();
-      atomicAdd(arguments.meeting + 1, 1);
-      for (u32 tries = 0; atomicAdd(arguments.meeting + 1, 0) < gridDim.x; ++tries) {
-        if (tries == 1u << 26) __trap();
-        __nanosleep(200);
-      }
-      __threadfence();
-      of_grid = atomicMax(arguments.meeting, 0);
-    }
-    __syncthreads();
-    return of_grid;
+    return largest;
   }
 
-  // It overlaps the previous kernel only where the next is our product.
+  // It is launched with PDL only where the next kernel is a GEMM that waits for it.
   static INLINE void run(const Arguments& arguments) {
     if constexpr (kHasDependentLaunch) let_next_kernel_start();
     const u32 team = arguments.team, region_rows = arguments.region_rows, region_k = arguments.region_k;
@@ -70,8 +64,19 @@ struct Quantize {
 
     if constexpr (kHasDependentLaunch) wait_for_previous_kernel(false);
     u32 largest = 0;
-    for_each_run([&](const Run<float>& run, i64, int) { largest = largest_magnitude(run, largest); });
-    const Encoder encoder(largest_of_team(largest, arguments), x.format, arguments.to);
+    if (arguments.block_maxima && !arguments.only_measures) {
+#pragma unroll 1
+      for (u32 block = threadIdx.x; block < gridDim.x; block += kThreads)
+        largest = max(largest, load_element<4>(arguments.block_maxima + block));
+    } else {
+      for_each_run([&](const Run<float>& run, i64, int) { largest = largest_magnitude(run, largest); });
+    }
+    largest = largest_of_team(largest, arguments);
+    if (arguments.only_measures) {
+      if (threadIdx.x == 0) arguments.block_maxima[blockIdx.x] = largest;
+      return;
+    }
+    const Encoder encoder(largest, x.format, arguments.to);
     if (rank == 0 && end_row) encoder.store_scale(arguments.to, region);
     for_each_run(
         [&](const Run<float>& run, i64 index, int count) { encoder.store(arguments.to, index, run, count); });

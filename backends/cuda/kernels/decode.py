@@ -1,68 +1,65 @@
-"""The decode kernels: at most 16 rows of `a`. csrc_cuda/decode/decode.cu says how they work."""
+"""The kernels for the decode phase: at most 16 tokens. csrc_cuda/decode/decode.cu says how they work.
+
+The constants are fitted to measurements on an H100.
+"""
 
 import functools
 import math
-import struct
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
-from gemmcore.backends.cuda.kernels import epilogue
-from gemmcore.backends.cuda.kernels.scheme import BYTES, Scheme
-from gemmcore.backends.cuda.runtime.compiler import RUN_ON_HOPPER, Program, check_available
-from gemmcore.backends.cuda.runtime.driver import MAX_CLUSTER, launcher
-from gemmcore.formats._names import DTYPES, FLOATS, own_or_fp32
+from gemmcore.backends.cuda.archs import ARCHITECTURES, KIB, architecture
+from gemmcore.backends.cuda.kernels import costs
+from gemmcore.backends.cuda.kernels.epilogue import Epilogue
+from gemmcore.backends.cuda.kernels.scheme import Scheme, gain
+from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, Program, check_available, include, launcher
+from gemmcore.formats._names import FLOATS, own_or_fp32
 from gemmcore.formats._quantized import stored
-from gemmcore.jit.functions import PLAIN, Functions
+from gemmcore.jit import I32, I64, PLAIN, POINTER, Functions, Struct
 
-Ring = Literal["BulkRing", "WarpRing"]
-
-WARPS = 8
-PRODUCER_WARPS = 2
+# As the kernel has them.
+WARPS, PRODUCER_WARPS = 8, 2
 TILE_ROWS = 16
+FEW_TOKENS, MAX_TOKENS = 8, 16  # the two sizes of the activations' fragment
 MAX_STAGES = 16
+CP_ASYNC_ROW_BYTES = 4 * KIB  # of one row, in all stages of the ring without TMA
+ROW_PADDING = 64  # bytes, which move the next row of a stage to the other half of the banks
+LINE_BYTES = 128  # K is cut at whole cache lines, which are whole groups of scales too
+INBOX_BYTES = 32 * WARPS * 4  # the fp32 sums that one block of a cluster sends
 
 # Weights in flight per block, by tokens. Less leaves memory idle while the warps multiply; with more,
 # the activations queue behind them.
-RING_BYTES = {8: 64 * 1024, 16: 96 * 1024}
-MXFP4_RING_BYTES = 40 * 1024  # its scales queue there too
+RING_BYTES = {FEW_TOKENS: 64 * KIB, MAX_TOKENS: 96 * KIB}
+GROUPED_RING_BYTES = 40 * KIB  # for a format with scales of its own, which queue there too
 # Fetched into L2 while the previous kernel ends: about what memory delivers in the gap between two kernels.
-PREFETCH_BYTES = 64 * 1024
-# Up to this share of the weights, a block's start and end count for more than its steady rate.
-SHORT_BLOCK_BYTES = 512 * 1024
-# Less of K saves a block of a cluster less than the meeting of the sums costs.
-MIN_K_SHARE = 768
+PREFETCH_BYTES = 64 * KIB
+PREFETCH_DIVISOR = 3  # and at most this part of a block's weights, or the prefetch delays the ring's copies
+# Up to so many bytes of weights, a block's start and end count for more than its steady rate.
+SHORT_BLOCK_BYTES = 512 * KIB
+# Values of K in a chunk. Long ones halve the waits for activations, but only few tokens leave them registers.
+CHUNK, LONG_CHUNK = 1024, 2048
+# Tiles in a band. Each band reads all of `a` again, but the ring stands still while a band's sums are added.
+SMALL_BAND, LARGE_BAND = 2, 3
+# A shorter split of K saves a block of a cluster less than the meeting of the sums costs.
+MIN_SPLIT_K = 768
+# A cluster needs room within one GPC. If clusters take a larger part of the SMs, some must wait for it.
+CLUSTER_OCCUPANCY = 3 / 4
 
+# For the estimates, in µs.
+START_US, QUANTIZED_START_US = 1, 2.8  # the time of a launch with nothing to read
+DECODE_US = {FEW_TOKENS: 38e-6, MAX_TOKENS: 49e-6}  # to decode and multiply one weight, on one SM
+BLOCK_SCALE_SLOWDOWN = 1.4  # of that, where scales are applied to each group's accumulators
+QUANTIZED_MEMORY_SLOWDOWN = 1.05  # for the scales, and the shorter rows
 
-class Config(NamedTuple):
-    """What is fixed at compile time."""
-
-    ring: Ring
-    scheme: Scheme
-    tokens: int
-    max_chunk: int
-    group_tiles: int
-    functions: Functions = PLAIN
-
-    def program(self) -> Program:
-        scheme, hopper = self.scheme, self.ring == "BulkRing"
-        if scheme.b == "mxfp4":
-            operands = f"Crossed<{scheme.a.capitalize()}, Bf16>, FromMxfp4<Bf16>, MxScales"
-        else:
-            scales = "BlockScales" if scheme.blocked else "NoScales"
-            operands = f"{scheme.decoder(scheme.a, hopper)}, {scheme.decoder(scheme.b, hopper)}, {scales}"
-        sizes = f"{WARPS}, {self.max_chunk}, {self.tokens}, {self.group_tiles}"
-        name = f"Decode<{operands}, {self.ring}, {scheme.epilogue}, {sizes}>"
-        arguments = struct.Struct(f"PPqq3i {epilogue.layout(scheme.scaled, self.functions)} 7i 0P")
-        threads = 32 * (WARPS + PRODUCER_WARPS * hopper)
-        return Program("decode/decode.cu", name, threads, arguments, functions=self.functions)
+OPERANDS = Struct(a=POINTER, b=POINTER, a_stride=I64, b_stride=I64, m=I32, n=I32, k=I32)
 
 
 class Partition(NamedTuple):
     """What is chosen per problem, with no new compilation: DecodePartition in decode/schedule.cuh."""
 
-    k_share: int
+    k_split: int
     tile_rows: int
     chunk: int
     pitch: int
@@ -71,8 +68,47 @@ class Partition(NamedTuple):
     prefetch_stages: int
 
 
-class Share(NamedTuple):
-    """The grid, and the most that one block gets."""
+PARTITION = Struct(**dict.fromkeys(Partition._fields, I32))
+
+
+class Config(NamedTuple):
+    """What is fixed at compile time: the Config of decode/decode.cu."""
+
+    tma: bool
+    scheme: Scheme
+    tokens: int
+    max_chunk: int
+    band_tiles: int
+    functions: Functions = PLAIN
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.scheme.scaled, self.functions)
+
+    @property
+    def multiplied(self) -> str:
+        """The weights' holder if they have one: fp16 activations can be split in two to meet it."""
+        return self.scheme.weights.holder or self.scheme.multiplied
+
+    def program(self) -> Program:
+        scheme = self.scheme
+        config: dict[str, int | str] = {
+            "A": scheme.decoder(scheme.a, fp8=self.tma),
+            "B": scheme.decoder(scheme.b, fp8=self.tma, to=self.multiplied),
+            "Epilogue": self.epilogue.type,
+            "kTma": self.tma,
+            "kWarps": WARPS,
+            "kTokens": self.tokens,
+            "kMaxChunk": self.max_chunk,
+            "kBandTiles": self.band_tiles,
+        }
+        arguments = Struct(operands=OPERANDS, epilogue=self.epilogue.struct, partition=PARTITION)
+        threads, source = 32 * (WARPS + PRODUCER_WARPS * self.tma), include("decode/decode.cu")
+        return Program(source, "Decode<Config>", threads, arguments, config=config, functions=self.functions)
+
+
+class Grid(NamedTuple):
+    """The blocks along N and along K, and the most that one of them gets."""
 
     blocks: int
     splits: int
@@ -81,111 +117,115 @@ class Share(NamedTuple):
     weight_bytes: int
 
 
-def k_multiple(scheme: Scheme) -> int:
-    """K is cut at whole lines of 128 bytes, which are whole blocks of scales too."""
-    return int(128 / BYTES[scheme.b])
-
-
-def share_out(ring: Ring, problem: Problem, target: Target) -> Share:
+def choose_grid(tma: bool, problem: Problem, target: Target) -> Grid:
+    """One block to an SM. Where N leaves SMs idle, clusters split K."""
     blocks = min(target.multiprocessors, math.ceil(problem.n / TILE_ROWS))
-    # A cluster needs room within one GPC. On more than three quarters of the chip, some must wait for it.
-    room = min(MAX_CLUSTER, target.multiprocessors * 3 // 4 // blocks) if ring == "BulkRing" else 1
-    splits = max(1, min(room, math.ceil(problem.k / MIN_K_SHARE)))
+    room = int(target.multiprocessors * CLUSTER_OCCUPANCY) // blocks
+    largest = min(architecture(target).max_cluster, room) if tma else 1
+    splits = max(1, min(largest, math.ceil(problem.k / MIN_SPLIT_K)))
     scheme, rows = Scheme.of(problem), math.ceil(problem.n / blocks)
-    k_share = math.ceil(problem.k / splits / k_multiple(scheme)) * k_multiple(scheme)
-    return Share(blocks, math.ceil(problem.k / k_share), rows, k_share, int(rows * k_share * BYTES[scheme.b]))
+    k = math.ceil(problem.k / splits / _line_k(scheme)) * _line_k(scheme)
+    return Grid(blocks, math.ceil(problem.k / k), rows, k, int(rows * k * scheme.weights.bytes))
 
 
-def choose_config(ring: Ring, problem: Problem, target: Target) -> Config:
-    return _sizes(ring, problem, target)._replace(functions=Functions.of(problem))
-
-
-def _sizes(ring: Ring, problem: Problem, target: Target) -> Config:
-    share, scheme = share_out(ring, problem, target), Scheme.of(problem)
-    tokens, tiles = 8 * math.ceil(problem.m / 8), math.ceil(share.rows / TILE_ROWS)
+def choose_config(tma: bool, problem: Problem, target: Target) -> Config:
+    grid, scheme = choose_grid(tma, problem, target), Scheme.of(problem)
+    tokens, tiles = _tokens(problem), math.ceil(grid.rows / TILE_ROWS)
+    may_be_long = tma and tokens == FEW_TOKENS and grid.k > CHUNK
     if scheme.scaled:
-        long = ring == "BulkRing" and tokens == 8 and not scheme.block and share.k > 1024
-        return Config(ring, scheme, tokens, 2048 if long else 1024, 2)
-    # Long chunks halve the waits for activations, but only few tokens leave registers for them.
-    short = tiles <= 3 and share.k > 1024 and share.weight_bytes <= SHORT_BLOCK_BYTES
-    if ring == "BulkRing" and tokens == 8 and short:
-        return Config(ring, scheme, tokens, 2048, 1)
-    # Each group reads all of `a` again, but the ring stands still while a group's sums are added.
-    return Config(ring, scheme, tokens, 1024, tiles if tiles <= 3 else 2 if tokens == 8 else 3)
+        chunk, band = LONG_CHUNK if may_be_long and not scheme.block else CHUNK, SMALL_BAND
+    elif tiles > LARGE_BAND:
+        chunk, band = CHUNK, SMALL_BAND if tokens == FEW_TOKENS else LARGE_BAND
+    elif may_be_long and grid.weight_bytes <= SHORT_BLOCK_BYTES:
+        chunk, band = LONG_CHUNK, 1
+    else:
+        chunk, band = CHUNK, tiles
+    return Config(tma, scheme, tokens, chunk, band, Functions.of(problem))
 
 
-def partition(config: Config, share: Share, prepared: bool) -> Partition:
-    # Tiles and chunks of even size keep the same number of bytes in flight throughout.
-    tile_rows = _even_share(share.rows, TILE_ROWS, multiple_of=1)
-    chunk = _even_share(share.k, config.max_chunk, multiple_of=k_multiple(config.scheme))
-    size = BYTES[config.scheme.b]
-    pitch = int(chunk * size) + 64
-    if config.ring == "WarpRing":
-        return Partition(share.k, tile_rows, chunk, pitch, int(4096 / (config.max_chunk * size)), 0, 0)
+def partition(config: Config, grid: Grid, prepared: bool) -> Partition:
+    """Tiles and chunks of even size, which keep the same number of bytes in flight throughout."""
+    weights = config.scheme.weights
+    tile_rows = _even_size(grid.rows, TILE_ROWS, multiple_of=1)
+    chunk = _even_size(grid.k, config.max_chunk, multiple_of=_line_k(config.scheme))
+    pitch = int(chunk * weights.bytes) + ROW_PADDING
+    if not config.tma:
+        stages = int(CP_ASYNC_ROW_BYTES / (config.max_chunk * weights.bytes))
+        return Partition(grid.k, tile_rows, chunk, pitch, stages, early_stages=0, prefetch_stages=0)
 
     def stages_in(size: int, at_least: int) -> int:
         return min(MAX_STAGES, max(at_least, round(size / (tile_rows * pitch))))
 
-    stages = stages_in(MXFP4_RING_BYTES if config.scheme.b == "mxfp4" else RING_BYTES[config.tokens], 2)
+    stages = stages_in(GROUPED_RING_BYTES if weights.group else RING_BYTES[config.tokens], at_least=2)
     # A ring filled to the brim beforehand would make the first activations wait behind all of it.
     early_stages = math.ceil(stages / 2) if prepared else 0
-    prefetch_stages = stages_in(min(PREFETCH_BYTES, share.weight_bytes // 3), 1)
-    return Partition(share.k, tile_rows, chunk, pitch, stages, early_stages, prefetch_stages)
+    prefetch_stages = stages_in(min(PREFETCH_BYTES, grid.weight_bytes // PREFETCH_DIVISOR), at_least=1)
+    return Partition(grid.k, tile_rows, chunk, pitch, stages, early_stages, prefetch_stages)
 
 
-def dynamic_shared_bytes(config: Config, share: Share, cuts: Partition, target: Target) -> int:
+def dynamic_shared_bytes(config: Config, grid: Grid, cuts: Partition, target: Target) -> int:
     """The ring, and behind it the sums that the other blocks of a cluster send."""
-    needed = cuts.stages * cuts.tile_rows * cuts.pitch + (share.splits - 1) * 32 * WARPS * 4
+    needed = cuts.stages * cuts.tile_rows * cuts.pitch + (grid.splits - 1) * INBOX_BYTES
     # With over half of the shared memory, a block of the next kernel starts just as one of this kernel ends.
     # Side by side they only compete for memory, however late the second starts.
-    return max(needed, target.shared_memory // 2) if config.ring == "BulkRing" else needed
+    return max(needed, target.shared_memory // 2) if config.tma else needed
 
 
-def _even_share(total: int, limit: int, multiple_of: int) -> int:
+def _tokens(problem: Problem) -> int:
+    return FEW_TOKENS if problem.m <= FEW_TOKENS else MAX_TOKENS
+
+
+def _line_k(scheme: Scheme) -> int:
+    return int(LINE_BYTES / scheme.weights.bytes)
+
+
+def _even_size(total: int, limit: int, multiple_of: int) -> int:
     """The size of the fewest equal pieces, none over the limit, that cover the total."""
     return math.ceil(total / math.ceil(total / limit) / multiple_of) * multiple_of
 
 
-def build(ring: Ring, problem: Problem, target: Target) -> Launch:
-    config, share = choose_config(ring, problem, target), share_out(ring, problem, target)
-    cuts = partition(config, share, problem.prepared)
-    start = launcher(
-        config.program(),
-        target,
-        (share.blocks, share.splits),
-        dynamic_shared_bytes(config, share, cuts, target),
-        cluster=(1, share.splits),
-        overlap=ring == "BulkRing",
-    )
-    m, n, k = problem.m, problem.n, problem.k
-    out_format = epilogue.FORMAT_CODES[DTYPES[problem.out.format]]
-    packed = all(operand.layout == "packed" for operand in (problem.a, problem.b, problem.out))
-    scheme, pack = config.scheme, config.program().arguments.pack
-    packed_strides = int(k * BYTES[scheme.a]), int(k * BYTES[scheme.b]), n, 1
-    gain = epilogue.gain(problem, "bf16")
+def estimate_us(problem: Problem, target: Target) -> float:
+    """Bound by memory; or for quantised weights by decoding them, which takes about as long."""
+    memory, scheme = costs.Work.of(problem).memory_us(target), Scheme.of(problem)
+    if not scheme.scaled:
+        return START_US + memory
+    each = DECODE_US[_tokens(problem)] * (BLOCK_SCALE_SLOWDOWN if scheme.block else 1)
+    decoding = each * problem.n * problem.k / target.multiprocessors
+    return QUANTIZED_START_US + max(QUANTIZED_MEMORY_SLOWDOWN * memory, decoding)
+
+
+def build(tma: bool, problem: Problem, target: Target) -> Launch:
+    config, grid = choose_config(tma, problem, target), choose_grid(tma, problem, target)
+    program, scheme, cuts = config.program(), config.scheme, partition(config, grid, problem.prepared)
+    shared_bytes = dynamic_shared_bytes(config, grid, cuts, target)
+    start = launcher(program, target, grid[:2], shared_bytes, cluster=(1, grid.splits), pdl=tma)
+
+    pack = program.arguments.packer(operands={"m": problem.m, "n": problem.n, "k": problem.k}, partition=cuts)
+    pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.multiplied))
+    a_stride = scheme.activations.contiguous_stride(problem.a, problem.k)
+    b_stride, scaled = scheme.weights.contiguous_stride(problem.b, problem.k), scheme.scaled
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
-        a, b = spec.a, spec.b
-        scales = epilogue.scales(a, b, gain) if scheme.scaled else ()
-        if scales:
-            a, b = stored(a), stored(b)
-        a_row, b_row, out_row, out_column = (
-            packed_strides if packed else (a.stride(0) * a.itemsize, b.stride(0) * b.itemsize, *out.stride())
+        a, b = (stored(spec.a), stored(spec.b)) if scaled else (spec.a, spec.b)
+        start(
+            pack(
+                operands__a=a.data_ptr(),
+                operands__b=b.data_ptr(),
+                operands__a_stride=a_stride or a.stride(0) * a.itemsize,
+                operands__b_stride=b_stride or b.stride(0) * b.itemsize,
+                epilogue=pack_epilogue(spec, out),
+            )
         )
-        operands = a.data_ptr(), b.data_ptr(), a_row, b_row, m, n, k
-        result = out.data_ptr(), out_row, out_column, out_format
-        tensors = epilogue.tensors(spec.epilogue) if spec.epilogue else ()
-        start(pack(*operands, *tensors, *result, *epilogue.matrix(spec.bias), *scales, *cuts))
 
     return launch
 
 
-def _kernel(name: str, ring: Ring, arch: str, priority: int, summary: str, *verified: Verified) -> Kernel:
+def _kernel(name: str, tma: bool, arch: str, priority: int, summary: str, *compiled_for: str) -> Kernel:
     rows = Access(layouts=("packed", "row"))
     support = Support(
         archs=(arch,),
         formats=own_or_fp32("fp16", "bf16"),
-        m=Dim(max=16),
+        m=Dim(max=MAX_TOKENS),
         n=Dim(max=2**30),  # indices within a dimension are 32-bit; offsets are 64-bit
         k=Dim(max=2**29, multiple_of=8),
         a=rows,
@@ -196,36 +236,32 @@ def _kernel(name: str, ring: Ring, arch: str, priority: int, summary: str, *veri
         fp16_sums=True,
         epilogues=True,
     )
+    compiled = (Verified(each, "compiled", "its configs are those run on sm_90") for each in compiled_for)
     return Kernel(
         name,
         support,
-        functools.partial(build, ring),
+        functools.partial(build, tma),
         priority,
         summary=summary,
-        config=functools.partial(choose_config, ring),
+        config=functools.partial(choose_config, tma),
         check_available=check_available,
         precompiles=True,
-        verified=verified,
+        verified=(RUN_ON_HOPPER, *compiled),
     )
 
 
 HOPPER = _kernel(
     "cuda.decode",
-    "BulkRing",
+    True,
     "sm_90",
     60,
-    "A few tokens on Hopper: the copy engine streams the weights, from before the previous kernel ends.",
-    RUN_ON_HOPPER,
+    "A few tokens on Hopper: TMA streams the weights, from before the previous kernel ends (PDL).",
 )
 AMPERE = _kernel(
     "cuda.decode_sm80",
-    "WarpRing",
+    False,
     "sm_80+",
     50,
     "A few tokens on Ampere and later: the same kernel, with weights loaded by cp.async.",
-    RUN_ON_HOPPER,
-    *(
-        Verified(arch, "compiled", "its configs are those run on sm_90")
-        for arch in ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")
-    ),
+    *(arch for arch, row in ARCHITECTURES.items() if row.cp_async and arch != RUN_ON_HOPPER.arch),
 )

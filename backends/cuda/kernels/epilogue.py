@@ -5,11 +5,11 @@ csrc_cuda/epilogue/ has the device code. This declares its arguments, and packs 
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from gemmcore import Bound, GemmSpec, Problem, Quantized
+from gemmcore import Bound, GemmSpec, Operand, Problem, Quantized
 from gemmcore.formats._codec import MX_HEADROOM, ROUNDING_CARRY
 from gemmcore.formats._names import DTYPES, Rounding
 from gemmcore.jit import F32, I32, I64, PLAIN, POINTER, U32, Array, Functions, Struct
@@ -75,22 +75,41 @@ def _struct(scaled: bool, tensors: int) -> Struct:
 
 def _unscaled_packer(struct: Struct, problem: Problem) -> PackEpilogue:
     """Most calls have a contiguous result, no bound tensor, and a vector for a bias or none."""
-    bias = problem.bias
-    if problem.out.layout != "packed" or struct.fields["all"].type.size or (bias and bias.layout != "vector"):
-        pack_all = struct.packer()
-        return lambda spec, out: pack_all(
-            all=bound_bytes(spec.epilogue), out=matrix_bytes(out), bias=matrix_bytes(spec.bias)
-        )
-    result = _contiguous(problem.out.format, row_stride=problem.n)
+    bias, has_tensors = problem.bias, bool(struct.fields["all"].type.size)
+    if problem.out.layout != "packed" or has_tensors or (bias and bias.layout != "vector"):
+        return _strided_packer(struct, problem, has_tensors)
+    result = {"row_stride": problem.n, "column_stride": 1, "format": _code(problem.out)}
     if bias is None:
         pack = struct.packer(all=[], out=result, bias=_NO_MATRIX)
         return lambda spec, out: pack(out__data=out.data_ptr())
-    pack = struct.packer(all=[], out=result, bias=_contiguous(bias.format, row_stride=0))
+    pack = struct.packer(
+        all=[], out=result, bias={"row_stride": 0, "column_stride": 1, "format": _code(bias)}
+    )
     return lambda spec, out: pack(out__data=out.data_ptr(), bias__data=spec.bias.data_ptr())  # type: ignore[union-attr]
 
 
-def _contiguous(format: Any, row_stride: int) -> dict[str, int]:
-    return {"row_stride": row_stride, "column_stride": 1, "format": FORMAT_CODES[DTYPES[format]]}
+def _strided_packer(struct: Struct, problem: Problem, has_tensors: bool) -> PackEpilogue:
+    bias_code = _code(problem.bias) if problem.bias else 0
+    pack = struct.packer(out={"format": _code(problem.out)}, bias={"format": bias_code})
+
+    def pack_strided(spec: GemmSpec, out: torch.Tensor) -> bytes:
+        bias, strides = spec.bias, out.stride()
+        bias_strides = (0, 0) if bias is None else (0, *bias.stride())
+        return pack(
+            all=bound_bytes(spec.epilogue) if has_tensors else (),
+            out__data=out.data_ptr(),
+            out__row_stride=strides[-2],
+            out__column_stride=strides[-1],
+            bias__data=0 if bias is None else bias.data_ptr(),
+            bias__row_stride=bias_strides[-2],
+            bias__column_stride=bias_strides[-1],
+        )
+
+    return pack_strided
+
+
+def _code(operand: Operand) -> int:
+    return FORMAT_CODES[DTYPES[operand.format]]
 
 
 def _scales_packer(problem: Problem, gain: float, partial: bool) -> Callable[[object, object], bytes]:
@@ -143,7 +162,7 @@ def bound_bytes(*functions: object) -> list[bytes]:
 
 
 def _bound_tensor(tensor: torch.Tensor) -> bytes:
-    outer, inner = batch_strides(tensor, 2)
+    outer, inner = batch_strides(tensor, 2) if tensor.dim() > 2 else (0, 0)
     return _pack_bound(matrix=matrix_bytes(tensor), outer_stride=outer, inner_stride=inner)
 
 

@@ -1,102 +1,177 @@
-"""One row of `a` on Hopper. csrc_cuda/gemv/gemv.cu says how it works."""
+"""The GEMV kernels: one token, on Hopper. csrc_cuda/gemv/gemv.cu says how they work.
+
+The constants are fitted to measurements on an H100.
+"""
 
 import math
-import struct
 from typing import NamedTuple
 
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Target
-from gemmcore.backends.cuda.kernels import costs, decode, epilogue
-from gemmcore.backends.cuda.kernels.scheme import BYTES, Scheme
-from gemmcore.backends.cuda.runtime.compiler import RUN_ON_HOPPER, Program, check_available
-from gemmcore.backends.cuda.runtime.driver import launcher
-from gemmcore.formats._names import DTYPES, FLOATS, MX_BLOCK
+from gemmcore.backends.cuda.kernels import costs, decode
+from gemmcore.backends.cuda.kernels.epilogue import Epilogue
+from gemmcore.backends.cuda.kernels.scheme import Scheme, device_format, gain
+from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, Program, check_available, include, launcher
+from gemmcore.formats._names import FLOATS
 from gemmcore.formats._quantized import stored
-from gemmcore.jit.functions import PLAIN, Functions
+from gemmcore.jit import I32, I64, PLAIN, POINTER, U32, Functions, Struct
 
-NARROW_ROWS = 8  # for each multiprocessor: with fewer, a block's own time counts and not the memory's
-PIECE_ROWS, PIECE_K = 16, 128  # what a warp takes of MXFP4 at a time
+# As the kernel has them.
+VECTOR_BYTES = 16
+PIECE_ROWS, PIECE_K = 16, 128  # what a warp takes of four-bit weights at a time
+
+NARROW_ROWS = 8  # for each SM: with fewer, a block's own time counts and not the memory's
+RESIDENT_BLOCKS = {16: 3, 8: 6, 4: 9}  # of four-bit weights on an SM, by their warps
+
+# For the estimate.
+START_US = 0.5  # the time of a launch with nothing to read
+ROUND_US = 0.5  # the latency of one round of loads
+VECTORS_PER_US = 4000  # that the warps of an SM can issue, idle lanes included
+
+OPERANDS = Struct(a=POINTER, b=POINTER, b_stride=I64, n=I32, k=I32)
 
 
-class Config(NamedTuple):
-    scheme: Scheme
+class Block(NamedTuple):
+    """The shape of a block (CTA)."""
+
     warps: int
     rows: int
     loads: int
-    """In a round: of vectors of each row by a thread, or for MXFP4 of pieces by a warp."""
-    repacked: bool = False
+    """In a round: vectors of each row by a thread, or pieces by a warp."""
+
+    @property
+    def vectors(self) -> int:
+        """Of one row in a round, if it takes vectors."""
+        return 32 * self.warps * self.loads
+
+
+class Config(NamedTuple):
+    """What is fixed at compile time: the Config of gemv/gemv.cu."""
+
+    scheme: Scheme
+    block: Block
+    fragments: bool = False
+    """Whether the weights are in that packing."""
     functions: Functions = PLAIN
 
     @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.scheme.scaled, self.functions)
+
+    @property
     def round_k(self) -> int:
-        return (
-            self.warps
-            * self.loads
-            * (PIECE_K if self.scheme.b == "mxfp4" else int(512 / BYTES[self.scheme.b]))
-        )
+        """The values of K that a block takes in one round."""
+        if _takes_pieces(self.scheme):
+            return self.block.warps * self.block.loads * PIECE_K
+        return int(self.block.vectors * VECTOR_BYTES / self.scheme.weights.bytes)
 
     def program(self) -> Program:
-        scheme, a = self.scheme, self.scheme.a.capitalize()
-        if scheme.b == "mxfp4":
-            sums = f"Fp4Sums<{'Repacked' if self.repacked else 'Plain'}Piece, {self.warps}, {self.loads}>"
-        else:
-            b = "FromE4m3<Fp16, true>" if scheme.scaled else f"Stored<{a}>"
-            sums = f"RowSums<{a}, {b}, {self.warps}, {self.rows}, {self.loads}>"
-        arguments = struct.Struct(f"PPq2i iI {epilogue.layout(scheme.scaled, self.functions)}")
-        name = f"Gemv<{sums}, {scheme.epilogue}>"
-        return Program("gemv/gemv.cu", name, 32 * self.warps, arguments, functions=self.functions)
+        scheme, block, a = self.scheme, self.block, self.scheme.activations.type
+        if _takes_pieces(scheme):
+            piece = f"PackedPiece<{scheme.weights.fragments}<A>>" if self.fragments else "PlainPiece<B>"
+            decoder, sums = scheme.decoder(scheme.b), f"PieceSums<Config, {piece}>"
+        else:  # one-byte weights go to fp32 by way of fp16, which takes the fewest instructions
+            decoder = scheme.decoder(scheme.b, fp8=True, to="fp16" if scheme.scaled else scheme.b)
+            sums = "RowSums<Config>"
+        config: dict[str, int | str] = {
+            "kWarps": block.warps,
+            "kRows": block.rows,
+            "kLoads": block.loads,
+            "A": a,
+            "B": decoder,
+            "Sums": sums,
+            "Epilogue": self.epilogue.type,
+        }
+        arguments = Struct(
+            operands=OPERANDS, early_blocks=I32, early_bytes=U32, epilogue=self.epilogue.struct
+        )
+        threads, source = 32 * block.warps, include("gemv/gemv.cu")
+        return Program(source, "Gemv<Config>", threads, arguments, config=config, functions=self.functions)
+
+
+def _takes_pieces(scheme: Scheme) -> bool:
+    """Whether the weights are so narrow that they need the tensor cores."""
+    return scheme.weights.bytes < 1
 
 
 def choose_config(problem: Problem, target: Target) -> Config:
     """Few enough threads that a row keeps all busy, and enough that it takes them few rounds of loads."""
-    scheme = Scheme.of(problem)
-    vectors, is_narrow = problem.k * BYTES[scheme.b] / 16, problem.n < NARROW_ROWS * target.multiprocessors
-    if scheme.b == "mxfp4":
-        # A multiprocessor holds 3, 6 or 9 such blocks, and a short second wave would cost the most.
-        blocks = problem.n / PIECE_ROWS / target.multiprocessors
-        warps = 16 if blocks <= 3 and vectors > 32 else 4 if 6 < blocks <= 9 or vectors <= 16 else 8
-        sizes = warps, PIECE_ROWS, 2 if warps == 4 and vectors > 16 else 1
-    elif vectors <= 128:
-        sizes = 4, 4, 1
-    elif scheme.scaled:  # more rows share the work of widening the activations
-        sizes = (16, 2, 1) if is_narrow else (4, 4, 1) if vectors <= 512 else (8, 4, 1)
-    elif vectors > (512 if is_narrow else 1024):
-        sizes = 8, 1, 4
+    scheme, rows = Scheme.of(problem), problem.n / target.multiprocessors
+    if _takes_pieces(scheme):
+        block = _block_of_pieces(problem.k / PIECE_K, problem.n / PIECE_ROWS / target.multiprocessors)
     else:
-        sizes = 8, 2, 1 if vectors <= 256 else 2
-    return Config(scheme, *sizes, problem.b.layout == "fragments", Functions.of(problem))
+        block = _block_of_rows(
+            problem.k * scheme.weights.bytes / VECTOR_BYTES, rows < NARROW_ROWS, scheme.scaled
+        )
+    return Config(scheme, block, problem.b.layout == "fragments", Functions.of(problem))
+
+
+def _block_of_pieces(row_pieces: float, blocks_per_sm: float) -> Block:
+    """The size at which all blocks are resident, if there is one: a short second wave would cost the most."""
+    if row_pieces <= 4:  # more warps would be idle
+        return Block(warps=4, rows=PIECE_ROWS, loads=1)
+    if blocks_per_sm <= RESIDENT_BLOCKS[16] and row_pieces > 8:
+        return Block(warps=16, rows=PIECE_ROWS, loads=1)
+    if RESIDENT_BLOCKS[8] < blocks_per_sm <= RESIDENT_BLOCKS[4]:
+        return Block(warps=4, rows=PIECE_ROWS, loads=2)
+    return Block(warps=8, rows=PIECE_ROWS, loads=1)
+
+
+def _block_of_rows(row_vectors: float, is_narrow: bool, is_quantized: bool) -> Block:
+    """The first block that takes a row in at most so many rounds, or else the one for long rows."""
+    small = Block(warps=4, rows=4, loads=1)
+    if is_quantized and is_narrow:
+        rounds, long = {small: 1}, Block(warps=16, rows=2, loads=1)
+    elif is_quantized:  # more rows share the work of widening the activations
+        rounds, long = {small: 4}, Block(warps=8, rows=4, loads=1)
+    else:
+        medium, large = Block(warps=8, rows=2, loads=1), Block(warps=8, rows=2, loads=2)
+        rounds, long = {small: 1, medium: 1, large: 1 if is_narrow else 2}, Block(warps=8, rows=1, loads=4)
+    return next((block for block, most in rounds.items() if row_vectors <= most * block.vectors), long)
 
 
 def estimate_us(problem: Problem, target: Target) -> float:
     """Bound by memory; or by the warps' instructions, where rows are short; or by the rounds of one block."""
     config = choose_config(problem, target)
     rounds = math.ceil(problem.k / config.round_k)
-    vectors = problem.n * rounds * config.round_k * BYTES[config.scheme.b] / 16 / target.multiprocessors
-    return 0.5 + max(costs.Work.of(problem).memory_us(target), vectors / 4000, 0.5 * rounds)
+    vectors = problem.n * rounds * config.round_k * config.scheme.weights.bytes / VECTOR_BYTES
+    issuing = vectors / target.multiprocessors / VECTORS_PER_US
+    return START_US + max(costs.Work.of(problem).memory_us(target), issuing, ROUND_US * rounds)
+
+
+def _early_loads(config: Config, problem: Problem, target: Target) -> dict[str, int]:
+    """The first blocks fetch their first round into L2 while the previous kernel ends (PDL)."""
+    size, sms = config.scheme.weights.bytes, target.multiprocessors
+    is_long = problem.n * problem.k * size > decode.SHORT_BLOCK_BYTES * sms
+    prefetched = sms * decode.PREFETCH_BYTES * (2 if is_long else 1)  # a long kernel's tail is longer too
+    row_bytes = int(min(problem.k, config.round_k) * size)
+    return {
+        "early_blocks": prefetched // (config.block.rows * row_bytes),
+        "early_bytes": row_bytes * (PIECE_ROWS if config.fragments else 1),
+    }
 
 
 def build(problem: Problem, target: Target) -> Launch:
     config = choose_config(problem, target)
-    program, size = config.program(), BYTES[config.scheme.b]
-    start = launcher(program, target, (math.ceil(problem.n / config.rows), 1), overlap=True)
-    is_long = problem.n * problem.k * size > decode.SHORT_BLOCK_BYTES * target.multiprocessors
-    prefetched = target.multiprocessors * decode.PREFETCH_BYTES * (2 if is_long else 1)
-    early_row = int(min(problem.k, config.round_k) * size)
-    early = prefetched // (config.rows * early_row), early_row * (PIECE_ROWS if config.repacked else 1)
-    pack, gain, scaled = program.arguments.pack, epilogue.gain(problem, "bf16"), config.scheme.scaled
-    sizes, out_format = (problem.n, problem.k, *early), epilogue.FORMAT_CODES[DTYPES[problem.out.format]]
-    packed_strides = (
-        (int(problem.k * size), 1) if problem.b.layout == problem.out.layout == "packed" else None
-    )
+    program, scheme = config.program(), config.scheme
+    start = launcher(program, target, (math.ceil(problem.n / config.block.rows), 1), pdl=True)
+
+    sizes = {"n": problem.n, "k": problem.k}
+    pack = program.arguments.packer(operands=sizes, **_early_loads(config, problem, target))
+    pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, scheme.multiplied))
+    b_stride, scaled = scheme.weights.contiguous_stride(problem.b, problem.k), scheme.scaled
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
-        a, b, bias = spec.a, stored(spec.b) if scaled else spec.b, epilogue.matrix(spec.bias)
-        b_row, out_column = packed_strides or (b.stride(0) * b.itemsize, out.stride(1))
-        tensors = epilogue.tensors(spec.epilogue) if spec.epilogue else ()
-        scales = epilogue.scales(a, spec.b, gain) if scaled else ()
-        result = out.data_ptr(), 0, out_column, out_format
-        start(pack(a.data_ptr(), b.data_ptr(), b_row, *sizes, *tensors, *result, *bias, *scales))
+        b = stored(spec.b) if scaled else spec.b
+        start(
+            pack(
+                operands__a=spec.a.data_ptr(),
+                operands__b=b.data_ptr(),
+                operands__b_stride=b_stride or b.stride(0) * b.itemsize,
+                epilogue=pack_epilogue(spec, out),
+            )
+        )
 
     return launch
 
@@ -118,7 +193,7 @@ def _kernel(name: str, summary: str, **clauses: object) -> Kernel:
 FLOAT = _kernel("cuda.gemv", "One token on Hopper: many small blocks, which start reading at once.")
 FP8 = _kernel(
     "cuda.gemv_fp8",
-    "The same for FP8 weights.",
+    "cuda.gemv for FP8 weights (W8A16).",
     formats=tuple((a, "fp8_e4m3", result) for a in ("bf16", "fp16") for result in FLOATS),
     k=Dim(max=2**29, multiple_of=16),
     fp16_sums=False,
@@ -126,9 +201,9 @@ FP8 = _kernel(
 )
 MXFP4 = _kernel(
     "cuda.gemv_mxfp4",
-    "The same for MXFP4 weights, on the tensor cores.",
+    "cuda.gemv for MXFP4 weights (W4A16), on the tensor cores.",
     formats=tuple(("bf16", "mxfp4", result) for result in FLOATS),
-    k=Dim(max=2**29, multiple_of=MX_BLOCK),
+    k=Dim(max=2**29, multiple_of=device_format("mxfp4").group),
     b=Access(layouts=("packed", "row", "fragments")),
     fp16_sums=False,
 )

@@ -28,6 +28,12 @@ class DeviceFormat(NamedTuple):
     """What its values are divided by to fit the holder."""
     holder_encoder: str = ""
     """The policy that quantises floats straight to the holder."""
+    fragments: str = ""
+    """The policy that reads it in the packing "fragments"."""
+
+    def contiguous_stride(self, operand: Operand, k: int) -> int:
+        """The bytes from row to row if the operand's layout tells them, or else 0."""
+        return int(k * self.bytes) if operand.layout == "packed" else 0
 
 
 FORMATS = {
@@ -45,6 +51,7 @@ FORMATS = {
         holder="bf16",
         headroom=4,
         holder_encoder="ToMxfp4AsBf16",
+        fragments="Mxfp4Fragments",
     ),
 }
 BYTES = {"fp32": 4} | {name: row.bytes for name, row in FORMATS.items()}

@@ -12,7 +12,7 @@ import gemmcore
 from gemmcore import CompileError, Operand, Problem, Target
 from gemmcore._problem.problem import plain_problem
 from gemmcore._problem.target import PRESETS
-from gemmcore.backends.cuda.kernels import decode, floor, hopper, quantizer, tiled, tiled_launch
+from gemmcore.backends.cuda.kernels import decode, floor, hopper, tiled, tiled_launch
 from gemmcore.backends.cuda.kernels.scheme import Scheme
 from gemmcore.backends.cuda.runtime.compiler import Program, compile_cubin
 from gemmcore.testing import configs
@@ -54,8 +54,7 @@ def test_configs_compile_without_spills(name, arch):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 def test_the_small_kernels_compile(arch):
     schemes = (Scheme(name, name, scaled) for name in ("fp16", "int8") for scaled in (False, True))
-    encoders = [*map(quantizer.program, quantizer.ENCODERS), *[quantizer.EXPAND] * (arch != "sm_75")]
-    for program in (floor.PROGRAM, *encoders, *map(tiled_launch.sum_program, schemes)):
+    for program in (floor.PROGRAM, *map(tiled_launch.sum_program, schemes)):
         assert compile_cubin(program, arch)[0].startswith(b"\x7fELF")
 
 
@@ -84,16 +83,16 @@ def test_a_decode_partition_fits_its_target(run, m, n, k, prepared, data):
         prepared=prepared
     )
     config = kernel.config(problem, target)
-    share = decode.share_out(config.ring, problem, target)
+    share = decode.choose_grid(config.tma, problem, target)
     cuts = decode.partition(config, share, prepared)
-    static_bytes = config.group_tiles * 8 * 1024 + 512  # the partial sums and the barriers
+    static_bytes = config.band_tiles * 8 * 1024 + 512  # the partial sums and the barriers
     shared_bytes = decode.dynamic_shared_bytes(config, share, cuts, target)
     assert cuts.stages * cuts.tile_rows * cuts.pitch <= shared_bytes <= target.shared_memory - static_bytes
     assert cuts.early_stages <= cuts.stages <= decode.MAX_STAGES
     assert cuts.stages >= 2 and 1 <= share.blocks <= n and cuts.chunk <= config.max_chunk
     assert prepared or not cuts.early_stages
     assert (share.splits - 1) * share.k < problem.k <= share.splits * share.k
-    assert share.splits == 1 or (share.rows <= cuts.tile_rows and share.splits <= decode.MAX_CLUSTER)
+    assert share.splits == 1 or (share.rows <= cuts.tile_rows and share.splits <= 8)
     assert config in configs_in_the_suite(*run)
 
 

@@ -1,9 +1,11 @@
-"""From a source file and a config to a cubin, through the NVRTC that CuPy binds.
+"""From a program to a cubin, through the NVRTC that CuPy binds.
 
 CuPy's own compile-and-cache call is not used. It forces flush-to-zero, needs a GPU, and importing CuPy takes
 longer than loading a cached kernel should.
 """
 
+import ctypes
+import functools
 import importlib.util
 import struct
 from dataclasses import dataclass, field
@@ -12,14 +14,14 @@ from typing import Any
 import torch
 
 from gemmcore import BackendUnavailableError, CompileError, Verified
-from gemmcore.jit.functions import PLAIN, Functions
-from gemmcore.jit.sources import read_source
+from gemmcore.backends.cuda.runtime.program import ENTRY_POINT
+from gemmcore.jit import PLAIN, Functions, cache, read_source
 
-ENTRY_POINT = "gemmcore_kernel"
 # Another compiler makes other machine code, which must face the first-use check.
-RUN_ON_HOPPER = Verified("sm_90", "hardware", "H100", toolchain="CUDA 13.0")
+RUN_ON_HOPPER = Verified("sm_90", "hardware", "H100", toolchain="NVRTC 13.0")
 # Without -default-device, NVRTC 12 takes a generic lambda for host code.
 OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
+NO_COMPILER = "no NVRTC"
 
 
 @dataclass(frozen=True)
@@ -57,26 +59,45 @@ class Program:
             )
         )
 
-    def cache_key(self, arch: str) -> str:
-        return cache_key(self, arch)
 
+def check_available() -> str:
+    """For a `Kernel` whose programs are CUDA. Returns the compiler's version, such as "NVRTC 13.0".
 
-def cache_key(program: Any, arch: str) -> str:
-    return "\n".join([arch + program.arch_suffix, *OPTIONS, program.text])
-
-
-def check_available() -> str | None:
-    """Returns the version of the toolkit. A CUDA build of torch brings the NVRTC that CuPy then finds."""
+    Without NVRTC the kernels are still available, as the disk cache may hold their code.
+    """
     try:
         found = importlib.util.find_spec("cupy") is not None
     except ImportError:
         found = False
     if not found:
-        raise BackendUnavailableError(f"CuPy is not installed. {_install_advice()}")
-    return torch.version.cuda and f"CUDA {torch.version.cuda}"
+        raise BackendUnavailableError(f"CuPy is not installed. {install_advice('cupy-cuda{}x')}")
+    return _version()
+
+
+@functools.cache
+def _version() -> str:
+    """Of the library that CuPy would load, found the way that CuPy finds it. torch's toolkit may differ."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    try:
+        from cuda import pathfinder
+
+        # CuPy's binding is slow to import, and a machine that only precompiles may have no other.
+        library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+        library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    except (ImportError, AttributeError, OSError, RuntimeError):
+        return NO_COMPILER
+    return f"NVRTC {major.value}.{minor.value}"
+
+
+@functools.lru_cache(1024)
+def code(program: Any, arch: str) -> cache.Code:
+    """The program's machine code, as the disk cache knows it."""
+    key = "\n".join([arch + program.arch_suffix, *OPTIONS, program.text])
+    return cache.Code(key, _version(), lambda: compile_cubin(program, arch)[0])
 
 
 def nvrtc() -> Any:
+    """CuPy's binding of NVRTC."""
     try:
         from cupy.cuda import nvrtc
 
@@ -85,18 +106,18 @@ def nvrtc() -> Any:
         advice = "Set CUPY_CACHE_DIR to a writable folder."
         raise BackendUnavailableError(f"CuPy cannot make its cache folder ({error}). {advice}") from error
     except Exception as error:
-        raise BackendUnavailableError(
-            f"CuPy or NVRTC does not load ({error}). {_install_advice()}"
-        ) from error
+        advice = install_advice("cupy-cuda{}x")
+        raise BackendUnavailableError(f"CuPy or NVRTC does not load ({error}). {advice}") from error
     return nvrtc
 
 
 def compile_cubin(program: Any, arch: str) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of registers and spills. Needs no GPU."""
     library = nvrtc()
+    options = [f"-arch={_known_arch(arch, program.arch_suffix)}", *OPTIONS]
     handle = library.createProgram(program.text, "kernel.cu", [], [])
     try:
-        library.compileProgram(handle, [f"-arch={arch}{program.arch_suffix}", *OPTIONS])
+        library.compileProgram(handle, options)
         # CuPy takes the cubin for a C string, and drops its last byte, a zero.
         return library.getCUBIN(handle) + b"\0", library.getProgramLog(handle)
     except library.NVRTCError as error:
@@ -106,6 +127,16 @@ def compile_cubin(program: Any, arch: str) -> tuple[bytes, str]:
         library.destroyProgram(handle)
 
 
-def _install_advice() -> str:
+def _known_arch(arch: str, suffix: str) -> str:
+    """What to compile for. A GPU runs the code of its generation's earlier members, if that has no suffix."""
+    for number in sorted(nvrtc().getSupportedArchs(), reverse=True):
+        known = f"sm_{number}"
+        if known == arch or (not suffix and known[:-1] == arch[:-1] and known < arch):
+            return known + suffix
+    raise BackendUnavailableError(f"{_version()} cannot compile for {arch}{suffix}. Install one that can.")
+
+
+def install_advice(requirement: str) -> str:
+    """How to get a package, with `{}` in its requirement for torch's major version of CUDA."""
     major = (torch.version.cuda or "13").partition(".")[0]
-    return f"Run `pip install cupy-cuda{major}x`, or install gemmcore with its cuda{major} extra."
+    return f"Run `pip install {requirement.format(major)}`, or install gemmcore with its cuda{major} extra."

@@ -2,82 +2,78 @@
 //
 // A policy lives for one tile. `multiply` takes the addresses of this warpgroup's rows and of the columns,
 // and calls `done` once the line before has been read. `finish` follows the last wait. With kPromotes the
-// sums must start at zero. With kHasShortcut, `Shortcut` is a quicker policy for weights whose scales are all
-// usual.
+// accumulators must start at zero. With kHasShortcut, `Shortcut` is a quicker policy for weights whose
+// scales are all usual, and `load_usual_flag` reads on the device whether they are.
 #pragma once
-#include "formats/scales.cuh"
+#include "epilogue/scaled.cuh"
 #include "hopper/operand.cuh"
 
-// What a warp knows of its tile.
-struct WarpTile {
-  int row, column;       // its first
-  int rows, columns, k;  // of the whole problem
-  int first_line;
-
-  INLINE int lane_row(int half) const { return min(row + 8 * half + lane_index() / 4, rows - 1); }
-};
-
 template <class Sum, int kFragments>
-INLINE void pin(Accumulator<Sum> (&sums)[kFragments]) {
+INLINE void pin(Accumulator<Sum> (&acc)[kFragments]) {
 #pragma unroll
-  for (int i = 0; i < 4 * kFragments; ++i) pin(sums[i / 4].value[i % 4]);
+  for (int i = 0; i < 4 * kFragments; ++i) pin(acc[i / 4].value[i % 4]);
 }
 
-// Adds finished partial sums to the totals from `first` on, with a factor for each of the lane's two rows.
+// Promotion: adds finished partial sums to the accumulators from `first` on, with a factor for each of the
+// lane's two rows.
 template <int kFragments, int kAll>
-INLINE void promote(Accumulator<float> (&sums)[kAll], int first, Accumulator<float> (&partial)[kFragments],
+INLINE void promote(Accumulator<float> (&acc)[kAll], int first, Accumulator<float> (&partial)[kFragments],
                     float upper, float lower) {
   wgmma_wait<0>();
   pin(partial);
 #pragma unroll
   for (int i = 0; i < 4 * kFragments; ++i)
-    sums[first + i / 4].value[i % 4] += partial[i / 4].value[i % 4] * (i % 4 < 2 ? upper : lower);
+    acc[first + i / 4].value[i % 4] += partial[i / 4].value[i % 4] * (i % 4 < 2 ? upper : lower);
 }
 
-template <class Format, int kRows, int kColumns, bool kTransposedRows = false,
-          bool kTransposedColumns = false>
+// wgmma on operands in `Config::Format`. With Config::kTransposedB, b is column-major.
+template <class Config>
 struct SharedMath {
+  using Format = typename Config::Format;
+  static constexpr int kRows = Config::kRows, kColumns = Config::kColumns;
+  static constexpr bool kTransposedRows = Config::kTransposedB && Config::kSwapped;
+  static constexpr bool kTransposedColumns = Config::kTransposedB && !Config::kSwapped;
   using Rows = HopperOperand<kRows, Format::kBytes, kLineBytes, kTransposedRows, true>;
   using Columns = HopperOperand<kColumns, Format::kBytes, kLineBytes, kTransposedColumns, false>;
-  using Sums = Accumulator<typename Format::Sum>[kColumns / 8];
+  using Accumulators = Accumulator<typename Format::Sum>[kColumns / 8];
   static constexpr bool kPromotes = false, kHasShortcut = false;
 
   template <class Epilogue>
   INLINE SharedMath(const Epilogue&, const WarpTile&) {}
 
   template <class Done>
-  INLINE void multiply(Sums& sums, u32 rows, u32 columns, int line, Done done) {
-    issue(sums, rows, columns, line > 0);
+  INLINE void multiply(Accumulators& acc, u32 rows, u32 columns, int line, Done done) {
+    issue(acc, rows, columns, line > 0);
     wgmma_wait<1>();
     done();
   }
 
-  INLINE void finish(Sums& sums) { pin(sums); }
+  INLINE void finish(Accumulators& acc) { pin(acc); }
 
   template <class Some>
-  static INLINE void issue(Some& sums, u32 rows, u32 columns, bool adds) {
+  static INLINE void issue(Some& acc, u32 rows, u32 columns, bool adds) {
     const u64 a = Rows::descriptor(rows), b = Columns::descriptor(columns);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      wgmma<kTransposedRows, kTransposedColumns>(Format{}, sums, a + i * Rows::kDescriptorStep,
+      wgmma<kTransposedRows, kTransposedColumns>(Format{}, acc, a + i * Rows::kDescriptorStep,
                                                  b + i * Columns::kDescriptorStep, adds || i > 0);
     }
     wgmma_commit();
   }
 };
 
-// FP8 tensor cores keep about 14 bits of a sum, so each line's go into sums in fp32, with the scales of that
-// block of K. Meanwhile the other warpgroup has the tensor cores. The columns go in pieces of at most 128,
-// and those of a piece must share their scale.
-template <int kRows, int kColumns, bool kBlocked>
+// FP8 tensor cores keep about 14 bits of a sum, so each line's are promoted to fp32 accumulators: with
+// Config::kBlockScales, times the scales of that block of K. Meanwhile the other warpgroup has the tensor
+// cores. The columns go in pieces of at most 128, and those of a piece must share their scale.
+template <class Config>
 struct PromotingMath {
-  using Shared = SharedMath<E4m3, kRows, kColumns>;
+  using Shared = SharedMath<Config>;
   using Rows = typename Shared::Rows;
   using Columns = typename Shared::Columns;
-  using Sums = typename Shared::Sums;
-  static constexpr bool kPromotes = true, kHasShortcut = false;
-  static constexpr int kPieces = kColumns > 128 ? 2 : 1, kPiece = kColumns / kPieces;
+  using Accumulators = typename Shared::Accumulators;
+  static constexpr bool kPromotes = true, kHasShortcut = false, kBlocked = Config::kBlockScales;
+  static constexpr int kPieces = Config::kColumns > 128 ? 2 : 1, kPiece = Config::kColumns / kPieces;
 
   INLINE PromotingMath(const ScaledEpilogue& epilogue, const WarpTile& tile)
       : scales(epilogue.scales), tile(tile) {
@@ -87,10 +83,10 @@ struct PromotingMath {
 
   // A line's last piece is still being multiplied while the next line is waited for.
   template <class Done>
-  INLINE void multiply(Sums& sums, u32 rows, u32 columns, int line, Done done) {
+  INLINE void multiply(Accumulators& acc, u32 rows, u32 columns, int line, Done done) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      add_piece(sums, (piece + kPieces - 1) % kPieces);
+      add_piece(acc, (piece + kPieces - 1) % kPieces);
       Shared::issue(partial, rows, columns + piece * kPiece * kLineBytes, false);
       if (piece > 0) continue;
       done();
@@ -99,16 +95,16 @@ struct PromotingMath {
     }
   }
 
-  INLINE void finish(Sums& sums) { add_piece(sums, kPieces - 1); }
+  INLINE void finish(Accumulators& acc) { add_piece(acc, kPieces - 1); }
 
  private:
   struct Factors {
     float a[2], b[2];
   };
 
-  INLINE void add_piece(Sums& sums, int piece) {
+  INLINE void add_piece(Accumulators& acc, int piece) {
     const auto factor = [&](int row) { return kBlocked ? now.a[row] * now.b[piece] : 1.f; };
-    promote(sums, piece * kPiece / 8, partial, factor(0), factor(1));
+    promote(acc, piece * kPiece / 8, partial, factor(0), factor(1));
   }
 
   INLINE void fetch(int block) {

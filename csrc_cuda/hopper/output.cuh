@@ -1,5 +1,5 @@
-// How a warp of the Hopper kernel gets rid of its 16 x kColumns sums, with no barrier and no help.
-// hopper/copied.cuh has the quicker way. Both take a function that gives each fragment of 8 columns.
+// How a warp of the Hopper kernel stores its 16 x kColumns accumulators, with no barrier and no help.
+// hopper/tma_output.cuh has the quicker way. Both take a function that gives each fragment of 8 columns.
 #pragma once
 #include "epilogue/output_tile.cuh"
 #include "hopper/math.cuh"
@@ -25,12 +25,12 @@ struct TileScales {
 
   // Fragment j, with the scales applied.
   template <class Sum>
-  INLINE Accumulator<Sum> apply(const BiasEpilogue&, const Accumulator<Sum>& sums, int /*j*/) const {
-    return {sums.value[0], sums.value[1], sums.value[2], sums.value[3]};
+  INLINE Accumulator<Sum> apply(const BiasEpilogue&, const Accumulator<Sum>& acc, int /*j*/) const {
+    return {acc.value[0], acc.value[1], acc.value[2], acc.value[3]};
   }
 
   template <class Sum>
-  INLINE Accumulator<float> apply(const ScaledEpilogue& epilogue, const Accumulator<Sum>& sums, int j) const {
+  INLINE Accumulator<float> apply(const ScaledEpilogue& epilogue, const Accumulator<Sum>& acc, int j) const {
     Accumulator<float> scaled;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -39,7 +39,7 @@ struct TileScales {
 #pragma unroll
       for (int e = i; e < 4; e += 2) {
         const float row = of_row[e / 2];
-        Sum sum = sums.value[e];
+        Sum sum = acc.value[e];
         pin(sum);  // or all would be scaled at once, into registers of their own
         scaled.value[e] = epilogue.scaled(sum, kSwapped ? column : row, kSwapped ? row : column);
       }
@@ -48,12 +48,12 @@ struct TileScales {
   }
 };
 
-// Any result and bias, through an output tile in one buffer. With kSwapped, the sums' rows are the result's
-// columns.
+// Any result and bias, through an output tile in one buffer. With kSwapped, the accumulators' rows are the
+// result's columns.
 template <bool kSwapped, class Sum, int kFragments, class Fragments>
 INLINE void store_by_warp(Fragments fragment, u32 buffer, const BiasEpilogue& epilogue, int first_row,
                           int first_column, int rows, int columns) {
-  // Four are faster, but beside the widest tile's sums only an int32 result has the registers.
+  // Four are faster, but beside the widest tile's accumulators only an int32 result has the registers.
   constexpr bool kIsTight = kSwapped || (kFragments == 32 && !kIsInteger<Sum>);
   constexpr int kAtOnce = kIsTight || kFragments % 4 ? 2 : 4, kWidth = 8 * kAtOnce;
   using Tile = OutputTile<Sum, 1, kSwapped ? kWidth : 16, kSwapped ? 16 : kWidth, kSwapped>;
@@ -65,8 +65,8 @@ INLINE void store_by_warp(Fragments fragment, u32 buffer, const BiasEpilogue& ep
       if (j != first) continue;  // registers cannot be indexed
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const Accumulator<Sum> sums = fragment(j + i);
-        tile.write(0, 0, 8 * i, sums, 0), tile.write(0, 8, 8 * i, sums, 1);
+        const Accumulator<Sum> acc = fragment(j + i);
+        tile.write(0, 0, 8 * i, acc, 0), tile.write(0, 8, 8 * i, acc, 1);
       }
     }
     __syncwarp();

@@ -1,92 +1,25 @@
-// How a warp of the Hopper kernel turns a line of narrow weights, 128 values of k, into wgmma's registers.
+// How a warp of the Hopper kernel turns a line of quantised weights, 128 values of K, into wgmma's registers.
+// Both ways are generic over the format (formats/decoder.cuh).
 //
-// `read` starts a line. Then `decode` gives the four steps of each half, and `factor` a block's scale for the
+// `read` starts a line. Then `decode` gives the four steps of each half, and `factor` a group's scale for the
 // lane's upper or lower row, where the decoder has not applied it.
 #pragma once
-#include "formats/decoders.cuh"
 #include "hopper/math.cuh"
+#include "hopper/scale_queues.cuh"
 
-// A lane's scale bytes for one row, four to a line. The lane at place t loads those of every fourth line from
-// t on, four lines ahead, and passes them round its quad.
-class MxScaleQueue {
- public:
-  INLINE MxScaleQueue(const Scale& scale, const WarpTile& tile, int half) : scale(scale) {
-    const int block = 4 * (tile.first_line + lane_index() % 4);
-    from = scale.address(tile.lane_row(half), block);
-    left = tile.k / kMxBlock - block;
-    fetch();
-  }
-
-  INLINE u32 of_line(int line) {
-    if (line % 4 == 0) {
-      current = fetched[0] | fetched[1] << 8 | fetched[2] << 16 | fetched[3] << 24;
-      fetch();
-    }
-    return __shfl_sync(~0u, current, line, 4);
-  }
-
- private:
-  INLINE void fetch() {
-    fetched[0] = fetched[1] = fetched[2] = fetched[3] = 0;
-    if (left >= 4 && scale.block_stride == 1 && u64(from) % 4 == 0) {
-      fetched[0] = load_element<4>(from);
-    } else if (left > 0) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (i < left) fetched[i] = load_element<1>(from + i * scale.block_stride);
-      }
-    }
-    from += 16 * scale.block_stride, left -= 16;
-  }
-
-  const Scale& scale;
-  const char* from;
-  int left;
-  u32 current = 0, fetched[4];
-};
-
-// The same for fp32 scales, one to a line.
-class BlockScaleQueue {
- public:
-  INLINE BlockScaleQueue(const Scale& scale, const WarpTile& tile, int half)
-      : scale(scale), tile(tile), row(tile.lane_row(half)), next(fetch(0)) {}
-
-  INLINE u32 of_line(int line) {
-    const float now = next;
-    next = fetch(line + 1);
-    return __float_as_uint(now);
-  }
-
- private:
-  // With more splits than lines, even the first may lie past the end of K.
-  INLINE float fetch(int line) const {
-    return scale.at(row, min(tile.first_line + line, (tile.k - 1) / kScaleBlock));
-  }
-
-  const Scale& scale;
-  const WarpTile& tile;
-  int row;
-  float next;
-};
-
-struct NoScaleQueue {
-  INLINE NoScaleQueue(const Scale&, const WarpTile&, int) {}
-  INLINE u32 of_line(int) { return 0; }
-};
-
-INLINE u32 byte_of(u32 word, int index) { return permute_bytes(word, 0, 0x4440 + index); }
-
-// Of every 8 values, wgmma wants the lane at place t of its quad to have values 2t and 2t + 1. So the whole
-// quad reads each vector, and picks from it.
-template <class Decoder, class Queue>
+// Weights as they are stored. Of every 8 values, wgmma wants the lane at place t of its quad to have values
+// 2t and 2t + 1. So the whole quad reads each vector, and picks from it.
+template <class Policy>
 class PlainWeights {
-  static constexpr int kRowBytes = 128 / Decoder::kPerVector * kVectorBytes;
+  using Queue = ScaleQueue<Policy>;
+  static constexpr int kRowBytes = kDecodedLine / Policy::kPerVector * kVectorBytes;
+  static_assert(kRowBytes == 64 || kRowBytes == 128, "values have four or eight bits");
 
  public:
-  using To = typename Decoder::To;
+  using Decoder = Policy;
   template <int kRows>
   using Operand = HopperOperand<kRows, 1, kRowBytes, false, true>;
-  static constexpr bool kHasShortcut = false;
+  static constexpr bool kHasShortcut = false;  // it tests each line's scales instead
   using Shortcut = PlainWeights;
 
   INLINE PlainWeights(const Scale& scale, const WarpTile& tile)
@@ -96,7 +29,7 @@ class PlainWeights {
     const u32 row = threadIdx.x % kWarpgroupThreads / kWarpSize * 16 + lane_index() / 4;
     own = rows + row * kRowBytes + (kRowBytes == 64 ? row / 2 % 4 : row % 8) * kVectorBytes;
     scales[0] = queues[0].of_line(line), scales[1] = queues[1].of_line(line);
-    if constexpr (Decoder::kIsMx) usual = Decoder::are_usual(scales[0], scales[1]);
+    usual = Decoder::are_usual(scales[0], scales[1]);
   }
 
   INLINE Runs<4> decode(int half) const {
@@ -104,15 +37,14 @@ class PlainWeights {
     return usual ? decode<true>(words, half) : decode<false>(words, half);
   }
 
-  INLINE float factor(int row, int block) const {
-    return Decoder::kIsMx ? E8m0::to_float(byte_of(scales[row], block)) : __uint_as_float(scales[row]);
-  }
+  INLINE float factor(int row, int group) const { return Decoder::factor(Queue::of_run(scales[row], group)); }
 
  private:
   // This lane's 16 values of half a line of one row. `first` is the row's first vector, swizzled.
   static INLINE uint4 gather(u32 first, int half) {
     constexpr int kVectors = kRowBytes / 2 / kVectorBytes;
-    const u32 place = lane_index() % 4, selector = Decoder::kIsMx ? 0x40 + 0x11 * place : 0x10 + 0x22 * place;
+    const u32 place = lane_index() % 4,
+              selector = kRowBytes == 64 ? 0x40 + 0x11 * place : 0x10 + 0x22 * place;
     u32 words[4] = {};
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
@@ -125,12 +57,7 @@ class PlainWeights {
   template <bool kUsual>
   INLINE Runs<4> decode(const uint4 (&words)[2], int half) const {
     const auto run = [&](int row, int i) {
-      if constexpr (Decoder::kIsMx) {
-        return Decoder::template in_order<kUsual>(i ? words[row].y : words[row].x,
-                                                  byte_of(scales[row], 2 * half + i));
-      } else {
-        return Decoder::decode(words[row]).of[i];
-      }
+      return Decoder::template gathered_run<kUsual>(words[row], i, Queue::of_run(scales[row], 2 * half + i));
     };
     Runs<4> steps;
 #pragma unroll
@@ -146,40 +73,39 @@ class PlainWeights {
   bool usual = false;
 };
 
-// MXFP4 in the layout "fragments" of docs/formats.md: each word is one lane's registers for one step, and the
-// scales come through the ring with the codes.
-template <class Decoder, bool kUsual = false>
+// Weights in a packing such as "fragments" of docs/formats.md. A piece is one warp's rows of a line: each
+// word is one lane's registers for one step, and the scales come through the ring with the codes.
+template <class Packing, bool kUsual = false>
 class FragmentWeights {
-  static constexpr int kCodeBytes = 1024, kGroupBytes = kCodeBytes + 64;  // of 16 rows
+  static_assert(Packing::kRows == 16 && Packing::kDepth == kDecodedLine,
+                "a piece is a warp's part of a line");
 
  public:
-  using To = typename Decoder::To;
+  using Decoder = typename Packing::Decoder;
   template <int kRows>
-  using Operand = HopperOperand<kRows, 8, kGroupBytes / 16, false, true, 16>;
-  static constexpr bool kHasShortcut = true;
-  using Shortcut = FragmentWeights<Decoder, true>;
+  using Operand = HopperOperand<kRows, 8, Packing::kBytes / Packing::kRows, false, true, Packing::kRows>;
+  static constexpr bool kHasShortcut = Decoder::kHasShortcut;
+  using Shortcut = FragmentWeights<Packing, true>;
+
+  static INLINE u32 load_usual_flag(const Scale& flags) { return Packing::load_usual_flag(flags); }
 
   INLINE FragmentWeights(const Scale&, const WarpTile&) {}
 
   INLINE void read(u32 rows, int /*line*/) {
-    const u32 group = rows + threadIdx.x % kWarpgroupThreads / kWarpSize * kGroupBytes;
-    scales = load_shared_pair(group + kCodeBytes + lane_index() / 4 * 8);
+    const u32 piece = rows + threadIdx.x % kWarpgroupThreads / kWarpSize * Packing::kBytes;
+    scales = load_shared_pair(piece + Packing::scales_offset(lane_index()));
 #pragma unroll
-    for (int i = 0; i < 2; ++i) words[i] = load_shared(group + (i * kWarpSize + lane_index()) * kVectorBytes);
+    for (int i = 0; i < 2; ++i) words[i] = load_shared(piece + Packing::codes_offset(lane_index(), i));
   }
 
   INLINE Runs<4> decode(int half) const {
-    const auto step = [&](u32 word, int block) {
-      const u32 both_rows = permute_bytes(half ? scales.y : scales.x, 0, block ? 0x4342 : 0x4140);
-      return Decoder::template alternating<kUsual>(word, both_rows);
+    const auto step = [&](int i) {
+      return Packing::template decode<kUsual>(words[half], scales, 4 * half + i);
     };
-    const uint4 v = words[half];
-    return {{step(v.x, 0), step(v.y, 0), step(v.z, 1), step(v.w, 1)}};
+    return {{step(0), step(1), step(2), step(3)}};
   }
 
-  INLINE float factor(int row, int block) const {
-    return E8m0::to_float(byte_of(block < 2 ? scales.x : scales.y, block % 2 * 2 + row));
-  }
+  INLINE float factor(int row, int group) const { return Packing::factor(scales, row, group); }
 
  private:
   uint4 words[2];

@@ -1,10 +1,11 @@
 // A quantised operand of the tiled kernel. Each thread loads some vectors a stage ahead, decodes them, and
 // writes them to shared memory, where the stage then is a dense operand's. Rows must be whole, aligned
-// vectors.
+// vectors. It is generic over the format (formats/decoder.cuh).
 #pragma once
-#include "formats/decoders.cuh"
-#include "formats/scales.cuh"
+#include "epilogue/scaled.cuh"
+#include "formats/all.cuh"
 #include "ptx/accumulator.cuh"
+#include "schedule/scheduler.cuh"
 #include "tiled/operand_tile.cuh"
 
 template <class Decoder, int kRows, int kDepthBytes, int kThreads>
@@ -24,7 +25,7 @@ class DecodedTile : public TileFragments<kRows, kDepthBytes, 2, false> {
         k(k_begin + own_vector() * Decoder::kPerVector),
         k_end(k_end) {}
 
-  // Once the previous kernel has finished. Only MXFP4 looks at the scale.
+  // Once the previous kernel has finished.
   INLINE void start(const Scale& inner) { scale = &inner, load(); }
 
   INLINE void copy(u32, int, int) {}
@@ -34,12 +35,7 @@ class DecodedTile : public TileFragments<kRows, kDepthBytes, 2, false> {
     for (int i = 0; i < kLoads; ++i) {
       const int line = own_row() + i * kRowsPerLoad;
       if (line >= kRows) break;
-      Runs<Decoder::kRuns> runs;
-      if constexpr (Decoder::kIsMx) {
-        runs = Decoder::decode(held[i], held_scales[i]);
-      } else {
-        runs = Decoder::decode(held[i]);
-      }
+      const Runs<Decoder::kRuns> runs = Decoder::decode(held[i], held_scales[i]);
 #pragma unroll
       for (int j = 0; j < Decoder::kRuns; ++j)
         store_shared(stage + Layout::offset(line, own_vector() * Decoder::kRuns + j), runs.of[j]);
@@ -57,9 +53,8 @@ class DecodedTile : public TileFragments<kRows, kDepthBytes, 2, false> {
       const int line = row + i * kRowsPerLoad, vector = u32(k) / Decoder::kPerVector;
       const bool inside = line < rows && k < k_end;
       held[i] = inside ? load_global(data + line * lines.stride + vector * kVectorBytes) : uint4{};
-      if constexpr (Decoder::kIsMx) {
-        if (Decoder::kAppliesScale) held_scales[i] = inside ? scale->byte_at(line, vector) : 0;
-      }
+      if constexpr (Decoder::kAppliesScales)
+        held_scales[i] = inside ? Decoder::load_scales(*scale, line, first_group<Decoder>(vector)) : 0;
     }
     k += kDepth;
   }
@@ -72,36 +67,39 @@ class DecodedTile : public TileFragments<kRows, kDepthBytes, 2, false> {
   u32 held_scales[kLoads] = {};
 };
 
-// The scales of a lane's sums over one stage, which lies within one block of kBlock values of k.
-template <int kBlock, int kFragmentsA, int kFragmentsB>
+// The scales that the decoders leave for a lane's partial sums over one stage, which lies within one group.
+template <class DecoderA, class DecoderB, int kFragmentsA, int kFragmentsB>
 struct StageScales {
+  static constexpr int kBlock = DecoderB::kAppliesScales ? 0 : DecoderB::kGroup;  // or 0 if they leave none
+  static_assert(!DecoderA::kGroup || DecoderA::kGroup == kBlock, "both operands must have the same groups");
+
   float a[2 * kFragmentsA], b[2 * kFragmentsB];
 
-  // From the warp's first row and column.
-  template <class Arguments>
-  INLINE StageScales(const Arguments& arguments, int row, int column, int k) {
+  // The spans go from the warp's first row and column to the GEMM's ends.
+  template <class Epilogue>
+  INLINE StageScales(const Epilogue& epilogue, Span rows, Span columns, int k) {
     if constexpr (kBlock > 0) {
-      const Scales& scales = arguments.epilogue.scales;
+      const Scales& scales = epilogue.scales;
       const int lane = lane_index(), block = u32(k) / kBlock;
 #pragma unroll
       for (int i = 0; i < 2 * kFragmentsA; ++i)
-        a[i] = scales.inner_a.at(min(row + 8 * i + lane / 4, arguments.m - 1), block);
+        a[i] = DecoderA::factor(
+            DecoderA::load_scales(scales.inner_a, min(rows.begin + 8 * i + lane / 4, rows.end - 1), block));
 #pragma unroll
       for (int j = 0; j < 2 * kFragmentsB; ++j) {
-        const int n = min(column + j / 2 * 8 + Accumulator<float>::column(lane, j), arguments.n - 1);
-        b[j] = kBlock == kMxBlock ? E8m0::to_float(scales.inner_b.byte_at(n, block))
-                                  : scales.inner_b.at(n, block);
+        const int n = min(columns.begin + j / 2 * 8 + Accumulator<float>::column(lane, j), columns.end - 1);
+        b[j] = DecoderB::factor(DecoderB::load_scales(scales.inner_b, n, block));
       }
     }
   }
 
-  using Sums = Accumulator<float>[kFragmentsA][kFragmentsB];
+  using Accumulators = Accumulator<float>[kFragmentsA][kFragmentsB];
 
-  INLINE void promote(Sums& sums, const Sums& partial) const {
+  INLINE void promote(Accumulators& acc, const Accumulators& partial) const {
 #pragma unroll
     for (int index = 0; index < kFragmentsA * kFragmentsB * 4; ++index) {
       const int i = index / 4 / kFragmentsB, j = index / 4 % kFragmentsB, e = index % 4;
-      sums[i][j].value[e] += partial[i][j].value[e] * (a[2 * i + e / 2] * b[2 * j + e % 2]);
+      acc[i][j].value[e] += partial[i][j].value[e] * (a[2 * i + e / 2] * b[2 * j + e % 2]);
     }
   }
 };

@@ -26,7 +26,7 @@ class FusedTile : public TileFragments<kRows, kDepthBytes, 2, false> {
 
   INLINE void copy(u32, int, int) {}
 
-  // Past K the function's value at zero must not reach the sums.
+  // Past K the function's value at zero must not reach the accumulators.
   INLINE void finish_stage(u32 stage) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {

@@ -1,4 +1,4 @@
-// One stage of an operand in shared memory: how a block fills it, and how a warp reads fragments from it.
+// One stage of an operand in shared memory: how a CTA fills it, and how a warp reads fragments from it.
 #pragma once
 #include "ptx/memory.cuh"
 #include "ptx/sync.cuh"

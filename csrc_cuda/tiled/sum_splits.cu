@@ -1,11 +1,15 @@
 // The second pass of split-K without a cluster: each thread adds one result's partial sums in order, and
 // stores it.
-#include "formats/scales.cuh"
+#include "epilogue/scaled.cuh"
 #include "ptx/sync.cuh"
-#include "schedule/tile_order.cuh"
+#include "tiled/batch.cuh"
 
-template <class Sum, class Epilogue>
+// Config has Sum, the type of a partial sum, and Epilogue.
+template <class Config>
 struct SumSplits {
+  using Sum = typename Config::Sum;
+  using Epilogue = typename Config::Epilogue;
+
   struct Arguments {
     const Sum* partials;  // [splits][batch][m][n]
     i64 results;

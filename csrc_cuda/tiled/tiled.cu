@@ -1,34 +1,53 @@
 // out = a @ b.T + bias for any sizes and layouts, on mma.sync.
 //
-// A block computes one tile of one member of the batch, over one share of K: the grid is tiles by shares.
-// Both operands come through a ring of stages in shared memory (tiled/operand_tile.cuh). The warps split the
-// tile along M and N, and each stage along K. A warp loads the fragments of its next step while it multiplies
+// A CTA computes one of the scheduler's tiles, over one split of K: the grid is tiles by splits. Both
+// operands come through a ring of stages in shared memory (tiled/operand_tile.cuh). The warps divide the tile
+// along M and N, and each stage along K. A warp loads the fragments of its next step while it multiplies
 // those of this one, and the copies for a later stage are spread between the steps, so there is one barrier
 // to a stage.
 //
-// The sums leave through epilogue/output_tile.cuh, which adds those of the warps and, in a cluster, of the
-// blocks. Without a cluster, each share writes a result of its own, for tiled/sum_splits.cu.
+// The accumulators leave through epilogue/output_tile.cuh, which adds those of the warps and, in a cluster,
+// of the CTAs. Without a cluster, each split writes a result of its own, for tiled/sum_splits.cu.
 //
-// Policies: Math (ptx/mma.cuh) multiplies, Warps lays the warps out, Epilogue stores the result. DecoderA and
-// DecoderB (formats/decoders.cuh) are for quantised operands. With kBlock, a stage's sums are scaled by those
-// of its block of that many values of k, and then added to the totals. FunctionA and FunctionB make fused
-// operands (tiled/fused_tile.cuh).
+// Config (backends/cuda/kernels/tiled/config.py) has:
+//   kRows, kColumns             the tile
+//   kDepthBytes, kStages        of K in a stage, and the stages of the ring
+//   kTransposedA, kTransposedB  whether an operand is column-major
+//   kRagged                     see `Loads` in tiled/operand_tile.cuh
+//   Scheduler                   orders the tiles (schedule/scheduler.cuh)
+//   Math, Warps                 the instruction (ptx/mma.cuh), and the layout of the warps
+//   DecoderA, DecoderB          the operands' formats (tiled/decoded_tile.cuh). Group scales that they do not
+//                               apply multiply a stage's partial sums, which are then added to the
+//                               accumulators.
+//   Epilogue                    stores the result
+// FunctionA and FunctionB make fused operands (tiled/fused_tile.cuh).
 #include "epilogue/output_tile.cuh"
 #include "ptx/mma.cuh"
-#include "schedule/tile_order.cuh"
+#include "schedule/scheduler.cuh"
+#include "tiled/batch.cuh"
 #include "tiled/decoded_tile.cuh"
 #include "tiled/fused_tile.cuh"
 
-template <class Math, class Warps, class Epilogue, int kRows, int kColumns, int kDepthBytes, int kStages,
-          bool kTransposedA, bool kTransposedB, bool kRagged, class DecoderA, class DecoderB, int kBlock>
+template <class Config>
 struct Tiled {
+  using Math = typename Config::Math;
+  using Warps = typename Config::Warps;
+  using DecoderA = typename Config::DecoderA;
+  using DecoderB = typename Config::DecoderB;
+  using Epilogue = typename Config::Epilogue;
+  using Scheduler = typename Config::Scheduler;
+  static_assert(!Scheduler::kWaitsForProducer, "CTAs that wait would leave the producer no room");
+  static constexpr int kRows = Config::kRows, kColumns = Config::kColumns, kDepthBytes = Config::kDepthBytes;
+  static constexpr int kStages = Config::kStages;
+  static constexpr bool kRagged = Config::kRagged;
+
   struct Arguments : Tensors<FunctionA::kTensors + FunctionB::kTensors> {
     Lines a, b;
     Epilogue epilogue;
     Batch batch;
-    i64 share_stride;  // bytes between the shares' results; 0 if they are a cluster
-    TileOrder order;
-    int m, n, k, k_share;
+    i64 split_stride;  // bytes between the splits' results; 0 if they are a cluster
+    typename Scheduler::Arguments tiles;
+    int k, split_length;
   };
 
   static constexpr int kElementBytes = Math::Operand::kBytes;
@@ -41,8 +60,8 @@ struct Tiled {
              Either<Decoder::kRuns == 1,
                     OperandTile<kExtent, kDepthBytes, kElementBytes, kTransposed, Warps::kThreads, kLoads>,
                     DecodedTile<Decoder, kExtent, kDepthBytes, Warps::kThreads>>>;
-  using A = Operand<DecoderA, FunctionA, kRows, kTransposedA>;
-  using B = Operand<DecoderB, FunctionB, kColumns, kTransposedB>;
+  using A = Operand<DecoderA, FunctionA, kRows, Config::kTransposedA>;
+  using B = Operand<DecoderB, FunctionB, kColumns, Config::kTransposedB>;
   static constexpr int kStageBytes = A::kBytes + B::kBytes;
   using Output = BlockOutput<typename Math::Sum, kRows, kColumns, Warps, kStages * kStageBytes>;
 
@@ -51,17 +70,22 @@ struct Tiled {
   static_assert(kSteps && kFragmentsA && kFragmentsB, "each warp needs a fragment");
   static_assert(Output::Tile::kBytes <= kStages * kStageBytes, "the output tile takes the ring's place");
 
+  using GroupScales = StageScales<DecoderA, DecoderB, kFragmentsA, 2 * kFragmentsB>;
+  static constexpr bool kPromotes = GroupScales::kBlock > 0;
+
   struct Fragments {
     uint4 a[kFragmentsA], b[kFragmentsB];
   };
 
   static INLINE void run(const Arguments& arguments) {
-    const TileOrder::Place place = arguments.order[blockIdx.x];
+    const WorkTile tile = Scheduler(arguments.tiles).tile(blockIdx.x);
     const Batch& batch = arguments.batch;
-    const int first_row = place.row * kRows, first_column = place.column * kColumns;
-    const int k_begin = blockIdx.y * arguments.k_share, k_end = min(k_begin + arguments.k_share, arguments.k);
-    A a(arguments.a, batch.offset(batch.a, place.batch), first_row, arguments.m, k_begin, k_end);
-    B b(arguments.b, batch.offset(batch.b, place.batch), first_column, arguments.n, k_begin, k_end);
+    const int first_row = tile.rows.begin + tile.row * kRows, m = tile.rows.end;
+    const int first_column = tile.columns.begin + tile.column * kColumns, n = tile.columns.end;
+    const int k_begin = blockIdx.y * arguments.split_length,
+              k_end = min(k_begin + arguments.split_length, arguments.k);
+    A a(arguments.a, batch.offset(batch.a, tile.member), first_row, m, k_begin, k_end);
+    B b(arguments.b, batch.offset(batch.b, tile.member), first_column, n, k_begin, k_end);
     const u32 a_lane = A::template lane_offset<true>(Warps::m() * Output::kWarpRows, Warps::k() * kSteps);
     const u32 b_lane = B::template lane_offset<false>(Warps::n() * Output::kWarpColumns, Warps::k() * kSteps);
 
@@ -94,20 +118,19 @@ struct Tiled {
     if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
     if constexpr (Epilogue::kScales)
       a.start(arguments.epilogue.scales.inner_a), b.start(arguments.epilogue.scales.inner_b);
-    if constexpr (FunctionA::kIsGiven) a.start(arguments, 0, batch.member(place.batch));
-    if constexpr (FunctionB::kIsGiven) b.start(arguments, FunctionA::kTensors, batch.member(place.batch));
+    if constexpr (FunctionA::kIsGiven) a.start(arguments, 0, batch.member(tile.member));
+    if constexpr (FunctionB::kIsGiven) b.start(arguments, FunctionA::kTensors, batch.member(tile.member));
 #pragma unroll 1
     for (int i = 0; i < kStages - 1; ++i) copy(0, 1), finish_stage();
     wait_for_stage();
 
-    typename Math::Sums sums[kFragmentsA][2 * kFragmentsB] = {};
+    typename Math::Sums acc[kFragmentsA][2 * kFragmentsB] = {};
     Fragments next;
     load(next, 0);
 #pragma unroll 1
     for (int k = k_begin; k < k_end; k += kDepthBytes / kElementBytes) {
-      const StageScales<kBlock, kFragmentsA, 2 * kFragmentsB> scales(
-          arguments, first_row + Warps::m() * Output::kWarpRows,
-          first_column + Warps::n() * Output::kWarpColumns, k);
+      const GroupScales scales(arguments.epilogue, {first_row + Warps::m() * Output::kWarpRows, m},
+                               {first_column + Warps::n() * Output::kWarpColumns, n}, k);
       typename Math::Sums partial[kFragmentsA][2 * kFragmentsB] = {};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
@@ -127,26 +150,25 @@ struct Tiled {
           const int j = index / kFragmentsA,
                     i = j % 2 ? kFragmentsA - 1 - index % kFragmentsA : index % kFragmentsA;
           const uint4 pair = now.b[j / 2];
-          Math::multiply((kBlock ? partial : sums)[i][j], now.a[i],
+          Math::multiply((kPromotes ? partial : acc)[i][j], now.a[i],
                          j % 2 ? uint2{pair.z, pair.w} : uint2{pair.x, pair.y});
         }
       }
-      if constexpr (kBlock > 0) scales.promote(sums, partial);
+      if constexpr (kPromotes) scales.promote(acc, partial);
     }
     if constexpr (!Math::kTuring) cp_async_wait<0>();
     __syncthreads();
 
     const Epilogue epilogue =
-        arguments.epilogue.shifted(batch.offset(batch.out, place.batch) + blockIdx.y * arguments.share_stride,
-                                   batch.offset(batch.bias, place.batch), batch.member(place.batch));
-    const bool in_cluster = !arguments.share_stride;
+        arguments.epilogue.shifted(batch.offset(batch.out, tile.member) + blockIdx.y * arguments.split_stride,
+                                   batch.offset(batch.bias, tile.member), batch.member(tile.member));
+    const bool in_cluster = !arguments.split_stride;
     Output::finish(
         ring, in_cluster ? blockIdx.y : 0, in_cluster ? gridDim.y : 1,
-        [&](int i, int j) { return sums[i][j].widened(); },
+        [&](int i, int j) { return acc[i][j].widened(); },
         [&](int row, int column, const Run<typename Math::Sum>& run) {
           row += first_row, column += first_column;
-          if (row < arguments.m && column < arguments.n)
-            epilogue.store(row, column, run, arguments.n - column);
+          if (row < m && column < n) epilogue.store(row, column, run, n - column);
         });
   }
 };

@@ -1,22 +1,25 @@
-// A warp's results in a 16-bit format, through the copy engine, which writes them while the warp multiplies
-// its next tile. Each of kBuffers takes a piece of 64 columns.
+// Stores a warp's results in a 16-bit format by TMA, which writes them while the warp multiplies its next
+// tile. Each of its output buffers takes a piece of 64 columns.
 //
 // The bias is null or a vector in that format. So are the epilogue's tensors, or they have aligned rows, and
-// N is a multiple of 8. They are loaded in whole lines, and reach the sums' order through the buffer.
+// N is a multiple of 8. They are loaded in whole lines, and reach the accumulators' order through the buffer.
 #pragma once
 #include "hopper/output.cuh"
 #include "ptx/tma.cuh"
 
 // Made before the tile is multiplied. Meanwhile `fetch_tensors` brings the first kEarly into registers, and
 // the others into L2.
-template <class Format, int kBuffers, int kFragments, int kEarly>
-class CopiedOutput {
+template <class Config>
+class TmaOutput {
+  using Format = typename Config::Result;
+  static constexpr int kBuffers = Config::kOutputBuffers, kFragments = Config::kColumns / 8;
+  static constexpr int kEarly = Config::kEarlyTensors;
   static constexpr int kPieces = (kFragments + 7) / 8, kTensors = EpilogueFunction::kTensors;
   static_assert(!kTensors || kFragments % 8 == 0, "a tensor may be the result, so pieces must not overlap");
 
  public:
-  INLINE CopiedOutput(const BiasEpilogue& epilogue, const WarpTile& tile, u32 batch)
-      : epilogue(epilogue), tile(tile), batch(batch) {
+  INLINE TmaOutput(const BiasEpilogue& epilogue, const WarpTile& tile, u32 member)
+      : epilogue(epilogue), tile(tile), member(member) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       const int column = tile.column + 8 * first_fragment(piece) + 2 * lane_index();
@@ -46,7 +49,7 @@ class CopiedOutput {
     // Vector v of row r is in place v ^ r % 8.
     const u32 lane = threadIdx.x % kWarpSize;
     const u32 as_loaded = lane / 8 * 128 + (lane % 8 ^ lane / 8) * kVectorBytes;
-    const u32 as_sums = lane % 16 * 128 + (lane / 16 ^ lane % 8) * kVectorBytes;
+    const u32 as_fragments = lane % 16 * 128 + (lane / 16 ^ lane % 8) * kVectorBytes;
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       const u32 buffer = buffers + turn++ % kBuffers * kOutputBufferBytes;
@@ -62,7 +65,7 @@ class CopiedOutput {
           store_shared((buffer + as_loaded ^ i % 2 * 64) + 512 * i, tensors[t].of[i]);
         __syncwarp();
 #pragma unroll
-        for (int i = 0; i < 4; ++i) tensors[t].of[i] = load_matrices<false>(buffer + as_sums ^ 32 * i);
+        for (int i = 0; i < 4; ++i) tensors[t].of[i] = load_matrices<false>(buffer + as_fragments ^ 32 * i);
         __syncwarp();
       }
 #pragma unroll
@@ -70,10 +73,10 @@ class CopiedOutput {
         u32 packed[4];
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          const Accumulator<float> sums = fragment(first_fragment(piece) + 2 * i + j);
+          const Accumulator<float> acc = fragment(first_fragment(piece) + 2 * i + j);
           const u32 pair = __shfl_sync(~0u, bias[piece], 4 * (2 * i + j) + lane % 4);
           const auto result = [&](int e) {
-            float values[1 + kTensors] = {sums.value[e] + Format::to_float(pair >> e % 2 * 16)};
+            float values[1 + kTensors] = {acc.value[e] + Format::to_float(pair >> e % 2 * 16)};
 #pragma unroll
             for (int t = 0; t < kTensors; ++t)
               values[1 + t] = Matrix::widened<Format>(tensors[t].of[i]).value[4 * j + e];
@@ -82,11 +85,11 @@ class CopiedOutput {
           packed[2 * j] = Format::round(result(0), result(1)),
                      packed[2 * j + 1] = Format::round(result(2), result(3));
         }
-        store_matrices(buffer + as_sums ^ 32 * i, {packed[0], packed[1], packed[2], packed[3]});
+        store_matrices(buffer + as_fragments ^ 32 * i, {packed[0], packed[1], packed[2], packed[3]});
       }
       fence_for_copy_engine();
       __syncwarp();
-      if (lane == 0) out.store(buffer, {tile.column + 8 * first_fragment(piece), tile.row, int(batch)});
+      if (lane == 0) out.store(buffer, {tile.column + 8 * first_fragment(piece), tile.row, int(member)});
     }
   }
 
@@ -107,7 +110,7 @@ class CopiedOutput {
   };
 
   INLINE Rows rows_of(int tensor) const {
-    const Matrix matrix = epilogue.tensor(tensor, {0, batch});
+    const Matrix matrix = epilogue.tensor(tensor, {0, member});
     const int column = tile.column + threadIdx.x % 8 * 8, row = tile.row + threadIdx.x % kWarpSize / 8;
     Rows rows = {{}, tile.columns - column};
 #pragma unroll
@@ -129,12 +132,12 @@ class CopiedOutput {
 
   const BiasEpilogue& epilogue;
   const WarpTile& tile;
-  u32 batch, bias[kPieces];
+  u32 member, bias[kPieces];
   Piece early[kEarly + 1][kPieces];
 };
 
-// Stands in where the copy engine does not store.
-struct NoCopiedOutput {
-  INLINE NoCopiedOutput(const BiasEpilogue&, const WarpTile&, u32) {}
+// Stands in where TMA does not store.
+struct NoTmaOutput {
+  INLINE NoTmaOutput(const BiasEpilogue&, const WarpTile&, u32) {}
   INLINE void fetch_tensors() {}
 };

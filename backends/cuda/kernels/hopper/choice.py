@@ -1,0 +1,73 @@
+"""Chooses the Hopper kernel's config and number of splits: the candidate with the least estimate."""
+
+import functools
+from typing import NamedTuple
+
+from gemmcore import Problem, Target
+from gemmcore.backends.cuda.kernels import costs
+from gemmcore.backends.cuda.kernels.hopper import estimate
+from gemmcore.backends.cuda.kernels.hopper.candidates import candidates, prototype
+from gemmcore.backends.cuda.kernels.hopper.config import Config
+
+SPLITS = (1, 2, 3, 4, 6)
+# Each CTA of a cluster adds the others' accumulators to its own, so with more the order depends on the row.
+INVARIANT_SPLITS = (1, 2)
+INVARIANT_TEAMS = (1, 2)
+MIN_STAGES = 3  # with fewer, loads no longer hide behind the multiplication
+
+
+class Plan(NamedTuple):
+    """A candidate and its estimate. The least is the best, and ties go the same way in every process."""
+
+    time_us: float
+    config: Config
+    splits: int
+
+
+class Order(NamedTuple):
+    """What decides the order in which K is added up. None leaves it to the estimates."""
+
+    splits: int | None
+    teams: int | None = None
+
+
+def plan(problem: Problem, target: Target) -> Plan:
+    """The best plan for a problem with at most one batch dimension."""
+    like, work = prototype(problem), costs.Work.of(problem)
+    if problem.batch_invariant:
+        order = _invariant_order(like, work, target)
+    else:
+        order = Order(splits=1 if like.streams else problem.split_k)
+    return _best(like, estimate.store_us(problem), work, target, order)
+
+
+def _invariant_order(like: Config, work: costs.Work, target: Target) -> Order:
+    """The tile's size has no say in a sum. Nor may the result's layout, which changes with M."""
+    any_result, teams = like._replace(tma_store=False), INVARIANT_TEAMS if like.fragments else (1,)
+    return costs.best_fixed_order(
+        (Order(splits, each) for splits in INVARIANT_SPLITS for each in teams),
+        work,
+        lambda size, order: _best(any_result, estimate.TYPICAL_STORE_US, size, target, order).time_us,
+    )
+
+
+@functools.lru_cache(costs.PLANS_KEPT)
+def _best(like: Config, store_us: float, work: costs.Work, target: Target, order: Order) -> Plan:
+    def is_possible(config: Config, splits: int) -> bool:
+        # Unless forced, K is split only to fill SMs that would be idle.
+        fills = splits == 1 or order.splits or estimate.blocks(config, splits, work) <= target.multiprocessors
+        if not fills or order.teams not in (None, config.teams):
+            return False
+        return config.storage(splits).lines_that_fit(target) >= MIN_STAGES
+
+    def timed(config: Config, splits: int) -> Plan:
+        first = like.quantizes and not config.quantizes
+        time = estimate.time_us(config, splits, work, target, store_us=store_us, quantizes_first=first)
+        return Plan(time, config, splits)
+
+    return min(
+        timed(config, splits)
+        for splits in ([order.splits] if order.splits else SPLITS)
+        for config in candidates(like, work.m, splits)
+        if is_possible(config, splits)
+    )

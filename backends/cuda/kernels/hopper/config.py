@@ -1,0 +1,225 @@
+"""What the Hopper kernel fixes at compile time, the storage that this needs, and its arguments."""
+
+import functools
+import math
+from typing import NamedTuple, TypeVar
+
+from gemmcore import Target
+from gemmcore.backends.cuda.kernels import scheduler
+from gemmcore.backends.cuda.kernels.epilogue import Epilogue
+from gemmcore.backends.cuda.kernels.scheme import Scheme
+from gemmcore.backends.cuda.runtime import Program, include
+from gemmcore.jit import I32, I64, PLAIN, U64, Bytes, ConfigValue, Functions, Struct
+
+T = TypeVar("T")
+
+WARP_ROWS, WARPGROUP_ROWS = 16, 64
+LINE_BYTES = 128  # of K in a line (k-block): the width of TMA's swizzle
+DECODED_LINE_K = 128  # values in a line, where weights are decoded
+SWIZZLE_BYTES = 1024  # after which the swizzle repeats, and to which each operand is aligned
+TMA_STORE_COLUMNS = 64  # in one output buffer
+TMA_STORE_BUFFERS = 2  # of each warp; more would cost the widest tile a stage
+OUTPUT_BUFFER_BYTES = 2048
+MAX_STAGES = 16
+BARRIER_BYTES = 1024  # static shared memory
+
+TENSOR_MAP = Bytes(128, alignment=64)
+OPERAND = Struct(map=TENSOR_MAP, policy=U64, line_bytes=I32, prefetch_lines=I32, prepared=I32, batched=I32)
+PLAN = Struct(
+    paired=I32, last_row=I32, last_column=I32, lines=I32, longer_splits=I32, stage_lines=I32, stages=I32
+)
+
+
+class Budget(NamedTuple):
+    """The registers that a consumer thread can have."""
+
+    at_launch: int
+    traded: int
+    """Once a producer warpgroup has given up its own (setmaxnreg); 0 if that gains nothing."""
+
+
+BUDGETS = {4: Budget(248, 0), 8: Budget(168, 232), 12: Budget(128, 152), 16: Budget(96, 112)}  # by warps
+# What each main loop needs besides its accumulators. Too few would spill; too many cost two idle warps.
+DIRECT_REGISTERS, PROMOTING_REGISTERS, DECODING_REGISTERS = 100, 48, 110
+STORE_REGISTERS = 20  # for a TMA store, and again for each tensor of its epilogue
+
+
+class Registers(NamedTuple):
+    """How a config spends its registers."""
+
+    traded: int
+    """For each consumer thread, or 0 if it does with those that it starts with."""
+    early_tensors: int
+    """How many of the epilogue's tensors wait in the registers that the accumulators leave."""
+
+
+class Storage(NamedTuple):
+    """How a config spends its dynamic shared memory."""
+
+    line_bytes: int
+    """For a line of both operands in the ring."""
+    other_bytes: int
+    """For aligning the ring, the output buffers, and what other CTAs of a split-K cluster send."""
+
+    def lines_that_fit(self, target: Target) -> int:
+        return (target.shared_memory - BARRIER_BYTES - self.other_bytes) // self.line_bytes
+
+
+class Operands(NamedTuple):
+    """A number for each operand."""
+
+    a: int
+    b: int
+
+
+class Config(NamedTuple):
+    """What is fixed at compile time. Rows lie along wgmma's M, and are b's if swapped."""
+
+    scheme: Scheme
+    rows: int
+    columns: int
+    swapped: bool = False
+    transposed_b: bool = False
+    tma_store: bool = False
+    """Whether TMA stores the result: in the operands' format, or in bf16 if it is scaled."""
+    fragments: bool = False
+    """Whether b has the packing of that name."""
+    teams: int = 1
+    """The warpgroups that share the same rows, each with a part of every line."""
+    quantizes: bool = False
+    """Whether it quantises `a` itself."""
+    streams: bool = False
+    """Whether it waits for the flags of `ready=`."""
+    functions: Functions = PLAIN
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it is weight-only: W4A16 or W8A16."""
+        return self.scheme.a != self.scheme.b
+
+    @property
+    def promotes(self) -> bool:
+        """Whether it uses the FP8 tensor cores, whose partial sums move to fp32 after each line."""
+        return self.scheme.activations.type == "E4m3"
+
+    @property
+    def warps(self) -> int:
+        """The consumer warps."""
+        return self.teams * self.rows // WARP_ROWS
+
+    @property
+    def line_k(self) -> int:
+        """The values of K in a line."""
+        return self.teams * (
+            DECODED_LINE_K if self.decodes else int(LINE_BYTES / self.scheme.activations.bytes)
+        )
+
+    @property
+    def extents(self) -> Operands:
+        """Each operand's rows in a tile."""
+        return Operands(*self.in_order(self.rows, self.columns))
+
+    @property
+    def widths(self) -> Operands:
+        """The bytes of one row in a team's part of a line. Repacked weights have their scales among them."""
+        k, weights = self.line_k // self.teams, self.scheme.weights
+        scales = k // weights.group * weights.scale_bytes if self.fragments else 0
+        return Operands(int(k * self.scheme.activations.bytes), int(k * weights.bytes) + scales)
+
+    @property
+    def output_buffers(self) -> int:
+        """Of each warp. Teams add up their accumulators there."""
+        return TMA_STORE_BUFFERS if self.tma_store else 2 if self.teams > 1 and self.columns > 32 else 1
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.scheme.scaled, self.functions)
+
+    @property
+    def scheduler(self) -> scheduler.Scheduler:
+        return scheduler.STREAMED if self.streams else scheduler.BATCHED
+
+    def in_order(self, first: T, second: T) -> tuple[T, T]:
+        """From those of a and b to those of the rows and columns, or back."""
+        return (second, first) if self.swapped else (first, second)
+
+    def storage(self, splits: int) -> Storage:
+        extents, widths = self.extents, self.widths
+        b_bytes = SWIZZLE_BYTES * math.ceil(extents.b * widths.b / SWIZZLE_BYTES)
+        inboxes = math.ceil(self.rows / WARP_ROWS / splits) * (splits - 1) * WARP_ROWS * self.columns * 4
+        buffers = self.warps * self.output_buffers * OUTPUT_BUFFER_BYTES
+        return Storage(self.teams * (extents.a * widths.a + b_bytes), SWIZZLE_BYTES + buffers + inboxes)
+
+    def registers(self) -> Registers:
+        budget, per_set = BUDGETS[self.warps], self.columns // 2
+        accumulators = per_set * (2 if self.promotes or (self.decodes and self.scheme.block) else 1)
+        loop = (
+            DECODING_REGISTERS if self.decodes else PROMOTING_REGISTERS if self.promotes else DIRECT_REGISTERS
+        )
+        tensors, per_tensor = self.functions.counts()[0] * self.tma_store, per_set // 2
+        spare = max(budget) - accumulators - STORE_REGISTERS * (1 + tensors)
+        early = max(0, min(tensors, spare // per_tensor))
+        return Registers(
+            budget.traded if accumulators + loop + early * per_tensor > budget.at_launch else 0, early
+        )
+
+    def program(self) -> Program:
+        return _program(self)
+
+
+@functools.lru_cache(1024)
+def _program(config: Config) -> Program:
+    registers, scheme = config.registers(), config.scheme
+    members: dict[str, ConfigValue] = {
+        "kRows": config.rows,
+        "kColumns": config.columns,
+        "kSwapped": config.swapped,
+        "kTeams": config.teams,
+        "kMaxStages": MAX_STAGES,
+        "kOutputBuffers": config.output_buffers,
+        "kTmaStore": config.tma_store,
+        "kEarlyTensors": registers.early_tensors,
+        "kRegisters": registers.traded,
+        "Result": "Bf16" if scheme.scaled else scheme.activations.type,
+        "Scheduler": config.scheduler.type,
+        "Epilogue": config.epilogue.type,
+    }
+    arguments = Struct(
+        rows=OPERAND,
+        columns=OPERAND,
+        out=TENSOR_MAP,
+        epilogue=config.epilogue.struct,
+        out_batch_stride=I64,
+        bias_batch_stride=I64,
+        tiles=config.scheduler.arguments,
+        plan=PLAN,
+        k=I32,
+    )
+    producer_warps = 4 if registers.traded else 2
+    return Program(
+        include("hopper/hopper.cu"),
+        "Hopper<Config>",
+        32 * (config.warps + producer_warps),
+        arguments,
+        config=members | _math(config),
+        functions=config.functions,
+        arch_suffix="a",
+    )
+
+
+def _math(config: Config) -> dict[str, ConfigValue]:
+    """The Math policy, after the members of `Config` that only it reads."""
+    scheme, wide = config.scheme, config.scheme.activations.type
+    if not config.decodes:
+        shared: dict[str, ConfigValue] = {"Format": wide, "kTransposedB": config.transposed_b}
+        if config.promotes:
+            return shared | {"kBlockScales": scheme.blocked, "Math": "PromotingMath<Config>"}
+        return shared | {"Math": "SharedMath<Config>"}
+    plain, repacked = (
+        f"PlainWeights<{scheme.decoder(scheme.b, fp8=True)}>",
+        f"FragmentWeights<Mxfp4Fragments<{wide}>>",
+    )
+    weights: dict[str, ConfigValue] = {"Weights": repacked if config.fragments else plain}
+    if config.quantizes:
+        return weights | {"Encoder": scheme.weights.holder_encoder, "Math": "QuantizingMath<Config, Weights>"}
+    return weights | {"Math": "DecodingMath<Config, Weights>"}

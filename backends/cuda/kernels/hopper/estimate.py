@@ -1,0 +1,107 @@
+"""How long a config of the Hopper kernel takes. Times are in µs, and the constants are fitted on an H100."""
+
+import math
+
+from gemmcore import Problem, Target
+from gemmcore.backends.cuda.kernels import costs
+from gemmcore.backends.cuda.kernels.hopper.candidates import has_vector_rows
+from gemmcore.backends.cuda.kernels.hopper.config import LINE_BYTES, WARPGROUP_ROWS, Config
+
+UNIT = 128  # the rows and columns of the tile that the constants are for
+
+# The whole launch. These trade more CTAs, which fill the GPU, against the traffic and waiting that they add.
+START_US = 1.7  # until the first stage has landed
+L2_BYTES_PER_US = 16e6  # small tiles load each operand more often
+IDLE_SM_LOSS = 0.05  # of the memory's bandwidth, if all SMs were idle
+QUANTIZER_US = 1.6  # a launch of its own for `a`, against quantising it again in every CTA
+
+# Split-K, against leaving SMs idle.
+SPLIT_US = 0.13  # for each CTA of a cluster
+REDUCTION_US = 1.5  # to send and add a tile's accumulators
+SPLIT_WAVES_SLOWDOWN = 1.6  # clusters are not persistent, so nothing hides their ends
+SPLIT_TENSOR_SLOWDOWN = 1.08
+# A cluster needs room within one GPC. On more of the GPU than this, those above two CTAs must wait for it.
+CROWDED_SHARE = 0.85
+CROWDED_RESTART_US = 1
+
+# One line. These trade wide tiles, which the tensor cores limit, against narrow ones.
+TENSOR_US = 0.32
+TALL_TENSOR_SLOWDOWN = 1.02  # with a third warpgroup
+SHARED_ROW_US = 0.00037  # for each 128 bytes written to shared memory, or read from it
+LOOP_US = 0.12  # the least that a round of the main loop takes
+
+# One line of decoded weights, for a warpgroup. These trade more teams against more rows.
+DECODE_US = 0.21
+DECODE_REPACKED_US = 0.113
+PROMOTE_US = 0.03  # twice for repacked weights
+QUANTIZE_US = 0.25
+DECODED_WGMMA_US = 0.217  # twice with promotion
+LATENCY_US = 0.09  # which a warpgroup alone cannot hide
+LATENCY_PER_WIDTH_US = 0.04
+
+# Storing a tile of 16-bit results. These trade few wide tiles against many narrow ones.
+TMA_STORE_US = 0.7
+VECTOR_STORE_US = 0.75
+ELEMENT_STORE_US = 8
+INPUT_US = 1  # for the bias, and for each tensor of the epilogue
+TRANSPOSE_US = 0.65  # where decoded weights are the rows
+TYPICAL_STORE_US = 1  # for a choice that may not depend on the result's layout
+
+
+def store_us(problem: Problem) -> float:
+    """The time to store a tile of this problem's result without TMA."""
+    inputs = (problem.bias is not None) + len(problem.epilogue.tensors if problem.epilogue else ())
+    plain = VECTOR_STORE_US if has_vector_rows(problem) else ELEMENT_STORE_US
+    return plain * costs.itemsize(problem.out) / 2 + INPUT_US * inputs
+
+
+def blocks(config: Config, splits: int, work: costs.Work) -> int:
+    """The CTAs that would take one tile and split each."""
+    rows, columns = config.in_order(work.m, work.n)
+    return splits * work.batch * math.ceil(rows / config.rows) * math.ceil(columns / config.columns)
+
+
+def time_us(
+    config: Config, splits: int, work: costs.Work, target: Target, *, store_us: float, quantizes_first: bool
+) -> float:
+    """The longest of the SMs' work, the memory's and L2's, and what comes before and after those."""
+    count, sms, width = blocks(config, splits, work), target.multiprocessors, config.columns / UNIT
+    lines, loaded = math.ceil(work.k / config.line_k / splits), _loaded_bytes(config, work)
+    line = _decoding_line_us(config) if config.decodes else _line_us(config, splits, loaded)
+    store = TMA_STORE_US if config.tma_store else store_us + TRANSPOSE_US * config.decodes
+    waves = math.ceil(count / sms)
+    busy = waves * (lines * line + width * store)
+    if splits > 1 and waves > 1:
+        busy *= SPLIT_WAVES_SLOWDOWN
+    memory = work.memory_us(target) * (1 + IDLE_SM_LOSS * (1 - count / (waves * sms)))
+    time = START_US + costs.overlapped(busy, memory, count * lines * loaded / L2_BYTES_PER_US)
+    time += QUANTIZER_US * quantizes_first
+    if splits > 1:
+        time += SPLIT_US * splits + REDUCTION_US * width
+    if splits > 2 and count > CROWDED_SHARE * sms:
+        time += busy + CROWDED_RESTART_US
+    return time
+
+
+def _loaded_bytes(config: Config, work: costs.Work) -> int:
+    """What a CTA loads for one line."""
+    rows, columns = config.in_order(work.m, work.n)
+    row_bytes, column_bytes = config.in_order(*config.widths)
+    return config.teams * (min(config.rows, rows) * row_bytes + min(config.columns, columns) * column_bytes)
+
+
+def _line_us(config: Config, splits: int, loaded_bytes: int) -> float:
+    """A line takes the tensor cores, or shared memory, or at the least a round of the loop."""
+    slowdown = SPLIT_TENSOR_SLOWDOWN if splits > 1 else TALL_TENSOR_SLOWDOWN if config.rows > UNIT else 1
+    tensor = TENSOR_US * config.rows * config.columns / UNIT**2 * slowdown
+    rows_read = config.rows // WARPGROUP_ROWS * (WARPGROUP_ROWS + config.columns)
+    return max(tensor, SHARED_ROW_US * (loaded_bytes / LINE_BYTES + rows_read), LOOP_US)
+
+
+def _decoding_line_us(config: Config) -> float:
+    """Decoding and multiplying hardly overlap, and a warpgroup alone also waits for its own loads."""
+    promotes, width = bool(config.scheme.block), config.columns / UNIT
+    decode = DECODE_REPACKED_US + PROMOTE_US * promotes if config.fragments else DECODE_US
+    own = decode + PROMOTE_US * promotes + QUANTIZE_US * config.quantizes
+    issuing = config.warps / 4 * (own + DECODED_WGMMA_US * width * (1 + promotes))
+    return costs.overlapped(issuing, LATENCY_US + own + LATENCY_PER_WIDTH_US * width)

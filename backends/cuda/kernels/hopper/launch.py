@@ -1,0 +1,127 @@
+"""Launches csrc_cuda/hopper/hopper.cu with a chosen config and pipeline."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from gemmcore import GemmSpec, Launch, Problem, Target
+from gemmcore._spec.ready import consumers
+from gemmcore.backends.cuda.kernels import scheduler
+from gemmcore.backends.cuda.kernels.epilogue import batch_strides
+from gemmcore.backends.cuda.kernels.hopper import tma
+from gemmcore.backends.cuda.kernels.hopper.choice import Plan
+from gemmcore.backends.cuda.kernels.hopper.config import LINE_BYTES, TENSOR_MAP, WARP_ROWS, Config
+from gemmcore.backends.cuda.kernels.hopper.pipeline import EVICT_NORMAL, Pipeline
+from gemmcore.backends.cuda.kernels.scheduler import Extent, Tiling
+from gemmcore.backends.cuda.kernels.scheme import gain
+from gemmcore.backends.cuda.runtime import launcher
+from gemmcore.formats._quantized import stored
+
+VECTOR_COLUMNS = 8  # of a 16-bit result, in 16 bytes
+TRANSPOSED_BOX_ROWS = 64  # values of K
+OUTPUT_BOX = tma.Box(LINE_BYTES, WARP_ROWS)
+_NO_MAP = bytes(TENSOR_MAP.size)
+
+
+def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> Launch:
+    """The launch for a problem with at most one batch dimension."""
+    config = plan.config
+    tiling = _tiling(config, pipeline, problem)
+    start = _launcher(plan, pipeline, tiling.tiles, target)
+    a_loads, b_loads = _a_loads(config, problem), _b_loads(config, pipeline, problem)
+    pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.scheme.a))
+    pack_streamed = tiling.streamed() if config.streams else None
+    batched_tiles = scheduler.BATCHED.arguments.pack(**tiling.batched())
+    pack_apart = _packer(plan, pipeline, problem, _last_corner(config, problem))
+    # Tiles that overlap would apply the epilogue twice to a tensor that is the result.
+    pack_in_place = _packer(plan, pipeline, problem, tiling.result) if problem.epilogue else pack_apart
+    swapped, transposed_b, tma_store, batch = (
+        config.swapped,
+        config.transposed_b,
+        config.tma_store,
+        problem.batch,
+    )
+
+    def launch(spec: GemmSpec, out: torch.Tensor) -> None:
+        a = tma.operand(tma.view(stored(spec.a)), a_loads)
+        b = tma.operand(tma.view(spec.b.mT if transposed_b else stored(spec.b)), b_loads)
+        in_place = spec.epilogue and any(each.data_ptr() == out.data_ptr() for each in spec.epilogue.tensors)
+        arguments = (pack_in_place if in_place else pack_apart)(
+            rows=b if swapped else a,
+            columns=a if swapped else b,
+            out=tma.descriptor(tma.view(out), OUTPUT_BOX) if tma_store else _NO_MAP,
+            epilogue=pack_epilogue(spec, out),
+            out_batch_stride=batch_strides(out, 1)[0] if batch else 0,
+            bias_batch_stride=batch_strides(spec.bias, 1)[0] if batch else 0,
+            tiles=pack_streamed(spec.ready) if pack_streamed and spec.ready else batched_tiles,
+        )
+        start(arguments)
+
+    return launch
+
+
+def _tiling(config: Config, pipeline: Pipeline, problem: Problem) -> Tiling:
+    """A pair of CTAs takes one of the scheduler's tiles. A band needs no more than one streamed chunk."""
+    return Tiling(
+        result=Extent(*config.in_order(problem.m, problem.n)),
+        tile=Extent(config.rows << pipeline.paired, config.columns),
+        members=math.prod(problem.batch),
+        band_rows=min(scheduler.BAND_ROWS, problem.ready_rows or scheduler.BAND_ROWS),
+    )
+
+
+def _launcher(plan: Plan, pipeline: Pipeline, tiles: int, target: Target) -> Callable[[bytes], None]:
+    """At most one persistent CTA for each SM; or with split-K, a cluster for each tile."""
+    config, splits, pair = plan.config, plan.splits, 1 + pipeline.paired
+    sms = consumers(target.multiprocessors) if config.streams else target.multiprocessors
+    blocks = tiles if splits > 1 else min(tiles, sms // pair) * pair
+    storage = config.storage(splits)
+    needed = pipeline.stages * pipeline.stage_lines * storage.line_bytes + storage.other_bytes
+    # With over half of the shared memory, no CTA of the next kernel starts beside one of this.
+    shared_bytes = max(needed, target.shared_memory // 2)
+    return launcher(
+        config.program(), target, (blocks, splits), shared_bytes, cluster=(pair, splits), pdl=True
+    )
+
+
+def _packer(plan: Plan, pipeline: Pipeline, problem: Problem, last: Extent) -> Callable[..., bytes]:
+    lines, longer_splits = divmod(max(plan.splits, math.ceil(problem.k / plan.config.line_k)), plan.splits)
+    fields = {
+        "paired": pipeline.paired,
+        "last_row": last.rows,
+        "last_column": last.columns,
+        "lines": lines,
+        "longer_splits": longer_splits,
+        "stage_lines": pipeline.stage_lines,
+        "stages": pipeline.stages,
+    }
+    return plan.config.program().arguments.packer(plan=fields, k=problem.k)
+
+
+def _last_corner(config: Config, problem: Problem) -> Extent:
+    """Where the last tile starts, moved back. Along N that is a whole vector, or a whole piece of a packing."""
+    whole_n = problem.n + -problem.n % (WARP_ROWS if config.fragments else VECTOR_COLUMNS)
+    last_m, last_n = max(0, problem.m - config.extents.a), max(0, whole_n - config.extents.b)
+    if problem.b.scale == "block" and not config.swapped:
+        last_n = problem.n  # the columns of a tile must stay within their block
+    return Extent(*config.in_order(last_m, last_n))
+
+
+def _a_loads(config: Config, problem: Problem) -> tma.Loads:
+    rows = min(config.extents.a, problem.m)
+    return tma.Loads(tma.Box(LINE_BYTES, rows), EVICT_NORMAL, line_bytes=rows * config.widths.a)
+
+
+def _b_loads(config: Config, pipeline: Pipeline, problem: Problem) -> tma.Loads:
+    """Each CTA of a pair loads half of the rows. A row of a repacked tensor holds one warp's rows."""
+    rows, width, piece = config.extents.b, config.widths.b, WARP_ROWS if config.fragments else 1
+    if not (pipeline.paired or config.transposed_b):
+        rows = min(rows, problem.n + -problem.n % piece)
+    if config.fragments:
+        box = tma.Box(piece * width, rows // piece)
+    else:
+        box = tma.Box(
+            min(width, LINE_BYTES), (TRANSPOSED_BOX_ROWS if config.transposed_b else rows) >> pipeline.paired
+        )
+    return tma.Loads(box, pipeline.b_policy, rows * width, pipeline.prefetch_lines, problem.prepared)

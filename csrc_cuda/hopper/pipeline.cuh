@@ -1,0 +1,44 @@
+// The Hopper kernel's ring of stages in shared memory, and one thread's place in it.
+//
+// A stage holds one or more lines of both operands. The producers fill it by TMA, which completes its `full`
+// barrier, and the consumer warps hand it back through its `empty` barrier.
+#pragma once
+#include "hopper/work.cuh"
+#include "ptx/cluster.cuh"
+#include "ptx/sync.cuh"
+
+template <class Config, int kBytesPerTeam>
+struct HopperPipeline {
+  static constexpr int kTeams = Config::kTeams, kPartBytes = kBytesPerTeam;
+  static constexpr int kLineStep = kTeams * kPartBytes;
+
+  struct Barriers {
+    Barrier full[Config::kMaxStages], empty[Config::kMaxStages];
+    Barrier landed[Config::kRows / 16];  // for split-K: see hopper/reduce.cuh
+  };
+
+  const HopperPlan& plan;
+  Barriers& barriers;
+  u32 ring;
+  int slot = 0;
+  u32 parity = 0;
+
+  INLINE u32 stage() const { return ring + slot * plan.stage_lines * kLineStep; }
+  INLINE u32 behind_ring() const { return ring + plan.stages * plan.stage_lines * kLineStep; }
+
+  INLINE void wait_until_empty() const { barriers.empty[slot].wait(parity ^ 1); }
+  INLINE void wait_until_full() const { barriers.full[slot].wait(parity); }
+  INLINE void advance() {
+    if (++slot == plan.stages) slot = 0, parity ^= 1;
+  }
+
+  // By a whole warp. Both CTAs of a pair write to the stage, so both are told.
+  INLINE void release(int used_slot) const {
+    Barrier& empty = barriers.empty[used_slot];
+    if (!plan.paired) {
+      if (lane_index() == 0) empty.arrive();
+    } else if (lane_index() < 2) {
+      arrive_in_block(lane_index(), shared_address(&empty));
+    }
+  }
+};

@@ -1,0 +1,55 @@
+// What one CTA of the Hopper kernel computes: some of the scheduler's tiles, over one split of K.
+//
+// K is counted in lines (k-blocks). A line is 128 bytes of K, or 128 values where weights are decoded, for
+// each team. Where CTAs are paired, a tile of the scheduler's is two of theirs, one above the other, and they
+// share their columns' operand.
+//
+// TMA is several times slower past a tensor's edge than within it. So a last tile is moved back until it ends
+// at the edge, and stores some of its neighbour's results again, with the same bits.
+#pragma once
+#include "ptx/sync.cuh"
+#include "schedule/scheduler.cuh"
+
+constexpr int kLineBytes = 128;
+
+// What the host chooses for each problem, with no new compilation.
+struct HopperPlan {
+  int paired;
+  int last_row, last_column;  // at which a tile may start. The GEMM's sizes, if no tile may be moved back.
+  int lines, longer_splits;   // each split of K has `lines`, at least 1, and the first few have one more
+  int stage_lines, stages;    // of the ring
+
+  INLINE bool in_cluster() const { return gridDim.y > 1 || paired; }
+  INLINE int place_in_pair() const { return blockIdx.x & paired; }
+
+  INLINE int first_line() const { return blockIdx.y * lines + min(blockIdx.y, longer_splits); }
+  INLINE int own_lines() const { return lines + (blockIdx.y < longer_splits); }
+
+  // The kernel is persistent: a CTA takes every so many of the scheduler's numbers.
+  INLINE u32 first_tile() const { return blockIdx.x >> paired; }
+  INLINE u32 tile_step() const { return gridDim.x >> paired; }
+};
+
+// A CTA's tile, in elements.
+struct BlockTile {
+  int member;
+  int row, column;    // its first
+  int rows, columns;  // where its GEMM ends
+};
+
+template <class Config>
+INLINE BlockTile place(const WorkTile& tile, const HopperPlan& plan) {
+  const int row = ((tile.row << plan.paired) + plan.place_in_pair()) * Config::kRows;
+  return {tile.member, tile.rows.begin + min(row, plan.last_row),
+          tile.columns.begin + min(tile.column * Config::kColumns, plan.last_column), tile.rows.end,
+          tile.columns.end};
+}
+
+// What a warp knows of its 16 rows of that.
+struct WarpTile {
+  int row, column;       // its first
+  int rows, columns, k;  // where its GEMM ends
+  int first_line;
+
+  INLINE int lane_row(int half) const { return min(row + 8 * half + lane_index() / 4, rows - 1); }
+};

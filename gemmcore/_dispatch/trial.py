@@ -1,22 +1,60 @@
 """Runs the first-use check: a small problem with exact sums, beside the torch backend."""
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gemmcore._base.errors import LaunchError, summarise
 from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target
+from gemmcore._reference.buffers import Snapshot
+from gemmcore._reference.judging import ConformanceError, check_result
+from gemmcore._reference.problems import nearest_k, plain
+from gemmcore._reference.specs import make_spec
 from gemmcore._selection import trust as _guard
 from gemmcore._selection.registry import kernel_named
 from gemmcore._spec.prepared import unwrap
-from gemmcore._spec.spec import GemmSpec
 from gemmcore.plugin._kernel import Kernel, Launch
 
 # Large enough to use every lane and several tiles, and odd enough to leave the last ones partly filled.
 SIZES = {"k": 1157, "n": 133, "m": 13}
 
 
+def settings_are_default() -> bool:
+    """Whether torch's process-wide settings are as it starts with them.
+
+    The check cannot change those under other threads. A failure under other settings may be their doing,
+    and says nothing of the next process.
+    """
+    cublas = torch.backends.cuda.matmul
+    precisions = {cublas.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision}
+    return (
+        torch.get_default_dtype() == torch.float32
+        and precisions <= {"none", "ieee"}
+        and not cublas.allow_fp16_accumulation
+        and not torch.are_deterministic_algorithms_enabled()
+        and sys.float_info.min / 2 > 0  # subnormals are not flushed
+    )
+
+
+@contextlib.contextmanager
+def _without_modes() -> Iterator[None]:
+    """Leaves this thread's modes: autocast, autograd's, the default device, tracers and the user's own."""
+    with (
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
+
+
+@_without_modes()
 def try_out(
     kernel: Kernel,
     like: Problem,
@@ -25,15 +63,9 @@ def try_out(
     build: Callable[[Kernel, Problem], Launch],
 ) -> str:
     """`_guard.PASSED`, or what went wrong."""
-    from gemmcore._reference.buffers import Snapshot
-    from gemmcore.testing import ConformanceError, check_result, make_spec
-
     problem = small_problem(kernel, like, target)
     made = make_spec(problem, device, data="integers")
-    spec, found = (
-        GemmSpec(made.a, unwrap(made.b), made.bias, epilogue=made.epilogue, ready=made.ready),
-        made.out,
-    )
+    spec, found = made.replace(b=unwrap(made.b)), made.out
     assert found is not None
     expected, snapshot, launch = torch.empty_like(found), Snapshot(made), build(kernel, problem)
     build(kernel_named(_guard.REFERENCE), problem)(spec, expected)
@@ -48,7 +80,9 @@ def try_out(
     try:
         snapshot.check()
         if problem.fusions:  # exp and its kin need not give the same bits
-            check_result(found, made, exact=not (problem.fused_a or problem.fused_b))
+            check_result(
+                found, made.replace(kernel=kernel.name), exact=not (problem.fused_a or problem.fused_b)
+            )
             return _guard.PASSED
     except ConformanceError as stray:
         finding = str(stray)
@@ -64,8 +98,6 @@ def try_out(
 
 def small_problem(kernel: Kernel, like: Problem, target: Target) -> Problem:
     """As near to SIZES, and with a bias, as the kernel allows without choosing another config."""
-    from gemmcore.testing._subject import nearest_k, plain
-
     wanted, problem = _guard.variant(kernel, like, target), like
 
     def change(**changes: object) -> bool:

@@ -9,7 +9,8 @@ from gemmcore._base.frozen import Frozen
 from gemmcore._functions.expression import Expression
 from gemmcore.formats._format import DEFAULT_ROUNDING
 from gemmcore.formats._packing import STRIDED_LAYOUTS, packings, packings_for
-from gemmcore.formats._plain import DENSE, FLOATS, FP16, INT8, INT32
+from gemmcore.formats._plain import DENSE, FLOATS, FP16, INT32
+from gemmcore.formats.int8 import INT8
 from gemmcore.formats._registry import FormatRow, bias_formats, can_be_dense, named, quantized_named
 
 Layout = str

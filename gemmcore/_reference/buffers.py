@@ -7,7 +7,9 @@ import torch
 
 from gemmcore._functions.expression import MAX_INPUTS
 from gemmcore._problem.problem import Operand
-from gemmcore._reference.oracle import ConformanceError
+from gemmcore._reference.judging import ConformanceError
+from gemmcore._spec.operands import named_tensors
+from gemmcore._reference.judging import ConformanceError
 from gemmcore._spec.operands import named_tensors
 from gemmcore._spec.spec import GemmSpec
 from gemmcore.formats._names import DTYPES

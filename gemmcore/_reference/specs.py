@@ -107,7 +107,11 @@ def _quantized(
         stored.copy_(random(shape, -7, 7))
         scale.copy_((1 << random(sizes, 0, 2)) / 2)
     else:
-        stored.copy_((40 * torch.randn(shape, generator=generator, device=device)).clamp_(-127, 127))
+        stored.copy_(
+            (40 * torch.randn(shape, generator=generator, device=device, dtype=torch.float32)).clamp_(
+                -127, 127
+            )
+        )
         scale.uniform_(1 / 80, 1 / 20, generator=generator)
     return Quantized(stored, scale, name)
 
@@ -124,7 +128,7 @@ def fill(tensor: torch.Tensor, data: Data, problem: Problem, generator: torch.Ge
     if data == "normal":
         return tensor.normal_(generator=generator)
     if problem.fp16_sums:  # -1, 0 and 1, with so few of the products not 0 that fp16 counts them exactly
-        kept = torch.rand(tensor.shape, generator=generator, device=tensor.device) ** 2 < 512 / max(
+        kept = torch.empty_like(tensor, dtype=torch.float32).uniform_(generator=generator) ** 2 < 512 / max(
             1, problem.k
         )
         return tensor.random_(-1, 2, generator=generator).mul_(kept)

@@ -1,7 +1,8 @@
 """Test inputs, the float64 oracle, the conformance suite that every kernel faces, and the simulator."""
 
 from gemmcore import _released
-from gemmcore._reference.oracle import ConformanceError, check_result, error_bound, oracle
+from gemmcore._reference.judging import ConformanceError, check_result, error_bound
+from gemmcore._reference.oracle import oracle
 from gemmcore._reference.specs import make_spec
 from gemmcore.testing._problems import configs
 from gemmcore.testing._simulation import SimulatedLaunch, Simulation, Traffic, current_simulation, simulate

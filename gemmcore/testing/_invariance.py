@@ -6,11 +6,14 @@ from gemmcore import Problem
 from gemmcore._base.devices import is_accelerator
 from gemmcore._problem.problem import repackings
 from gemmcore._reference.buffers import bits
-from gemmcore._reference.oracle import ConformanceError, check_result
+from gemmcore._reference.judging import ConformanceError, check_result
+from gemmcore._weights.prepare import prepare_as
+from gemmcore._reference.judging import ConformanceError, check_result
+from gemmcore._reference.problems import scale_variants
 from gemmcore._weights.prepare import prepare_as
 from gemmcore.formats._names import FLOATS
 from gemmcore.testing._functions import with_epilogue
-from gemmcore.testing._subject import Subject, scale_variants
+from gemmcore.testing._subject import Subject
 
 # On both sides of the sizes at which tiles change.
 TOKENS = (1, 2, 9, 16, 17, 33, 64, 65, 130, 257, 520, 1030)

@@ -8,7 +8,7 @@ import torch
 
 from gemmcore import GemmSpec
 from gemmcore._reference.buffers import bits
-from gemmcore._reference.oracle import ConformanceError
+from gemmcore._reference.judging import ConformanceError
 from gemmcore._reference.specs import Data
 from gemmcore.formats._names import FLOATS, Format, can_be_dense
 from gemmcore.testing._subject import Skipped, Subject

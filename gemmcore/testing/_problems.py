@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from gemmcore import Access, Kernel, Operand, Problem, Support, Target
 from gemmcore._problem.problem import LAYOUTS, MATRIX_LAYOUTS, repackings
 from gemmcore._problem.target import as_target
+from gemmcore._reference.problems import nearest_k, nearest_problem, scale_variants
 from gemmcore.formats._names import (
     ALL_SCALINGS,
     DTYPES,
@@ -16,7 +17,7 @@ from gemmcore.formats._names import (
     Format,
     bias_formats,
 )
-from gemmcore.testing._subject import Subject, cost, nearest_k, nearest_problem, scale_variants, with_operand
+from gemmcore.testing._subject import Subject, cost, with_operand
 
 # Next to the tile sizes that kernels commonly have.
 EDGES = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255, 257, 513, 1023, 1025, 2049, 4097)

@@ -8,7 +8,7 @@ import torch
 
 from gemmcore._base.devices import synchronize
 from gemmcore._reference.buffers import poison
-from gemmcore._reference.oracle import check_result
+from gemmcore._reference.judging import check_result
 from gemmcore.formats._quantized import stored
 from gemmcore.testing._subject import Skipped, Subject
 

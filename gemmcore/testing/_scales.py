@@ -7,10 +7,11 @@ import torch
 
 from gemmcore import GemmSpec, Problem, Quantized
 from gemmcore._reference.buffers import bits
+from gemmcore._reference.problems import scale_variants
 from gemmcore._reference.specs import Data
 from gemmcore.formats._names import FLOATS, ROUNDINGS
 from gemmcore.formats._quantized import stored
-from gemmcore.testing._subject import Skipped, Subject, scale_variants
+from gemmcore.testing._subject import Skipped, Subject
 
 
 def _specs(

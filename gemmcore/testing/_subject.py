@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,17 +9,21 @@ from typing import Any
 import torch
 
 import gemmcore
-from gemmcore import Access, GemmSpec, Kernel, Operand, Problem, Support, Target, UnsupportedError
+from gemmcore import GemmSpec, Kernel, Operand, Problem, Support, Target, UnsupportedError
 from gemmcore._base.devices import is_accelerator
 from gemmcore._problem.problem import repackings
 from gemmcore._reference.buffers import GUARD_BYTES, Snapshot, poison
-from gemmcore._reference.oracle import ConformanceError, check_result
+from gemmcore._reference.judging import ConformanceError, check_result
+from gemmcore._reference.problems import nearest_problem, plain
 from gemmcore._reference.specs import Data, make_spec
 from gemmcore._selection.registry import target_of
 from gemmcore._selection.trust import Unchecked
 from gemmcore._spec.prepared import unwrap
 from gemmcore._weights.prepare import prepare_as
 from gemmcore.formats._names import DTYPES, MX_BLOCK, SCALINGS, Format, Formats, Scaling, can_be_dense
+from gemmcore._weights.prepare import prepare_as
+from gemmcore._spec.prepared import unwrap
+from gemmcore.formats._names import DTYPES, Format, Formats
 from gemmcore.formats._quantized import Quantized
 
 
@@ -33,59 +36,6 @@ def cost(problem: Problem) -> int:
     m, n, k = problem.m, problem.n, problem.k
     results = m * max(n, 64)  # a kernel works on whole tiles, and a simulator feels that
     return math.prod(problem.batch) * (m * k + n * k + results + m * n * k // 64)
-
-
-def plain(access: Access, name: Format, preferred: str = "packed", scale: Scaling | None = None) -> Operand:
-    """The most ordinary operand that the access admits."""
-    layouts = [layout for layout in access.layouts if layout != "vector" or preferred == "vector"]
-    return Operand.model_validate(
-        {"format": name, "layout": preferred if preferred in layouts else layouts[0], "scale": scale}
-    )
-
-
-def nearest_problem(support: Support, m: int, n: int, k: int, formats: Formats | None = None) -> Problem:
-    """The admitted problem nearest to these sizes, with ordinary operands and no bias."""
-    formats = formats or support.formats[0]
-
-    def operand(access: Access, name: Format, taken: tuple[Scaling, ...]) -> Operand:
-        possible = () if can_be_dense(formats) else SCALINGS.get(name, ())
-        scale = min(possible, key=lambda each: (each not in taken, each != "row"), default=None)
-        return plain(access, name, scale=scale)
-
-    a, b, out = map(
-        operand, (support.a, support.b, support.out), formats, (support.a_scales, support.b_scales, ())
-    )
-    m, n, k = support.m.nearest(m), support.n.nearest(n), nearest_k(support, k, formats)
-    return Problem(m=m, n=n, k=k, a=a, b=b, out=out)
-
-
-def nearest_k(support: Support, k: int, formats: Formats) -> int:
-    """A valid one, even where the kernel takes no such formats."""
-    if "mxfp4" not in formats:
-        return support.k.nearest(k)
-    step = math.lcm(support.k.multiple_of, MX_BLOCK)
-    k = support.k.nearest(k)
-    above = k + -k % step
-    return above if support.k.admits(above) or k < step else k - k % step
-
-
-def scale_variants(support: Support, problem: Problem) -> Iterator[Problem]:
-    """The problem, and the same with each pair of scales that the kernel takes, and with `quantize_a`."""
-    yield problem
-    if problem.out.format == "int32":
-        return
-
-    def choices(operand: Operand, taken: tuple[Scaling, ...]) -> list[Operand]:
-        scales = SCALINGS.get(operand.format)
-        return [operand.replace(scale=each) for each in scales if each in taken] if scales else [operand]
-
-    for b in choices(problem.b, support.b_scales):
-        pairs = (problem.replace(a=a, b=b) for a in choices(problem.a, support.a_scales))
-        yield from (each for each in pairs if each != problem)
-        name = problem.a.format
-        if name == "mxfp4" or (name in SCALINGS and "row" in support.a_scales):
-            for source in support.quantizes:
-                yield problem.replace(a=plain(support.a, source), b=b, quantize_a=name)
 
 
 @dataclass(frozen=True)
@@ -136,16 +86,21 @@ class Subject:
         )
         if in_place:
             before = spec.replace(epilogue=spec.epilogue and spec.epilogue._each(torch.clone))
-            check_result(result := self._guarded(spec), before, exact=exact)
+            self.judge(result := self._guarded(spec), before, exact=exact)
             return result
         if type(b) in (Quantized, torch.Tensor) and b.shape.numel():
             for layout in repackings(spec.problem.b, self.support.b.layouts):
-                check_result(self._guarded(spec.replace(b=prepare_as(b, layout))), spec, exact=exact)
+                self.judge(self._guarded(spec.replace(b=prepare_as(b, layout))), spec, exact=exact)
                 if spec.out is not None:
                     poison(spec.out, "out")
         result = self._guarded(spec)
-        check_result(result, spec, exact=exact)
+        self.judge(result, spec, exact=exact)
         return result
+
+    def judge(self, result: torch.Tensor, spec: GemmSpec, *, exact: bool = True) -> None:
+        """`check_result`, with the allowances of the kernel that ran: this one, unless it refuses."""
+        ran = spec if exact or self.admits(spec.problem) else spec.replace(kernel=None)
+        check_result(result, ran, exact=exact)
 
     def _guarded(self, spec: GemmSpec) -> torch.Tensor:
         snapshot = Snapshot(spec)

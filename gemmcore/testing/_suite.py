@@ -10,10 +10,20 @@ import torch
 from gemmcore import BackendUnavailableError, Kernel, SpecError
 from gemmcore._base.devices import made_current, resolve_device
 from gemmcore._base.errors import summarise
-from gemmcore._reference.oracle import ConformanceError
+from gemmcore._reference.judging import ConformanceError
 from gemmcore._selection.choice import why_not_here
 from gemmcore._selection.registry import kernel_named
-from gemmcore.testing import _functions, _invariance, _numerics, _problems, _ready, _scales, _streams, _views
+from gemmcore.testing import (
+    _functions,
+    _invariance,
+    _numerics,
+    _problems,
+    _ready,
+    _rounding,
+    _scales,
+    _streams,
+    _views,
+)
 from gemmcore.testing._subject import Skipped, Subject
 
 
@@ -103,6 +113,7 @@ def _checks(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], object]
             )
     for group, module in (
         ("values", _numerics),
+        ("rounding", _rounding),
         ("scales", _scales),
         ("fusion", _functions),
         ("ready", _ready),

@@ -5,7 +5,7 @@ import torch
 import gemmcore
 from gemmcore import GemmSpec, SpecError
 from gemmcore._reference.buffers import Snapshot, poison, viewed, with_stored
-from gemmcore._reference.oracle import check_result
+from gemmcore._reference.judging import check_result
 from gemmcore._spec.prepared import unwrap
 from gemmcore.formats._quantized import stored
 from gemmcore.testing._subject import Skipped, Subject, with_operand

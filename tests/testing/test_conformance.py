@@ -15,6 +15,7 @@ GROUPS = (
     "configs",
     "random",
     "values",
+    "rounding",
     "scales",
     "fusion",
     "ready",

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 
 from gemmcore import Bound, GemmSpec, Operand, Problem, Quantized
-from gemmcore.formats._codec import MX_HEADROOM, ROUNDING_CARRY
+from gemmcore.formats._codec import MX_HEADROOM
+from gemmcore.formats.mxfp4 import ROUNDING_CARRY
 from gemmcore.formats._names import DTYPES, Rounding
 from gemmcore.jit import F32, I32, I64, PLAIN, POINTER, U32, Array, Functions, Struct
 

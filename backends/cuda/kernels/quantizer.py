@@ -12,7 +12,7 @@ from gemmcore.backends.cuda.archs import architecture
 from gemmcore.backends.cuda.kernels import epilogue
 from gemmcore.backends.cuda.kernels.scheme import FORMATS, DeviceFormat, device_format
 from gemmcore.backends.cuda.runtime import Program, include, launcher
-from gemmcore.formats._codec import ROUNDING_CARRY
+from gemmcore.formats.mxfp4 import ROUNDING_CARRY
 from gemmcore.formats._names import DTYPES, SCALE_EXTENTS
 from gemmcore.formats._quantized import Matrix, assembled
 from gemmcore.jit import BOOL, I32, I64, POINTER, U32, Struct, ahead

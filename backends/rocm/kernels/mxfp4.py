@@ -8,7 +8,7 @@ from gemmcore import Access, Dim, Launch, Problem, Quantized, Target
 from gemmcore.backends.rocm.kernels import gemm, shards
 from gemmcore.backends.rocm.runtime.launch import launcher
 from gemmcore.backends.rocm.runtime.program import Argument, Program
-from gemmcore.formats._codec import ROUNDING_CARRY
+from gemmcore.formats.mxfp4 import ROUNDING_CARRY
 from gemmcore.formats._names import MX_BLOCK
 from gemmcore.formats._quantized import Matrix
 from gemmcore.jit.functions import Functions

@@ -13,10 +13,11 @@ from gemmcore import CompileError, Operand, Problem, Target
 from gemmcore._problem.problem import plain_problem
 from gemmcore._problem.target import PRESETS
 from gemmcore.backends.cuda.kernels import decode, floor, hopper, tiled, tiled_launch
+from gemmcore._reference.problems import nearest_problem, scale_variants
+from gemmcore.backends.cuda.kernels import decode, floor, hopper, quantizer, tiled, tiled_launch
 from gemmcore.backends.cuda.kernels.scheme import Scheme
 from gemmcore.backends.cuda.runtime.compiler import Program, compile_cubin
 from gemmcore.testing import configs
-from gemmcore.testing._subject import nearest_problem, scale_variants
 
 RUNS = [
     (name, arch)

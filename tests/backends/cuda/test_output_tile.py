@@ -15,7 +15,7 @@ from gemmcore._selection.registry import target_of
 from gemmcore.backends.cuda.kernels import epilogue, tiled, tiled_launch
 from gemmcore.backends.cuda.kernels.scheme import Scheme
 from gemmcore.backends.cuda.runtime.compiler import Program, compile_cubin
-from gemmcore.backends.cuda.runtime.driver import launcher
+from gemmcore.backends.cuda.runtime.launch import launcher
 
 WARP_LAYOUTS = ((2, 1, 2), (1, 1, 4), (1, 1, 8), (4, 1, 1), (4, 1, 2))
 COLUMNS = (16, 32, 64, 128, 256, 512)

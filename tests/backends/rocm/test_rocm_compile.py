@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 import gemmcore
 from gemmcore import BackendUnavailableError, CompileError, GemmWarning, Problem, SpecError, Target
 from gemmcore._problem.problem import Fusion
+from gemmcore._reference.problems import nearest_problem, scale_variants
 from gemmcore.backends.rocm import Program, check_available, launcher
 from gemmcore.backends.rocm.kernels import fp8, shards, skinny, split_k
 from gemmcore.backends.rocm.kernels.gemm import ARCHS
 from gemmcore.backends.rocm.runtime import compiler, toolchain
 from gemmcore.testing import configs, simulate
-from gemmcore.testing._subject import nearest_problem, scale_variants
 
 KERNELS = ("rocm.gemv", "rocm.skinny", "rocm.split_k")
 DOT = {

@@ -17,7 +17,7 @@ from gemmcore.backends.rocm.kernels import fp8
 from gemmcore.backends.rocm.kernels.gemm import ARCHS
 from gemmcore.backends.rocm.runtime.program import SOURCES
 from gemmcore.bench.suites import GPU_MODE, GPU_MODE_TESTS
-from gemmcore.formats._codec import ROUNDING_CARRY
+from gemmcore.formats.mxfp4 import ROUNDING_CARRY
 from gemmcore.jit.sources import read_source
 from gemmcore.testing import check_result, make_spec, simulate
 

@@ -6,9 +6,9 @@ from helpers import ROCM_RUNS, integers
 import gemmcore
 from gemmcore import GemmSpec, Target
 from gemmcore._problem.problem import plain_problem
+from gemmcore._reference.problems import nearest_problem
 from gemmcore.backends.rocm.kernels import tiled
 from gemmcore.testing import check_result, conformance_cases, make_spec, simulate
-from gemmcore.testing._subject import nearest_problem
 
 
 @pytest.mark.parametrize(("name", "arch"), [run for run in ROCM_RUNS if run[0].startswith("rocm.tiled")])

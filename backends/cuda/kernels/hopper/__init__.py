@@ -13,7 +13,7 @@ A problem becomes a launch in steps, each with a module:
 import functools
 
 from gemmcore import Access, Dim, Kernel, Launch, Problem, Support, Target
-from gemmcore.backends.batches import by_members, member
+from gemmcore.plugin._batches import by_members, member
 from gemmcore.backends.cuda.archs import ARCHITECTURES, MAX_CLUSTER
 from gemmcore.backends.cuda.kernels import costs, scheduler
 from gemmcore.backends.cuda.kernels.hopper import launch

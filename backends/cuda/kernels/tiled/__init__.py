@@ -13,7 +13,7 @@ import functools
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
-from gemmcore.backends.batches import by_members, member
+from gemmcore.plugin._batches import by_members, member
 from gemmcore.backends.cuda.archs import ARCHITECTURES
 from gemmcore.backends.cuda.kernels import costs, scheduler
 from gemmcore.backends.cuda.kernels.tiled import launch

@@ -1,11 +1,13 @@
 from pathlib import Path
 
+import pytest
 import torch
 
 from gemmcore import Kernel, Support, Verified, kernels
 
 ROOT = Path(__file__).parent.parent
 BF16 = ("bf16", "bf16", "bf16")
+EXHAUSTIVE = pytest.mark.exhaustive
 ROCM_RUNS = [
     (name, arch)
     for name, kernel in kernels().items()
@@ -35,3 +37,23 @@ def cpu_kernel(name="acme.gemm", launch=multiply, priority=100, *, build=None, o
     # The claim spares it the first-use check, which has tests of its own.
     options = {"verified": (Verified("cpu", "hardware"),)} | (options or {})
     return Kernel(name, support, build or (lambda problem, target: launch), priority, **options)
+
+
+# Each ROCm kernel once, and between them every architecture.
+ROCM_SAMPLE = [
+    *(("rocm.gemv", "gfx90a"), ("rocm.skinny", "gfx950"), ("rocm.split_k", "gfx942")),
+    *(("rocm.skinny_fp8", "gfx942"), ("rocm.skinny_fnuz", "gfx942")),
+    *(("rocm.mxfp4", "gfx90a"), ("rocm.mxfp4_tiled", "gfx950")),
+    *(("rocm.tiled", "gfx942"), ("rocm.tiled_wmma", "gfx1100")),
+    *(("rocm.tiled_fp8", "gfx950"), ("rocm.tiled_fnuz", "gfx942")),
+]
+
+
+def sampled(cases, *kept):
+    """Parameters of which all but the kept ones are marked `exhaustive`."""
+    cases = list(cases)
+    assert all(each in cases for each in kept), kept
+    return [
+        pytest.param(*(each if isinstance(each, tuple) else [each]), marks=[] if each in kept else EXHAUSTIVE)
+        for each in cases
+    ]

@@ -5,15 +5,23 @@ The names in `__all__` are public: with them a plugin's HIP runs on the GPU and 
 
 import torch
 
-from gemmcore import Kernel, Problem, Target, hookimpl
-from gemmcore.backends.rocm import packings
-from gemmcore.backends.rocm.kernels import fp8, gemv, mxfp4, skinny, split_k, tiled
+from gemmcore import Kernel, Target, hookimpl
+from gemmcore.backends.rocm import archs, packings
+from gemmcore.backends.rocm.kernels import fp8, gemv, group_scaled, skinny, split_k, tiled
+from gemmcore.backends.rocm.kernels.epilogue import Epilogue
+from gemmcore.backends.rocm.kernels.quantizer import quantizing
 from gemmcore.backends.rocm.runtime.launch import check_available, launcher
 from gemmcore.backends.rocm.runtime.program import Program
 from gemmcore.formats import Packing
 
-__all__ = ["Program", "check_available", "launcher"]
-Program.__module__ = __name__  # the path that pickles record
+__all__ = ["Epilogue", "Program", "check_available", "launcher", "quantizing"]
+Program.__module__ = Epilogue.__module__ = __name__  # the path that pickles record
+
+
+@hookimpl
+def gemmcore_kernels() -> list[Kernel]:
+    few_tokens = gemv.KERNEL, skinny.KERNEL, split_k.KERNEL, fp8.E4M3, fp8.FNUZ
+    return [*few_tokens, *group_scaled.MXFP4, tiled.MFMA, tiled.WMMA, tiled.E4M3, tiled.FNUZ]
 
 
 @hookimpl
@@ -23,38 +31,7 @@ def gemmcore_packings() -> tuple[Packing, ...]:
 
 @hookimpl
 def gemmcore_presets() -> dict[str, Target]:
-    return {
-        arch: Target(vendor="amd", arch=arch, multiprocessors=units, shared_memory=kib * 1024)
-        for arch, units, kib in [
-            ("gfx90a", 110, 64),
-            ("gfx942", 304, 64),
-            ("gfx950", 256, 160),
-            ("gfx1100", 48, 64),
-        ]
-    }
-
-
-@hookimpl
-def gemmcore_kernels() -> list[Kernel]:
-    return [
-        gemv.KERNEL,
-        skinny.KERNEL,
-        split_k.KERNEL,
-        fp8.E4M3,
-        fp8.FNUZ,
-        mxfp4.SPLIT,
-        mxfp4.TILED,
-        tiled.MFMA,
-        tiled.WMMA,
-        tiled.E4M3,
-        tiled.FNUZ,
-    ]
-
-
-@hookimpl(trylast=True)
-def gemmcore_select(problem: Problem, target: Target, candidates: list[Kernel]) -> Kernel | None:
-    both = candidates[0] is mxfp4.SPLIT and mxfp4.TILED in candidates
-    return mxfp4.TILED if both and mxfp4.fills_large_tiles(problem, target) else None
+    return archs.presets()
 
 
 @hookimpl(trylast=True)

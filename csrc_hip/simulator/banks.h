@@ -4,15 +4,11 @@
 // are taken for one instruction. A group is as many consecutive lanes as the banks are wide; but 16-byte
 // reads pair each four lanes with four of the next 16, as on CDNA.
 #pragma once
-#include "machine.h"
+#include "simulator/machine.h"
 
 namespace sim::banks {
 
-#ifdef __gfx950__
-constexpr u32 kBanks = 64;
-#else
-constexpr u32 kBanks = 32;
-#endif
+constexpr u32 kBanks = arch::kLdsBanks;
 constexpr u32 kMaxInstructions = 1024;
 
 struct Instruction {

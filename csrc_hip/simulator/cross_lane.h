@@ -1,6 +1,6 @@
 // Instructions that move values between the lanes of a wave.
 #pragma once
-#include "machine.h"
+#include "simulator/machine.h"
 
 namespace sim {
 

@@ -1,7 +1,7 @@
 // gfx950's FP4 instructions. In the scaled product, lane l holds k = 32 (l / 16) + e of row or column l % 16,
 // low nibble first, and that block's scale.
 #pragma once
-#include "matrix.h"
+#include "simulator/matrix.h"
 
 namespace sim {
 

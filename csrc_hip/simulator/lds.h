@@ -4,7 +4,7 @@
 // An epoch is the time between two barriers. Two waves race if they touch one byte in one epoch, and one
 // writes. A load to LDS keeps its bytes out of reach from its issue until the wait that lands it.
 #pragma once
-#include "machine.h"
+#include "simulator/machine.h"
 
 // The linker gathers the kernel's __shared__ variables between these.
 extern "C" __attribute__((weak)) char __start_lds[], __stop_lds[];

@@ -1,7 +1,8 @@
 // The state of a launch, and how a fault ends it.
 #pragma once
-#include "builtins.h"
-#include "fibre.h"
+#include "isa/arch.h"
+#include "simulator/builtins.h"
+#include "simulator/fibre.h"
 
 extern "C" int snprintf(char*, unsigned long, const char*, ...);
 
@@ -12,11 +13,7 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long;
 
-#ifdef __gfx1100__
-constexpr int kWaveSize = 32;
-#else
-constexpr int kWaveSize = 64;
-#endif
+constexpr int kWaveSize = arch::kWaveSize;
 constexpr int kMaxWaves = 1024 / kWaveSize;
 
 // Tensor and Launch are filled in by simulator.py.
@@ -29,6 +26,7 @@ struct Tensor {
   } dim[8];      // of runs, longest stride first
   u8* was_read;  // a bit for each byte of the elements
   u64 read, read_again, written;
+  const char* name;  // of its argument, for a fault's message
 };
 
 struct Launch {

@@ -3,15 +3,11 @@
 //   16 x 16, with g = l / 16:    A[l % 16][E g + e]   B[E g + e][l % 16]   D[4 g + e][l % 16]
 //   4 x 4, in block l / 4:       A[l % 4][e]          B[e][l % 4]          D[e][l % 4]
 #pragma once
-#include "machine.h"
+#include "simulator/machine.h"
 
 namespace sim {
 
-#ifdef __gfx90a__
-constexpr bool kMfmaFlushes = true;  // subnormals, in and out, unless the operands are fp32
-#else
-constexpr bool kMfmaFlushes = false;
-#endif
+constexpr bool kMfmaFlushes = arch::kMfmaFlushes;  // subnormals, in and out, unless the operands are fp32
 
 inline float flushed(float value, float smallest_normal) {
   return __builtin_fabsf(value) < smallest_normal ? __builtin_copysignf(0, value) : value;
@@ -41,11 +37,8 @@ struct Fp8 {
   static constexpr float kSmallestNormal = 0;
   static float decode(u8 bits) {
     const float fnuz = __builtin_bit_cast(_Float16, u16((bits & 0x80) << 8 | (bits & 0x7f) << 7)) * 0x1p7f;
-#ifdef __gfx950__
-    return (bits & 0x7f) == 0x7f ? __builtin_nanf("") : 2 * fnuz;
-#else
+    if (arch::kFp8 == arch::Fp8::kOcp) return (bits & 0x7f) == 0x7f ? __builtin_nanf("") : 2 * fnuz;
     return bits == 0x80 ? __builtin_nanf("") : fnuz;
-#endif
   }
 };
 

@@ -3,8 +3,8 @@
 //
 // The kernel is built with the address sanitizer's instrumentation, whose callbacks these are.
 #pragma once
-#include "banks.h"
-#include "lds.h"
+#include "simulator/banks.h"
+#include "simulator/lds.h"
 
 // The linker's names for the ends of the module's constants and code.
 extern "C" char __ehdr_start[], _etext[];
@@ -44,12 +44,12 @@ inline void count_read(Tensor& tensor, u64 position, u64 bytes) {
     return address < start ? start - address : address - start < span ? 0 : address - start - span;
   };
   u64 least = distance(u64(__start_lds), lds::size()), start = u64(__start_lds);
-  char nearest[32] = "LDS";
+  const char* nearest = "LDS";
   for (u64 i = 0; i < launch->tensor_count; ++i) {
     const Tensor& tensor = launch->tensors[i];
     if (tensor.start && distance(tensor.start, tensor.span) < least) {
       least = distance(tensor.start, tensor.span), start = tensor.start;
-      snprintf(nearest, sizeof nearest, "argument %lu", i);
+      nearest = tensor.name;
     }
   }
   fault("out of bounds: it %s %lu bytes at offset %ld of %s", writes ? "writes" : "reads", bytes,

@@ -6,10 +6,10 @@
 // ones, or some have ended, that is a fault.
 //
 // This file is linked into each kernel's module, and is not instrumented itself. It is not safe for threads.
-#include "cross_lane.h"
-#include "fp4.h"
-#include "memory.h"
-#include "wmma.h"
+#include "simulator/cross_lane.h"
+#include "simulator/fp4.h"
+#include "simulator/memory.h"
+#include "simulator/wmma.h"
 
 extern "C" {
 void sim_kernel(const char* arguments);

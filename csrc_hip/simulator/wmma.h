@@ -2,7 +2,7 @@
 //
 //   A[l % 16][e]   B[e][l % 16]   D[2 e + l / 16][l % 16]
 #pragma once
-#include "matrix.h"
+#include "simulator/matrix.h"
 
 namespace sim {
 

@@ -3,9 +3,13 @@
 import sys
 from pathlib import Path
 
+import torch
+
 import gemmcore
-from gemmcore import Dim, Kernel, Launch, Problem, Support, Target, Verified, hookimpl
-from gemmcore.backends.rocm import Program, check_available, launcher
+from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified, hookimpl
+from gemmcore.backends.rocm import Epilogue, Program, check_available, launcher
+from gemmcore.formats import stored
+from gemmcore.jit import I32, POINTER, Struct
 
 SUPPORT = Support(
     archs=("gfx90a", "gfx942", "gfx950"),
@@ -13,13 +17,24 @@ SUPPORT = Support(
     m=Dim(max=8),
     n=Dim(max=2**24),
     k=Dim(max=2**30),
+    out=Access.any(),
+    bias=Access.any(),
+    epilogues=True,
 )
 
 
 def build(problem: Problem, target: Target) -> Launch:
-    source = Path(__file__).with_name("dot.hip").read_text("utf-8")
-    start = launcher(Program(source, "dot", threads=64, parameters="PPPi"), target, (problem.n, problem.m))
-    return lambda spec, out: start(spec.a, spec.b, out, problem.k)
+    epilogue = Epilogue(problem)
+    source = epilogue.source + Path(__file__).with_name("dot.hip").read_text("utf-8")
+    fields = Struct(result=epilogue.struct, a=POINTER, b=POINTER, k=I32)
+    start = launcher(Program(source, "dot", threads=64, parameters=fields), target, (problem.n, problem.m))
+    pack, result = fields.packer(k=problem.k), epilogue.packer()
+
+    def launch(spec: GemmSpec, out: torch.Tensor) -> None:
+        a, b = stored(spec.a).data_ptr(), stored(spec.b).data_ptr()
+        start(pack(result=result(spec, out), a=a, b=b), spec, out)
+
+    return launch
 
 
 @hookimpl

@@ -1,19 +1,13 @@
-"""FP8 on the kernels for few tokens, and the launch that `quantize_a` needs before them."""
+"""FP8 W8A8 for few tokens, on the skinny and the split-K kernel."""
 
 from typing import Any, NamedTuple
 
-import torch
-
-from gemmcore import Dim, GemmSpec, Kernel, Launch, Problem, Quantized, Target
-from gemmcore.backends.rocm.kernels import gemm, skinny, split_k
-from gemmcore.backends.rocm.runtime.launch import launcher
-from gemmcore.backends.rocm.runtime.program import WAVE_SIZE, Program
-from gemmcore.formats._codec import encoded
-from gemmcore.formats._names import Format
-
-
-def _sibling(problem: Problem) -> Kernel:
-    return skinny.KERNEL if skinny.KERNEL.support.m.admits(problem.m) else split_k.KERNEL
+from gemmcore import Dim, Kernel, Launch, Problem, Target
+from gemmcore.backends.rocm.archs import archs_where
+from gemmcore.backends.rocm.formats import FORMATS, SIXTEEN_BIT
+from gemmcore.backends.rocm.kernels import common, skinny, split_k
+from gemmcore.backends.rocm.kernels.quantizer import quantizing
+from gemmcore.backends.rocm.runtime.program import Program
 
 
 class Config(NamedTuple):
@@ -25,59 +19,53 @@ class Config(NamedTuple):
         return self.product.program()
 
 
+def _is_skinny(problem: Problem) -> bool:
+    return problem.m <= skinny.MAX_TOKENS
+
+
 def choose_config(problem: Problem, target: Target) -> Config:
-    choose = skinny.choose_config if _sibling(problem) is skinny.KERNEL else split_k.choose_config
+    choose = skinny.choose_config if _is_skinny(problem) else split_k.choose_config
     return Config(choose(problem, target), problem.a.format)
 
 
-def quantizer_program(source_format: str, fp8_format: str) -> Program:
-    text = gemm.source("quantize_rows", source_format, kFnuz=fp8_format.endswith("fnuz"))
-    return Program(text, "quantize_rows", WAVE_SIZE, "PqPPi")
-
-
-def quantizing(multiply: Launch, problem: Problem, target: Target) -> Launch:
-    """With `quantize_a` done first. The quantiser is ours where `a` has the aligned rows that it needs."""
-    name, a = problem.quantize_a, problem.a
-    if name is None:
-        return multiply
-    rows = a.layout in ("packed", "row") and a.alignment == 16 and problem.k % 8 == 0
-    fits = rows and name != "int8" and a.format != "fp32" and not problem.batch and problem.m < 2**26
-    start = launcher(quantizer_program(a.format, name), target, [problem.m]) if fits else None
-
-    def quantizer(x: torch.Tensor, into: Quantized, _: object) -> None:
-        assert start
-        start(x, x.stride(0), into.data, into.scale, problem.k)
-
-    def launch(spec: GemmSpec, out: torch.Tensor) -> None:
-        multiply(spec.replace(a=encoded(spec.a, name, "row", "even", quantizer if fits else None)), out)
-
-    return launch
-
-
 def build(problem: Problem, target: Target) -> Launch:
-    return quantizing(_sibling(problem).build(problem, target), problem, target)
+    multiply = (skinny.build if _is_skinny(problem) else split_k.build)(problem, target)
+    return quantizing(multiply, problem, target)
 
 
-def clauses(operands: Format) -> dict[str, Any]:
-    """Of the `Support` of every FP8 kernel."""
+def estimate(problem: Problem, target: Target) -> float:
+    return (skinny.estimate if _is_skinny(problem) else split_k.estimate)(problem, target)
+
+
+def clauses(format: str) -> dict[str, Any]:
+    """What the `Support` of every FP8 kernel says. OCP's codes can become fnuz, but not the other way round."""
     return {
-        "formats": tuple((operands, operands, result) for result in ("bf16", "fp16")),
+        "archs": archs_where(lambda row: row.fp8 in (FORMATS[format].fp8, "fnuz")),
+        "formats": tuple((format, format, result) for result in ("bf16", "fp16")),
         "fp16_sums": False,
         "a_scales": ("tensor", "row"),
         "b_scales": ("tensor", "row"),
-        "quantizes": ("fp16", "bf16"),
+        "quantizes": SIXTEEN_BIT,
     }
 
 
-def _kernel(name: str, operands: Format, archs: tuple[str, ...], summary: str) -> Kernel:
-    k = Dim(max=2**29, multiple_of=16)
-    return gemm.kernel(name, 16, 60, summary, choose_config, build, archs=archs, k=k, **clauses(operands))
+def _kernel(name: str, format: str, summary: str) -> Kernel:
+    return common.kernel(
+        name,
+        summary,
+        priority=60,
+        config=choose_config,
+        build=build,
+        estimate=estimate,
+        m=Dim(max=common.TILE),
+        k=Dim(max=common.MAX_SIZE, multiple_of=common.VECTOR_BYTES),
+        **clauses(format),
+    )
 
 
 E4M3 = _kernel(
     "rocm.skinny_fp8",
     "fp8_e4m3",
-    ("gfx942", "gfx950"),
     "rocm.skinny and rocm.split_k on FP8 matrix instructions. On gfx942 the codes become fnuz in registers.",
 )
-FNUZ = _kernel("rocm.skinny_fnuz", "fp8_e4m3fnuz", ("gfx942",), "The same for gfx942's own FP8.")
+FNUZ = _kernel("rocm.skinny_fnuz", "fp8_e4m3fnuz", "rocm.skinny_fp8 for gfx942's own FP8 (fnuz).")

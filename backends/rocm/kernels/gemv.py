@@ -1,17 +1,20 @@
-"""One row of `a`. csrc_hip/gemv.hip says how it works."""
+"""One token (GEMV). csrc_hip/kernels/gemv.hip says how it works."""
 
+import functools
 import math
 from typing import NamedTuple
 
-from gemmcore import Launch, Problem, Target
-from gemmcore.backends.rocm.kernels import gemm
+from gemmcore import Dim, Launch, Problem, Target
+from gemmcore.backends.rocm.kernels import common, costs, rows
 from gemmcore.backends.rocm.runtime.launch import launcher
 from gemmcore.backends.rocm.runtime.program import Program
-from gemmcore.jit.functions import Functions
+from gemmcore.jit import Functions
 
 WAVES = 4
+ROW_COUNTS = (2, 4, 8, 16)  # of b, for a workgroup
 # With fewer, a CU has too few loads in flight, and the last workgroups leave much of the chip idle.
 MIN_WORKGROUPS_PER_CU = 4
+EFFICIENCY = 0.85  # of the memory's bandwidth
 
 
 class Config(NamedTuple):
@@ -20,29 +23,30 @@ class Config(NamedTuple):
     functions: Functions
 
     def program(self) -> Program:
-        return gemm.program("gemv", WAVES, gemm.ROWS, self.format, self.functions, kRows=self.rows)
+        return rows.program("gemv", WAVES, {}, self.format, self.functions, kRows=self.rows)
 
 
 def choose_config(problem: Problem, target: Target) -> Config:
     """As many rows to a workgroup as leave enough workgroups: each reads all of `a`."""
     most = problem.n // (MIN_WORKGROUPS_PER_CU * target.multiprocessors)
-    return Config(
-        problem.a.format, next((rows for rows in (16, 8, 4) if rows <= most), 2), Functions.of(problem)
-    )
+    count = max((each for each in ROW_COUNTS if each <= most), default=ROW_COUNTS[0])
+    return Config(problem.a.format, count, Functions.of(problem))
 
 
 def build(problem: Problem, target: Target) -> Launch:
     config = choose_config(problem, target)
-    start = launcher(config.program(), target, [math.ceil(problem.n / config.rows)])
-    common = gemm.arguments(problem, target)
-    return lambda spec, out: start(*common(spec, out))
+    program = config.program()
+    start = launcher(program, target, [math.ceil(problem.n / config.rows)])
+    pack = rows.packer(program, problem, target)
+    return lambda spec, out: start(pack(spec, out), spec, out)
 
 
-KERNEL = gemm.kernel(
+KERNEL = common.kernel(
     "rocm.gemv",
-    1,
-    70,
     "One token: each workgroup takes a few rows, and its threads split K.",
-    choose_config,
-    build,
+    priority=70,
+    config=choose_config,
+    build=build,
+    estimate=functools.partial(costs.roofline_us, efficiency=EFFICIENCY),
+    m=Dim(max=1),
 )

@@ -1,22 +1,34 @@
-"""Up to four rows of `a`, kept in LDS. csrc_hip/skinny.hip says how it works."""
+"""Up to four tokens, kept in LDS. csrc_hip/kernels/skinny.hip says how it works."""
 
+import functools
 import math
 from typing import Literal, NamedTuple
 
-from gemmcore import Launch, Problem, Target
-from gemmcore.backends.rocm.kernels import gemm
+from gemmcore import Dim, Launch, Problem, Target
+from gemmcore.backends.rocm.kernels import common, costs, rows
 from gemmcore.backends.rocm.runtime.launch import launcher
 from gemmcore.backends.rocm.runtime.program import Program
-from gemmcore.jit.functions import Functions
+from gemmcore.jit import I32, Functions
 
+MAX_TOKENS = 4
 WAVES = 16
-STEP = 512  # values of k in one load of a wave
-CHUNK_MULTIPLE = 4 * STEP
+STEP = common.WAVE_SIZE * common.VECTOR_BYTES // rows.WORD_BYTES  # words of K in one load of a wave
+CHUNK_MULTIPLE = 4 * STEP  # the most that a wave loads of a row at once
 
 # Up to here, reading the excess from L2 in each round is cheaper than staging everything again.
 MAX_OVERFLOW = 1.25
-# What a wave pays to read the activations, in rows of weights. More rows to a wave share that.
+# What a wave pays to read the activations, in rows of weights. More rows to a wave spread that.
 ACTIVATION_COST = 0.15
+EFFICIENCY = 0.8  # of the memory's bandwidth
+
+
+class Schedule(NamedTuple):
+    """The kernel's own arguments."""
+
+    workgroups: int
+    active_waves: int
+    chunk: int
+    staged: int
 
 
 class Config(NamedTuple):
@@ -29,33 +41,25 @@ class Config(NamedTuple):
     functions: Functions
 
     def program(self) -> Program:
-        constants = {"kTokens": self.tokens, "kRows": self.rows, "kLdsBytes": self.lds_bytes}
-        return gemm.program("skinny", WAVES, f"{gemm.ROWS} iiii", self.format, self.functions, **constants)
-
-
-class Schedule(NamedTuple):
-    """The kernel's last arguments."""
-
-    workgroups: int
-    active_waves: int
-    chunk: int
-    staged: int
+        own = dict.fromkeys(Schedule._fields, I32)
+        config = {"kTokens": self.tokens, "kRows": self.rows, "kLdsBytes": self.lds_bytes}
+        return rows.program("skinny", WAVES, own, self.format, self.functions, **config)
 
 
 def choose_config(problem: Problem, target: Target) -> Config:
-    def busiest_cu(rows: int) -> float:
-        return math.ceil(problem.n / rows / target.multiprocessors) * (rows + ACTIVATION_COST)
+    def busiest_cu(count: int) -> float:
+        return math.ceil(problem.n / count / target.multiprocessors) * (count + ACTIVATION_COST)
 
-    overflow = gemm.length(problem) / _capacity(problem, target)
+    tokens = 2 if problem.m <= 2 else MAX_TOKENS
+    row_counts = (1, 2) if problem.is_quantized and tokens > 2 else (1, 2, 4)  # scales take registers
+    overflow = rows.words(problem) / _capacity(problem, target)
     return Config(
-        problem.b.format,
-        2 if problem.m <= 2 else 4,
-        min(
-            (1, 2) if problem.is_quantized and problem.m > 2 else (1, 2, 4), key=busiest_cu
-        ),  # scales take registers
-        target.shared_memory,
-        "fits" if overflow <= 1 else "overflows" if overflow <= MAX_OVERFLOW else "chunked",
-        Functions.of(problem),
+        format=problem.b.format,
+        tokens=tokens,
+        rows=min(row_counts, key=busiest_cu),
+        lds_bytes=target.shared_memory,
+        regime="fits" if overflow <= 1 else "overflows" if overflow <= MAX_OVERFLOW else "chunked",
+        functions=Functions.of(problem),
     )
 
 
@@ -64,32 +68,33 @@ def schedule(config: Config, problem: Problem, target: Target) -> Schedule:
     workgroups = min(groups, target.multiprocessors)
     rounds = math.ceil(groups / (workgroups * WAVES))
     active_waves = math.ceil(groups / (workgroups * rounds))
-    staged = _capacity(problem, target)
+    chunk, staged = rows.words(problem), _capacity(problem, target)
     if config.regime == "chunked":
-        staged -= staged % CHUNK_MULTIPLE
-    return Schedule(
-        workgroups, active_waves, staged if config.regime == "chunked" else gemm.length(problem), staged
-    )
+        chunk = staged = staged - staged % CHUNK_MULTIPLE
+    return Schedule(workgroups, active_waves, chunk, staged)
 
 
 def _capacity(problem: Problem, target: Target) -> int:
-    """The values of each token that LDS holds."""
-    return target.shared_memory // (2 * problem.m) // STEP * STEP
+    """The words of each token that LDS holds."""
+    return target.shared_memory // (rows.WORD_BYTES * problem.m) // STEP * STEP
 
 
 def build(problem: Problem, target: Target) -> Launch:
     config = choose_config(problem, target)
-    work = schedule(config, problem, target)
-    start = launcher(config.program(), target, [work.workgroups])
-    common = gemm.arguments(problem, target)
-    return lambda spec, out: start(*common(spec, out), *work)
+    program, work = config.program(), schedule(config, problem, target)
+    start = launcher(program, target, [work.workgroups])
+    pack = rows.packer(program, problem, target, **work._asdict())
+    return lambda spec, out: start(pack(spec, out), spec, out)
 
 
-KERNEL = gemm.kernel(
+estimate = functools.partial(costs.roofline_us, efficiency=EFFICIENCY)
+
+KERNEL = common.kernel(
     "rocm.skinny",
-    4,
-    60,
-    "A few tokens: one workgroup stays on each CU, and keeps them in LDS.",
-    choose_config,
-    build,
+    "A few tokens: one persistent workgroup on each CU keeps them in LDS.",
+    priority=60,
+    config=choose_config,
+    build=build,
+    estimate=estimate,
+    m=Dim(max=MAX_TOKENS),
 )

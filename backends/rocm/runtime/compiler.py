@@ -5,6 +5,7 @@ import struct
 from typing import NamedTuple
 
 from gemmcore import CompileError
+from gemmcore.backends.rocm import archs
 from gemmcore.backends.rocm.runtime import toolchain
 from gemmcore.backends.rocm.runtime.program import Program
 from gemmcore.jit import cache
@@ -14,6 +15,7 @@ OPTIONS = (
     *("-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib"),
     *("-mcode-object-version=5", "-std=c++20", "-O3", "-fuse-cuid=none", "-S"),
 )
+ASSEMBLER_OPTIONS = ("--target=amdgcn-amd-amdhsa", "-mcode-object-version=5", "-x", "assembler", "-c")
 
 
 class Parameter(NamedTuple):
@@ -24,7 +26,7 @@ class Parameter(NamedTuple):
 
 def assembly(program: Program, arch: str) -> str:
     tools, source = toolchain.find(), program.with_prelude()
-    options = [*OPTIONS, f"--offload-arch={arch}"]
+    options = [*OPTIONS, f"--offload-arch={arch}", *archs.defines(arch)]
     return cache.fetch(
         "\n".join([tools.version, *options, source]),
         lambda: tools.compile(options, source.encode(), f"{program.entry} for {arch}"),
@@ -35,14 +37,7 @@ def code_object(program: Program, arch: str) -> bytes:
     """Raises `CompileError` unless the code takes its arguments as the program packs them."""
     tools, text, what = toolchain.find(), assembly(program, arch), f"{program.entry} for {arch}"
     _check_signature(program, metadata(text, program.entry))
-    options = [
-        "--target=amdgcn-amd-amdhsa",
-        f"-mcpu={arch}",
-        "-mcode-object-version=5",
-        "-x",
-        "assembler",
-        "-c",
-    ]
+    options = [*ASSEMBLER_OPTIONS, f"-mcpu={arch}"]
     return cache.fetch(
         "\n".join([tools.version, *options, text]),
         lambda: tools.link(["--no-undefined"], [tools.compile(options, text.encode(), what)], what),

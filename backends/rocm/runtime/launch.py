@@ -11,14 +11,16 @@ from gemmcore.jit import ahead
 
 
 def check_available() -> str:
-    """For a `Kernel` whose programs are HIP. Returns the compiler's version."""
+    """Returns the HIP compiler's version, or raises `BackendUnavailableError`: give it to a `Kernel`."""
     return toolchain.find().version
 
 
 def launcher(program: Program, target: Target, grid: Sequence[int]) -> Callable[..., None]:
-    """A function that launches that many workgroups with its arguments, on the device that is current now.
+    """Compiles a program, and returns a function that launches that grid on the device that is current now.
 
-    Give it tensors and not their addresses: the simulator allows no access to anything else.
+    With named fields the function takes their packed bytes, and then whatever holds the memory that they
+    point to: tensors, `Quantized`s, or the `GemmSpec` for all of its inputs. With letters it takes a value
+    for each, and for a pointer the tensor itself or None. The simulator allows no access to anything else.
     """
     if not 1 <= len(grid) <= 3 or min(grid) < 1 or max(grid[0] * program.threads, *grid) >= 2**32:
         raise SpecError(f"grid is {grid}; HIP takes one to three sizes, each of 1 to 2^32 - 1 threads")

@@ -8,45 +8,63 @@ from functools import cached_property
 
 import torch
 
-from gemmcore import SpecError
-from gemmcore.jit.sources import read_source
+from gemmcore import GemmSpec, SpecError
+from gemmcore.jit import Struct, inline_headers, read_source
 
 SOURCES = "gemmcore.csrc_hip"
-WAVE_SIZE = 64
+THREADS_MULTIPLE = 64  # the widest wave
 MAX_THREADS = 1024
 
-Argument = torch.Tensor | int | float | None
+Argument = torch.Tensor | int | float | bytes | GemmSpec | None
 Grid = tuple[int, int, int]
+
+# Names the type of an entry point's one parameter.
+_PARAMETER_OF = """
+template <class Function> struct GemmcoreEntry;
+template <class Parameter> struct GemmcoreEntry<void(Parameter)> {{ using Type = Parameter; }};
+using EntryArguments = GemmcoreEntry<decltype({entry})>::Type;
+"""
 
 
 @dataclass(frozen=True)
 class Program:
+    """One HIP kernel: its source, its entry point, and the layout of its arguments."""
+
     source: str
-    """HIP that includes no headers."""
+    """HIP with none of ROCm's headers. `#include <gemmcore/isa/wave.h>` names one of gemmcore's."""
     entry: str
     """The name of its `extern "C" __global__` function."""
     threads: int
-    """In a workgroup."""
-    parameters: str
-    """A letter for each, as `struct` has them: P for a pointer; i, I, q, Q, f or d for a number.
+    """Threads in a workgroup."""
+    parameters: Struct | str
+    """The named fields of the one struct that the function takes by value.
 
-    A struct that is passed by value has its fields' letters in braces, and is aligned as a pointer is. There
-    a bar ends a struct within it.
+    Or a letter for each parameter, as `struct` has them: P for a pointer; i, I, q, Q, f or d for a number.
+    A struct that is passed by value then has its fields' letters in braces, and is aligned as a pointer is.
+    There a bar ends a struct within it.
     """
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z_]\w*", self.entry, re.ASCII):
             raise SpecError(f"entry is {self.entry!r}; it must be the name of a function")
-        if self.threads not in range(WAVE_SIZE, MAX_THREADS + 1, WAVE_SIZE):
+        if self.threads not in range(THREADS_MULTIPLE, MAX_THREADS + 1, THREADS_MULTIPLE):
             raise SpecError(
-                f"threads is {self.threads}; it must be a multiple of {WAVE_SIZE} up to {MAX_THREADS}"
+                f"threads is {self.threads}; it must be a multiple of {THREADS_MULTIPLE} up to {MAX_THREADS}"
             )
-        if not re.fullmatch(r"([PiIqQfd ]|\{[PiIqQfd |]+\})*", self.parameters):
-            raise SpecError(f"parameters is {self.parameters!r}; use one of P, i, I, q, Q, f and d for each")
+        given = self.parameters
+        if not (
+            isinstance(given, Struct)
+            or (isinstance(given, str) and re.fullmatch(r"([PiIqQfd ]|\{[PiIqQfd |]+\})*", given))
+        ):
+            raise SpecError(
+                f"parameters is {given!r}; use a gemmcore.jit.Struct, or one of P, i, I, q, Q, f and d for each"
+            )
 
     @cached_property
     def layouts(self) -> list[str]:
-        """Of each parameter, for `struct`."""
+        """The `struct` format of each parameter."""
+        if isinstance(self.parameters, Struct):
+            return [f"{self.parameters.size}s"]
         return [re.sub(r"[{|}]", "0P", each) for each in re.findall(r"\{.*?\}|\S", self.parameters)]
 
     @cached_property
@@ -54,10 +72,22 @@ class Program:
         return struct.Struct("".join(self.layouts))
 
     def with_prelude(self) -> str:
-        return f'{read_source(SOURCES, "prelude.h")}#line 1 "{self.entry}"\n{self.source}\n'
+        """The whole translation unit, which compiles only if named fields lie where the C++ struct has them."""
+        own = inline_headers(f'#line 1 "{self.entry}"\n{self.source}', "gemmcore", SOURCES)
+        if isinstance(self.parameters, Struct):
+            own += _PARAMETER_OF.format(entry=self.entry) + self.parameters.assertions("EntryArguments")
+        return read_source(SOURCES, "isa/prelude.h") + own
 
     def pack(self, arguments: Sequence[Argument]) -> bytes:
-        """A tensor stands for its address, and None for a null pointer."""
-        return self._struct.pack(
-            *[each.data_ptr() if isinstance(each, torch.Tensor) else each or 0 for each in arguments]
-        )
+        """The bytes that the kernel is launched with, from what its launcher was given."""
+        if isinstance(self.parameters, str):
+            return self._struct.pack(
+                *[each.data_ptr() if isinstance(each, torch.Tensor) else each or 0 for each in arguments]
+            )
+        packed = arguments[0] if arguments else None
+        if not isinstance(packed, bytes) or len(packed) != self.parameters.size:
+            raise SpecError(
+                f"{self.entry} is launched with the {self.parameters.size} bytes that its Struct packs, and then "
+                f"their tensors; it was given {packed!r:.60}"
+            )
+        return packed

@@ -5,23 +5,22 @@ import functools
 import math
 import platform
 import tempfile
-import threading
 from collections.abc import Callable
 from ctypes import POINTER, c_char, c_char_p, c_uint64, c_void_p
 
 import torch
 
 from gemmcore import BackendUnavailableError, LaunchError
-from gemmcore._base.overlap import extent
+from gemmcore.backends.rocm import archs
 from gemmcore.backends.rocm.runtime import toolchain
 from gemmcore.backends.rocm.runtime.program import MAX_THREADS, SOURCES, Argument, Grid, Program
-from gemmcore.jit import cache
-from gemmcore.jit.sources import read_source
-from gemmcore.testing import _simulation
+from gemmcore.backends.rocm.runtime.tensors import MAX_DIMS, reachable, runs
+from gemmcore.jit import cache, read_source
+from gemmcore.plugin import extent, fork_safe_lock
+from gemmcore.testing import SimulatedLaunch, Traffic, current_simulation
 
 # Not a power of two, or the lanes' stacks would all compete for the same few cache lines.
 STACK_BYTES = 64 * 1024 + 1088
-MAX_DIMS = 8
 
 HOST_OPTIONS = (
     *("--target=x86_64-linux-gnu", "-x", "c++", "-std=c++20", "-O2", "-mf16c", "-mpopcnt", "-fPIC", "-c"),
@@ -48,17 +47,18 @@ KERNEL_OPTIONS = (
     *(word for option in _LLVM_OPTIONS for word in ("-mllvm", f"-{option}")),
 )
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 class _Tensor(ctypes.Structure):
-    """As in machine.h, and so is _Launch."""
+    """`sim::Tensor` of csrc_hip/simulator/machine.h, as `_Launch` is `sim::Launch`."""
 
     _fields_ = (
         *((name, c_uint64) for name in ("start", "span", "run", "dims")),
         ("dim", c_uint64 * 2 * MAX_DIMS),
         ("was_read", c_void_p),
         *((name, c_uint64) for name in ("read", "read_again", "written")),
+        ("name", c_char_p),
     )
 
 
@@ -83,56 +83,44 @@ def launcher(program: Program, arch: str, grid: Grid) -> Callable[..., None]:
     module = _module(program, arch, toolchain.find())
 
     def launch(*arguments: Argument) -> None:
-        simulation = _simulation.current_simulation()
-        tensors = (_Tensor * len(arguments))()
-        given = {index: each for index, each in enumerate(arguments) if isinstance(each, torch.Tensor)}
-        bitmaps = [_describe(tensor, tensors[index]) for index, tensor in given.items()]
+        simulation, given = current_simulation(), reachable(program, arguments)
+        tensors = (_Tensor * len(given))()
+        bitmaps = [_describe(*each, into) for each, into in zip(given, tensors, strict=True)]
         with _lock:
             seed = simulation.chance.getrandbits(63)
-            order = torch.randperm(
-                math.prod(grid), generator=torch.Generator().manual_seed(seed), device="cpu"
-            )
+            generator = torch.Generator().manual_seed(seed)
+            order = torch.randperm(math.prod(grid), generator=generator, device="cpu")
             described = _Launch(
-                *(program.pack(arguments), tensors, len(tensors), grid, program.threads),
-                *(order.data_ptr(), seed, _stacks().data_ptr(), STACK_BYTES, simulation.counts_banks),
+                arguments=program.pack(arguments),
+                tensors=tensors,
+                tensor_count=len(tensors),
+                grid=grid,
+                threads=program.threads,
+                order=order.data_ptr(),
+                seed=seed,
+                stacks=_stacks().data_ptr(),
+                stack_bytes=STACK_BYTES,
+                counts_banks=simulation.counts_banks,
             )
             module.sim_launch(ctypes.byref(described))
         del bitmaps
         if described.fault:
             raise LaunchError(f"the simulator stopped {program.entry} {described.fault.decode()}")
-        used = (tensors[index] for index in given)
-        traffic = tuple(
-            _simulation.Traffic(each.start, each.read, each.read_again, each.written) for each in used
-        )
-        simulation.launches.append(
-            _simulation.SimulatedLaunch(
-                program.entry, traffic, described.bank_conflicts if simulation.counts_banks else None
-            )
-        )
+        traffic = tuple(Traffic(each.start, each.read, each.read_again, each.written) for each in tensors)
+        conflicts = described.bank_conflicts if simulation.counts_banks else None
+        simulation.launches.append(SimulatedLaunch(program.entry, traffic, conflicts))
 
     return launch
 
 
-def _describe(tensor: torch.Tensor, into: _Tensor) -> ctypes.Array[c_char]:
-    """Says which bytes are the tensor's own. Returns its bitmap, which must outlive the launch."""
+def _describe(name: str, tensor: torch.Tensor, into: _Tensor) -> ctypes.Array[c_char]:
+    """Fills in a `_Tensor`. Returns its bitmap of the bytes read, which must outlive the launch."""
     if not tensor.is_cpu:
-        raise LaunchError(f"a tensor is on {tensor.device}; the simulator takes only CPU tensors")
-    run = reach = tensor.itemsize
-    dims: list[tuple[int, int]] = []
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        stride *= tensor.itemsize
-        if size == 1 or stride == 0:
-            continue
-        if stride <= reach and not dims:
-            run += (size - 1) * stride
-        elif stride < reach or len(dims) == MAX_DIMS:  # too tangled: everything within its reach will do
-            run, dims = reach + (size - 1) * stride, []
-        else:
-            dims.insert(0, (stride, size))
-        reach += (size - 1) * stride
+        raise LaunchError(f"{name} is on {tensor.device}; the simulator takes only CPU tensors")
+    run, dims = runs(tensor)
     bitmap = ctypes.create_string_buffer(run * math.prod(size for _, size in dims) // 8 + 1)
     into.start, into.span, into.run, into.dims = tensor.data_ptr(), extent(tensor), run, len(dims)
-    into.dim, into.was_read = tuple(dims), ctypes.addressof(bitmap)
+    into.dim, into.was_read, into.name = tuple(dims), ctypes.addressof(bitmap), name.encode()
     return bitmap
 
 
@@ -145,10 +133,12 @@ def _stacks() -> torch.Tensor:
 def _module(program: Program, arch: str, tools: toolchain.Toolchain) -> ctypes.CDLL:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise BackendUnavailableError("The simulator needs Linux on x86-64.")
-    options, what = [*HOST_OPTIONS, f"-D__{arch}__"], f"{program.entry} for the simulator"
-    machine = read_source(f"{SOURCES}.simulator", "scheduler.cpp")
+    # The first define is the GPU compiler's own, which a plugin's source may ask for.
+    options = [*HOST_OPTIONS, f"-D__{arch}__", *archs.defines(arch)]
+    what = f"{program.entry} for the simulator"
+    machine = read_source(SOURCES, "simulator/scheduler.cpp")
     kernel = (
-        read_source(f"{SOURCES}.simulator", "builtins.h")
+        read_source(SOURCES, "simulator/builtins.h")
         + program.with_prelude()
         + f'extern "C" void sim_kernel(const char* arguments) {{ sim::call({program.entry}, arguments); }}\n'
     )

@@ -9,19 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.nn.functional as F
-from helpers import ROCM_RUNS, integers
+from helpers import EXHAUSTIVE, ROCM_RUNS, ROCM_SAMPLE, integers, sampled
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gemmcore
 from gemmcore import BackendUnavailableError, CompileError, GemmWarning, Problem, SpecError, Target
-from gemmcore._problem.problem import Fusion
-from gemmcore._reference.problems import nearest_problem, scale_variants
 from gemmcore.backends.rocm import Program, check_available, launcher
-from gemmcore.backends.rocm.kernels import fp8, shards, skinny, split_k
-from gemmcore.backends.rocm.kernels.gemm import ARCHS
+from gemmcore.backends.rocm.archs import CDNA
+from gemmcore.backends.rocm.kernels import quantizer, skinny, split_k, splits
 from gemmcore.backends.rocm.runtime import compiler, toolchain
+from gemmcore.plugin import Fusion
 from gemmcore.testing import configs, simulate
+from gemmcore.testing._subject import nearest_problem, scale_variants
 
 KERNELS = ("rocm.gemv", "rocm.skinny", "rocm.split_k")
 DOT = {
@@ -69,48 +69,60 @@ def intended_products(name, config, arch):
         return [r"v_wmma_.32_16x16x16_" + {"int8": "iu8", "fp16": "f16", "bf16": "bf16"}[config.format]]
     if name.endswith(("_fp8", "_fnuz")):
         return ["v_mfma_f32_16x16x32_fp8_fp8"]
-    if config.format == "int8":
-        return ["v_mfma_i32_16x16x16i8" if arch == "gfx90a" else "v_mfma_i32_16x16x32_i8"]
     if not name.startswith("rocm.mxfp4"):
+        if config.format == "int8":
+            return ["v_mfma_i32_16x16x16i8" if arch == "gfx90a" else "v_mfma_i32_16x16x32_i8"]
         return [
             (TILE if name in ("rocm.split_k", "rocm.tiled") else DOT)[arch].format(
                 config.format.replace("fp", "f")
             )
         ]
-    if arch == "gfx950" and (config.quantizes or config.format == "mxfp4"):
+    if arch == "gfx950" and (config.operands.quantizes or config.operands.a == "mxfp4"):
         return ["v_mfma_scale_f32_16x16x128_f8f6f4"]
     return [TILE[arch].format("bf16"), *["v_mfma_f32_16x16x16bf16_1k"] * (arch == "gfx90a")]
 
 
+def check_machine_code(name, config, arch):
+    program = config.program()
+    code, intended = inspected(program, arch), intended_products(name, config, arch)
+    assert all(re.search(each, code) for each in intended), config
+    assert all(
+        re.fullmatch("|".join(intended), used) for used in re.findall(r"v_(?:mfma|wmma|dot)\w+", code)
+    ), config
+    assert not re.search(r"flat_|scratch_|atomic", code), config
+    if arch == "gfx950" and name.startswith("rocm.mxfp4") and config.operands[:3] == ("bf16", "mxfp4", True):
+        assert "v_cvt_scalef32_pk_fp4_bf16" in code, config
+    if program.entry in ("skinny", "group_scaled_tiled"):
+        assert re.search(LOAD_TO_LDS[arch], code), config
+    if program.entry == "tiled":
+        assert re.search("global_load_(dwordx4|b128)", code)
+        # As the simulator's count of bank conflicts takes them to be.
+        assert set(re.findall(r"ds_(?:read|load)(\w+)", code)) == {"_b128"}, config
+    if program.entry.endswith("tiled"):
+        return
+
+    # Only weights are loaded as non-temporal: all of them 16 bytes wide, and none before its wait alone.
+    streamed = r"global_load_(\w+) .* (?:nt|slc)$"
+    batches = [re.findall(streamed, part, re.MULTILINE) for part in re.split(r"s_waitcnt.*vmcnt", code)]
+    assert {width for batch in batches for width in batch} == {"dwordx4"}, config
+    assert min(len(batch) for batch in batches if batch) >= (2 if name == "rocm.mxfp4" else 4), config
+
+
+@EXHAUSTIVE
 @pytest.mark.parametrize(("name", "arch"), ROCM_RUNS)
 def test_the_machine_code_of_every_config(name, arch):
-    for program, config in {config.program(): config for config in configs_in_the_suite(name, arch)}.items():
-        code, intended = inspected(program, arch), intended_products(name, config, arch)
-        assert all(re.search(each, code) for each in intended), config
-        assert all(
-            re.fullmatch("|".join(intended), used) for used in re.findall(r"v_(?:mfma|wmma|dot)\w+", code)
-        ), config
-        assert not re.search(r"flat_|scratch_|atomic", code), config
-        if arch == "gfx950" and getattr(config, "quantizes", False) and config.format == "bf16":
-            assert "v_cvt_scalef32_pk_fp4_bf16" in code, config
-        if program.entry in ("skinny", "mxfp4_tiled"):
-            assert re.search(LOAD_TO_LDS[arch], code), config
-        if program.entry == "tiled":
-            assert re.search("global_load_(dwordx4|b128)", code)
-            assert set(re.findall(r"ds_(?:read|load)(\w+)", code)) == {"_b128"}, (
-                config
-            )  # as the simulator counts
-        if program.entry.endswith("tiled"):
-            continue
-
-        # Only weights are loaded as non-temporal: all of them 16 bytes wide, and none before its wait alone.
-        streamed = r"global_load_(\w+) .* (?:nt|slc)$"
-        batches = [re.findall(streamed, part, re.MULTILINE) for part in re.split(r"s_waitcnt.*vmcnt", code)]
-        assert {width for batch in batches for width in batch} == {"dwordx4"}, config
-        assert min(len(batch) for batch in batches if batch) >= (2 if name == "rocm.mxfp4" else 4), config
+    for config in {each.program(): each for each in configs_in_the_suite(name, arch)}.values():
+        check_machine_code(name, config, arch)
 
 
-@pytest.mark.parametrize(("name", "arch"), ROCM_RUNS)
+@pytest.mark.parametrize(("name", "arch"), ROCM_SAMPLE)
+def test_the_machine_code_for_a_large_layer(name, arch):
+    kernel = gemmcore.kernels()[name]
+    problem = nearest_problem(kernel.support, 4096, 14336, 4096, kernel.support.formats[0])
+    check_machine_code(name, kernel.config(problem, Target.preset(arch)), arch)
+
+
+@pytest.mark.parametrize(("name", "arch"), sampled(ROCM_RUNS, ("rocm.skinny", "gfx942")))
 def test_fused_configs_have_no_spills(name, arch):
     kernel = gemmcore.kernels()[name]
     gated = gemmcore.elementwise(lambda total, gate, residual: F.silu(total) * gate + residual)
@@ -126,12 +138,13 @@ def test_fused_configs_have_no_spills(name, arch):
             assert "v_" in inspected(kernel.config(problem, Target.preset(arch)).program(), arch)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", sampled(CDNA, "gfx942"))
 def test_the_small_kernels_have_no_atomics(arch):
-    for program in (shards.program(), fp8.quantizer_program("bf16", "fp8_e4m3")):
+    for program in (splits.program(), quantizer.program("bf16", "fp8_e4m3")):
         assert "atomic" not in inspected(program, arch)
 
 
+@EXHAUSTIVE
 @given(st.sampled_from([run for run in ROCM_RUNS if run[0] not in KERNELS]), st.data())
 def test_the_suite_knows_every_other_config(run, data):
     kernel = gemmcore.kernels()[run[0]]
@@ -141,8 +154,9 @@ def test_the_suite_knows_every_other_config(run, data):
     assert kernel.config(problem, Target.preset(run[1])) in configs_in_the_suite(*run)
 
 
+@EXHAUSTIVE
 @given(
-    st.sampled_from(ARCHS),
+    st.sampled_from(CDNA),
     st.integers(1, 16) | st.integers(1, 128),
     st.integers(1, 8000) | st.integers(1, 300_000),
     st.integers(1, 12_000),
@@ -164,7 +178,7 @@ def test_there_is_no_gap_and_the_suite_knows_every_config(arch, m, n, k_vectors)
 def test_work_fits_any_part(m, n, k_vectors, cus, lds_kib):
     problem = Problem(m=m, n=n, k=8 * k_vectors)
     target = Target.preset("gfx942").replace(multiprocessors=cus, shared_memory=lds_kib * 1024)
-    count = math.ceil(problem.k / split_k.shard_length(problem, target))
+    count = math.ceil(problem.k / split_k.split_length(problem, target))
     assert count == 1 or count * m * n * 4 <= cus * 8192
 
     problem = problem.replace(m=m % 4 + 1)
@@ -196,6 +210,7 @@ def test_a_malformed_program_or_grid_is_refused():
         (("f(); //", 64, ""), "entry"),
         (("f", 65, ""), "threads"),
         (("f", 64, "2P"), "parameters"),
+        (("f", 64, {"k": "i"}), "parameters"),
     ):
         with pytest.raises(SpecError, match=cause):
             Program("", *fields)

@@ -4,17 +4,18 @@ import itertools
 
 import pytest
 import torch
-from helpers import ROCM_RUNS, padded
+from helpers import EXHAUSTIVE, ROCM_RUNS, ROCM_SAMPLE, padded, sampled
 
 import gemmcore
 from gemmcore import GemmSpec, Target
 from gemmcore._problem.problem import Operand, plain_problem
+from gemmcore.backends.rocm.archs import CDNA
 from gemmcore.backends.rocm.kernels import skinny
-from gemmcore.backends.rocm.kernels.gemm import ARCHS
 from gemmcore.bench.suites import SUITES
-from gemmcore.testing import check_kernel, check_result, configs, make_spec, simulate
+from gemmcore.testing import check_kernel, check_result, configs, conformance_cases, make_spec, simulate
 
 KERNELS = ("rocm.gemv", "rocm.skinny", "rocm.split_k")
+SAMPLED_GROUPS, SAMPLED_CASES = ("sizes", "operands"), 16
 
 # The shapes of vLLM's tests of its own skinny kernels, as (M, K, N).
 VLLM_SKINNY = [
@@ -25,6 +26,16 @@ VLLM_LARGEST = [(4, 16384, 8192), (4, 32784, 8193)]
 VLLM_SPLIT_K = list(itertools.product((13, 17, 32, 51, 103, 128), (2880, 2888, 3072), (128, 144, 640, 656)))
 
 
+@pytest.mark.parametrize(("name", "arch"), ROCM_SAMPLE)
+def test_a_sample_of_the_shared_suite(name, arch):
+    with simulate(Target.preset(arch).replace(multiprocessors=19)):
+        cases = [case for case in conformance_cases(name, "cpu") if case.name.startswith(SAMPLED_GROUPS)]
+        outcomes = [case.run() for case in cases[:: len(cases) // SAMPLED_CASES]]
+    assert not [each for each in outcomes if each.status == "failed"]
+    assert sum(each.status == "passed" for each in outcomes) >= SAMPLED_CASES // 4
+
+
+@EXHAUSTIVE
 @pytest.mark.parametrize("cus", [19, pytest.param(None, marks=pytest.mark.large)])
 @pytest.mark.parametrize(("name", "arch"), ROCM_RUNS)
 def test_the_shared_suite(name, arch, cus):
@@ -38,6 +49,7 @@ def test_the_shared_suite(name, arch, cus):
     assert all(outcome.status == "passed" for outcome in outcomes if outcome.case.startswith("configs"))
 
 
+@EXHAUSTIVE
 def test_the_mxfp4_kernel_at_its_largest_m():
     """The suite leaves it to --large."""
     m = gemmcore.kernels()["rocm.mxfp4"].support.m.max
@@ -46,7 +58,8 @@ def test_the_mxfp4_kernel_at_its_largest_m():
         check_result(gemmcore.run(spec.replace(kernel="rocm.mxfp4")), spec, exact=True)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@EXHAUSTIVE
+@pytest.mark.parametrize("arch", CDNA)
 @pytest.mark.parametrize(
     "shapes",
     [VLLM_SKINNY, VLLM_SPLIT_K, pytest.param(VLLM_LARGEST, marks=pytest.mark.large)],
@@ -64,11 +77,11 @@ def test_vllms_shapes(shapes, arch):
             check_result(gemmcore.run(spec), spec)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize(("share", "regime"), [(0.3, "fits"), (1.1, "overflows"), (2.1, "chunked")])
-def test_the_skinny_kernel_over_several_rounds(arch, share, regime):
+@pytest.mark.parametrize("arch", sampled(CDNA, "gfx942"))
+@pytest.mark.parametrize(("fill", "regime"), [(0.3, "fits"), (1.1, "overflows"), (2.1, "chunked")])
+def test_the_skinny_kernel_over_several_rounds(arch, fill, regime):
     target = Target.preset(arch).replace(multiprocessors=2)
-    problem = plain_problem(3, 279, int(share * target.shared_memory / 6) // 8 * 8)
+    problem = plain_problem(3, 279, int(fill * target.shared_memory / 6) // 8 * 8)
     config = skinny.choose_config(problem, target)
     work = skinny.schedule(config, problem, target)
     assert config.regime == regime and problem.n > 2 * work.workgroups * work.active_waves * config.rows
@@ -86,7 +99,8 @@ def test_the_bits_do_not_depend_on_the_order_of_waves_and_workgroups():
         assert all(torch.equal(results[0], other) for other in results)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@EXHAUSTIVE
+@pytest.mark.parametrize("arch", CDNA)
 @pytest.mark.parametrize("problem", SUITES["decode"], ids=lambda p: f"{p.m}x{p.n}x{p.k}")
 def test_traffic_on_the_decode_shapes(problem, arch):
     a, b = (torch.zeros(rows, problem.k, dtype=torch.bfloat16) for rows in (problem.m, problem.n))

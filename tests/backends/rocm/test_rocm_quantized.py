@@ -6,19 +6,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import padded
+from gemmcore.formats.mxfp4 import ROUNDING_CARRY
+from helpers import EXHAUSTIVE, padded, sampled
 
 import gemmcore
-from gemmcore import GemmSpec, Quantized, Target, dequantize, prepare, quantize, run
+from gemmcore import GemmSpec, Quantized, dequantize, prepare, quantize, run
 from gemmcore._problem.problem import plain_problem
 from gemmcore._spec.prepared import unwrap
 from gemmcore.backends.rocm import Program, launcher
-from gemmcore.backends.rocm.kernels import fp8
-from gemmcore.backends.rocm.kernels.gemm import ARCHS
-from gemmcore.backends.rocm.runtime.program import SOURCES
+from gemmcore.backends.rocm.archs import CDNA
+from gemmcore.backends.rocm.kernels import quantizer
 from gemmcore.bench.suites import GPU_MODE, GPU_MODE_TESTS
-from gemmcore.formats.mxfp4 import ROUNDING_CARRY
-from gemmcore.jit.sources import read_source
 from gemmcore.testing import check_result, make_spec, simulate
 
 FP8, MXFP4 = ("fp8_e4m3", "fp8_e4m3", "bf16"), ("bf16", "mxfp4", "bf16")
@@ -40,11 +38,12 @@ def launches_of(simulation, spec):
 
 
 def gpu_mode_runs():
-    for arch, sizes in itertools.product(ARCHS, GPU_MODE + GPU_MODE_TESTS):
+    for arch, sizes in itertools.product(CDNA, GPU_MODE + GPU_MODE_TESTS):
         slow = arch != "gfx950" and np.prod(sizes) > 2**27
         yield pytest.param(arch, sizes, marks=[pytest.mark.large] * int(slow), id=f"{arch}-{sizes}")
 
 
+@EXHAUSTIVE
 @pytest.mark.parametrize(("arch", "sizes"), list(gpu_mode_runs()))
 def test_the_gpu_mode_task(arch, sizes):
     mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
@@ -61,6 +60,7 @@ def test_the_gpu_mode_task(arch, sizes):
     assert len(launches) == 1 or arch != "gfx950"  # with more CUs, some split K
 
 
+@EXHAUSTIVE
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_vllms_fp8_shapes(arch):
     with simulate(arch):
@@ -85,8 +85,8 @@ def test_negative_zero_is_no_nan_on_gfx942(m):
     assert torch.equal(spec.b.data.view(torch.uint8), before)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("k", [1664, 1824, 2880])
+@pytest.mark.parametrize("arch", sampled(CDNA, "gfx950"))
+@pytest.mark.parametrize("k", sampled([1664, 1824, 2880], 1824))
 def test_the_scales_padding_never_reaches_a_sum(arch, k):
     weight = quantize(normal(48, k), "mxfp4")
     with simulate(arch):
@@ -113,16 +113,16 @@ def test_weights_from_aiter_are_used_where_they_lie():
         check_result(run(GemmSpec(x, elsewhere)), GemmSpec(x, weight))
 
 
-@pytest.mark.parametrize("kernel", ["rocm.mxfp4", "rocm.mxfp4_tiled"])
+@pytest.mark.parametrize("kernel", sampled(["rocm.mxfp4", "rocm.mxfp4_tiled"], "rocm.mxfp4"))
 def test_every_architecture_gives_the_same_numbers(kernel):
     spec = make_spec(plain_problem(37, 150, 416, MXFP4).replace(quantize_a="mxfp4"), data="integers")
     wanted = run(spec.replace(out=None))
-    for arch in ARCHS:
+    for arch in CDNA:
         with simulate(arch):
             assert torch.equal(run(spec.replace(kernel=kernel, out=None)), wanted)
 
 
-@pytest.mark.parametrize("kernel", ["rocm.mxfp4", "rocm.mxfp4_tiled"])
+@pytest.mark.parametrize("kernel", sampled(["rocm.mxfp4", "rocm.mxfp4_tiled"], "rocm.mxfp4"))
 def test_gfx90a_keeps_subnormal_activations_and_sums(kernel):
     spec = make_spec(plain_problem(5, 20, 4352, (*MXFP4[:2], "fp32")), data="integers").replace(kernel=kernel)
     spec.a.mul_(2.0**-126).mul_(2.0**-4)[:, 256:] = 0
@@ -137,9 +137,10 @@ def test_the_tile_order_reaches_every_tile(m, n):
         check_result(run(spec), spec, exact=True)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", sampled(CDNA, "gfx950"))
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 4096, 1024), (4, 640, 2880), (16, 10000, 512), (16, 128, 7168)]
+    ("m", "n", "k"),
+    sampled([(1, 4096, 1024), (4, 640, 2880), (16, 10000, 512), (16, 128, 7168)], (16, 128, 7168)),
 )
 def test_each_weight_byte_is_read_once(arch, m, n, k):
     kinds = [(MXFP4, None), (MXFP4, "mxfp4"), *[(FP8, None)] * (arch != "gfx90a")]
@@ -160,19 +161,19 @@ def test_each_weight_byte_is_read_once(arch, m, n, k):
                 assert [(each.read, each.read_again) for each in own] == [(wanted.nbytes, 0)]
 
 
-def run_in_lanes(arch, body, *tensors, header="formats.h"):
+def run_in_lanes(arch, body, *tensors, header="isa/types.h"):
     """A lane for each row, i, of the first tensor. The body sees them as Vector* x, y and so on."""
     parameters = ", ".join(f"Vector* {name}" for name in "xyzw"[: len(tensors)])
     kernel = (
         f'extern "C" __global__ void kernel({parameters}) {{ int i = blockIdx.x * 64 + threadIdx.x; {body} }}'
     )
     with simulate(arch) as simulation:
-        program = Program(read_source(SOURCES, header) + kernel, "kernel", 64, "P" * len(tensors))
+        program = Program(f"#include <gemmcore/{header}>\n{kernel}", "kernel", 64, "P" * len(tensors))
         launcher(program, simulation.target, [len(tensors[0]) // 64])(*tensors)
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("arch", sampled(["gfx942", "gfx950"], "gfx950"))
+@pytest.mark.parametrize("dtype", sampled([torch.bfloat16, torch.float16], torch.bfloat16))
 def test_the_kernels_quantiser_gives_the_bytes_of_quantize(arch, dtype):
     """Each value as a block's largest, and under a largest from 1 to 32 times its size."""
     values = EVERY_16_BITS.view(dtype)
@@ -185,9 +186,12 @@ def test_the_kernels_quantiser_gives_the_bytes_of_quantize(arch, dtype):
     name = "Bf16" if dtype == torch.bfloat16 else "Fp16"
     for rule, carry in ROUNDING_CARRY.items():
         data, scale = torch.empty(len(x), 16, dtype=torch.uint8), torch.empty(len(x), 1, dtype=torch.uint8)
-        body = f"""auto block = encode<{name}>(((Block16*)x)[i], *(u32*)w);
-            y[i] = block.codes, ((u8*)z)[i] = block.scale;"""
-        run_in_lanes(arch, body, x, data, scale, torch.tensor([carry], dtype=torch.int32), header="mxfp4.h")
+        body = f"""Block<{name}> values = {{{{x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]}}}};
+            auto block = Mxfp4::encode(values, *(u32*)w);
+            y[i] = block.vectors[0], ((u8*)z)[i] = block.scales;"""
+        run_in_lanes(
+            arch, body, x, data, scale, torch.tensor([carry], dtype=torch.int32), header="formats/mxfp4.h"
+        )
         wanted = quantize(x, "mxfp4", rounding=rule)
         assert torch.equal(scale, wanted.scale) and torch.equal(data, wanted.data)
     assert {0, 255} <= set(scale.flatten().tolist())
@@ -197,13 +201,26 @@ def test_the_kernels_quantiser_gives_the_bytes_of_quantize(arch, dtype):
 @pytest.mark.parametrize(("source", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_the_row_quantiser_gives_the_bytes_of_quantize(name, source, dtype):
     values = EVERY_16_BITS.view(dtype)
-    x = torch.cat([values.view(-1, 1024), values.roll(333).view(-1, 1024), torch.zeros(1, 1024, dtype=dtype)])
+    # The last rows have each of the smallest values as their largest, where the scale is not rounded.
+    smallest = values[:1536:5, None] * torch.linspace(1, -0.97, 1024).to(dtype)
+    x = torch.cat([values.view(-1, 1024), values.roll(333).view(-1, 1024), smallest])
     wanted = quantize(x, name)
     data, scale = torch.empty(x.shape, dtype=torch.uint8), torch.empty_like(wanted.scale)
     with simulate("gfx942") as simulation:
-        launcher(fp8.quantizer_program(source, name), simulation.target, [len(x)])(x, 1024, data, scale, 1024)
+        fields = {"a": x.data_ptr(), "codes": data.data_ptr(), "scales": scale.data_ptr()}
+        start = launcher(quantizer.program(source, name), simulation.target, [len(x)])
+        start(quantizer.ARGUMENTS.pack(**fields, a_stride=1024, k=1024), x, data, scale)
     torch.testing.assert_close(scale, wanted.scale, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(data, wanted.data.view(torch.uint8))
+
+
+def test_a_row_whose_scale_would_be_an_fp16_subnormal_keeps_its_precision():
+    x = (3.9e-5 * torch.linspace(0.5, 1, 32)).half()[None]
+    spec = GemmSpec(x, quantize(2**14 * torch.eye(32), "fp8_e4m3"), quantize_a="fp8_e4m3")
+    with simulate("gfx942") as simulation:
+        found, launches = launches_of(simulation, spec)
+    assert launches[0].entry == "quantize_rows"
+    torch.testing.assert_close(found.float(), 2**14 * x.float(), rtol=1 / 16, atol=0)
 
 
 def as_floats(codes, dtype):
@@ -261,12 +278,3 @@ def test_the_simulators_fp8_is_ml_dtypes(arch, dtype):
         y[i] = bit_cast<Vector>(__builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(in[1], in[0], zeros, 0, 0, 0));"""
     run_in_lanes(arch, body, inputs, sums)
     np.testing.assert_array_equal(sums.view(16, 64, 4)[:, :16, 0].flatten(), as_floats(range(256), dtype))
-
-
-@pytest.mark.parametrize(
-    ("m", "n", "kernel"),
-    [(16, 28672, "rocm.mxfp4"), (256, 512, "rocm.mxfp4"), (256, 8192, "rocm.mxfp4_tiled")],
-)
-def test_large_tiles_are_chosen_where_they_fill_the_chip(m, n, kernel):
-    for arch in ARCHS:
-        assert gemmcore.explain(plain_problem(m, n, 4096, MXFP4), Target.preset(arch)).kernel == kernel

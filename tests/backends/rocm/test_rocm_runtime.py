@@ -1,13 +1,12 @@
 """The calls to the HIP runtime, against a stand-in library. No kernel runs here."""
 
 import ctypes
-import re
 import struct
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ROOT, integers
+from helpers import ROOT, integers, sampled
 
 import gemmcore
 from gemmcore import (
@@ -76,7 +75,7 @@ def hip(tmp_path, monkeypatch):
     return Record.in_dll(ctypes.CDLL(str(library)), "record")
 
 
-@pytest.mark.parametrize("arch", ELF_MACHINES)
+@pytest.mark.parametrize("arch", sampled(ELF_MACHINES, "gfx942"))
 def test_a_launch_is_as_the_code_object_expects(hip, machine, arch):
     machine.arch, target = arch, Target.preset(arch)
     out = gemmcore.run(PINNED)
@@ -90,19 +89,32 @@ def test_a_launch_is_as_the_code_object_expects(hip, machine, arch):
 
     config = skinny.choose_config(SPEC.problem, target)
     metadata = compiler.metadata(compiler.assembly(config.program(), arch), "skinny")
-    places = re.findall(r"\.offset: +(\d+)\s+\.size: +(\d+)", metadata)
-    result, a, b, *numbers = (bytes(hip.arguments[int(at) : int(at) + int(size)]) for at, size in places)
-    assert struct.unpack("Pqqqi Pqqqi Pqq Pqq f ii 4x", result) == (
-        *(out.data_ptr(), 0, 100, 1, 1),
-        *(SPEC.bias.data_ptr(), 0, 0, 1, 2),
-        *(0, 0, 0, 0, 0, 0, 1.0, 3, 100),
-    )
-    assert struct.unpack("Pq Pq", a + b) == (SPEC.a.data_ptr(), 80, SPEC.b.data_ptr(), 64)
-    assert [int.from_bytes(each, "little") for each in numbers] == [
-        64,
-        *skinny.schedule(config, SPEC.problem, target),
+    # The compiler has checked these fields' offsets against the kernel's struct.
+    given, no_scale = config.program().parameters.unpack(bytes(hip.arguments)), (0, 0, 0)
+    result = given.pop("result")
+    matrices = [result["out"], *result["inputs"], result["a_scale"], result["b_scale"]]
+    assert [tuple(each.values()) for each in matrices] == [
+        *((out.data_ptr(), 0, 100, 1, 1), (SPEC.bias.data_ptr(), 0, 0, 1, 2)),
+        *(no_scale, no_scale),
     ]
+    assert (result["gain"], result["m"], result["n"]) == (1, 3, 100)
+    assert given == {
+        "a": {"data": SPEC.a.data_ptr(), "stride": 80},
+        "b": {"data": SPEC.b.data_ptr(), "stride": 64},
+        "k": 64,
+        **skinny.schedule(config, SPEC.problem, target)._asdict(),
+    }
     assert hip.argument_bytes == compiler.number(metadata, "kernarg_segment_size")
+
+
+def test_positional_arguments_lie_where_the_code_object_has_them(hip):
+    source = """struct Pair { int* first; int second; };
+        extern "C" __global__ void kernel(int a, Pair b, float c, int* d, int* e) { *d = a + b.second + c; }"""
+    start = rocm.launcher(rocm.Program(source, "kernel", 64, "i {Pi} f P P"), Target.preset("gfx942"), (3, 2))
+    start(1, SPEC.a, 2, 0.5, SPEC.b, None)
+    given = struct.unpack_from("i4x Pi4x f4x P P", bytes(hip.arguments))
+    assert given == (1, SPEC.a.data_ptr(), 2, 0.5, SPEC.b.data_ptr(), 0)
+    assert (hip.argument_bytes, list(hip.sizes)) == (48, [3, 2, 1, 64, 1, 1, 0])
 
 
 def test_a_module_is_loaded_once_for_each_device(hip, machine):

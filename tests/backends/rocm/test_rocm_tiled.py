@@ -1,7 +1,8 @@
 """The ROCm tiled kernel's LDS, grid and repacked weights, in the simulator."""
 
 import pytest
-from helpers import ROCM_RUNS, integers
+import torch
+from helpers import EXHAUSTIVE, ROCM_RUNS, integers, sampled
 
 import gemmcore
 from gemmcore import GemmSpec, Target
@@ -11,7 +12,10 @@ from gemmcore.backends.rocm.kernels import tiled
 from gemmcore.testing import check_result, conformance_cases, make_spec, simulate
 
 
-@pytest.mark.parametrize(("name", "arch"), [run for run in ROCM_RUNS if run[0].startswith("rocm.tiled")])
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    sampled((run for run in ROCM_RUNS if run[0].startswith("rocm.tiled")), ("rocm.tiled_fp8", "gfx950")),
+)
 def test_there_are_no_bank_conflicts(name, arch):
     kernel, target = gemmcore.kernels()[name], Target.preset(arch).replace(multiprocessors=2)
     tiles = set()
@@ -29,6 +33,7 @@ def test_there_are_no_bank_conflicts(name, arch):
     assert tiles == {tiled.SMALL, tiled.LARGE}
 
 
+@EXHAUSTIVE
 @pytest.mark.parametrize("name, arch", [("rocm.tiled", "gfx942"), ("rocm.tiled_wmma", "gfx1100")])
 def test_fusion_and_streaming_where_a_workgroup_takes_many_large_tiles(name, arch):
     with simulate(Target.preset(arch).replace(multiprocessors=2)):
@@ -36,6 +41,22 @@ def test_fusion_and_streaming_where_a_workgroup_takes_many_large_tiles(name, arc
         outcomes = [case.run() for case in conformance_cases(name, "cpu") if case.name.startswith(wanted)]
     assert sum(each.status == "passed" for each in outcomes) >= 5
     assert not [each for each in outcomes if each.status == "failed"]
+
+
+def test_a_batch_with_a_forced_split_and_an_epilogue():
+    a, b, residual = integers(3, 70, 200), integers(3, 75, 200), integers(3, 70, 75)
+    epilogue = gemmcore.elementwise(lambda total, other: total + other).bind(residual)
+    spec = GemmSpec(a, b, integers(75), split_k=2, epilogue=epilogue, out_dtype=torch.float32)
+    with simulate(Target.preset("gfx942").replace(multiprocessors=2)) as simulation:
+        check_result(gemmcore.run(spec), spec, exact=True)
+    assert [each.entry for each in simulation.launches[-2:]] == ["tiled", "sum_splits"]
+
+
+def test_streamed_input_with_a_pivot_reaches_every_tile():
+    ready = gemmcore.Ready(torch.ones(4, dtype=torch.int32), 64, pivot=3)
+    spec = GemmSpec(integers(200, 64), integers(40, 64), ready=ready, kernel="rocm.tiled")
+    with simulate("gfx942"):
+        check_result(gemmcore.run(spec), spec, exact=True)
 
 
 def test_the_grid_fills_the_chip_unless_a_producer_needs_room():

@@ -5,14 +5,16 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, integers
+from helpers import EXHAUSTIVE, ROOT, integers
 
 import gemmcore
 from gemmcore import GemmSpec, LaunchError, SpecError
 from gemmcore._problem.problem import Operand, plain_problem
 from gemmcore._selection.trust import Unchecked
 from gemmcore.backends.rocm import Program, launcher
-from gemmcore.backends.rocm.kernels import gemm
+from gemmcore.backends.rocm.kernels import common
+from gemmcore.backends.rocm.runtime.program import SOURCES
+from gemmcore.jit import inline_headers
 from gemmcore.testing import ConformanceError, check_result, make_spec, simulate
 
 LAYOUTS = ROOT / "tests/data/mfma_layouts"
@@ -28,6 +30,7 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
             "//",
             "race|before the wait",
             id="no barrier before refilling",
+            marks=EXHAUSTIVE,
         ),
         pytest.param(
             "skinny",
@@ -35,11 +38,24 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
             "wait_for_loads();",
             "race|before the wait",
             id="no barrier after landing",
+            marks=EXHAUSTIVE,
         ),
-        pytest.param("split_k", "if (first > 0) __syncthreads();", "", "race", id="no barrier between tiles"),
+        pytest.param(
+            "split_k",
+            "if (first > 0) __syncthreads();",
+            "",
+            "race",
+            id="no barrier between tiles",
+            marks=EXHAUSTIVE,
+        ),
         pytest.param("skinny", "    wait_for_loads();\n", "", "before the wait", id="no wait"),
         pytest.param(
-            "skinny", "s_waitcnt(0x0f70)", "s_waitcnt(0x0f71)", "before the wait", id="too short a wait"
+            "skinny",
+            "s_waitcnt(0x0f70)",
+            "s_waitcnt(0x0f71)",
+            "before the wait",
+            id="too short a wait",
+            marks=EXHAUSTIVE,
         ),
         pytest.param(
             "split_k", "lane / 16 * 4 + e", "e * 4 + lane / 16", "wrong result", id="swapped lanes of D"
@@ -50,28 +66,38 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
             "lines[lane / 4][lane % 4]",
             "wrong result",
             id="swapped lanes of A",
+            marks=EXHAUSTIVE,
         ),
-        pytest.param("gemv", "sums[lane_index() % 4]", "sums[0]", "wrong result", id="off the diagonal"),
+        pytest.param(
+            "gemv",
+            "sums[lane_index() % 4]",
+            "sums[0]",
+            "wrong result",
+            id="off the diagonal",
+            marks=EXHAUSTIVE,
+        ),
         pytest.param(
             "gemv",
             "first_row + r < n",
             "true",
-            "out of bounds: it reads 16 bytes .* argument 21",
+            "out of bounds: it reads 16 bytes .* of b.data",
             id="read past the last row",
         ),
         pytest.param(
             "gemv",
             "at), at < k);",
             "at), at <= k);",
-            "out of bounds: it reads 16 bytes .* argument 19",
+            "out of bounds: it reads 16 bytes .* of a.data",
             id="read past a",
+            marks=EXHAUSTIVE,
         ),
         pytest.param(
             "split_k",
-            "k_end = min(k, k_begin + shard)",
-            "k_end = min(k + 8, k_begin + shard)",
+            "k_end = min(args.k,",
+            "k_end = min(args.k + 8,",
             "out of bounds",
             id="read between rows",
+            marks=EXHAUSTIVE,
         ),
         pytest.param(
             "split_k",
@@ -97,12 +123,13 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
     ],
 )
 def test_a_broken_copy_of_our_kernel_is_caught(monkeypatch, name, old, new, finding):
-    make = gemm.program
+    make = common.program
 
     def broken(entry, *arguments, **constants):
         program = make(entry, *arguments, **constants)
-        assert entry != name or program.source.count(old) == 1
-        return dataclasses.replace(program, source=program.source.replace(old, new))
+        source = inline_headers(program.source, "gemmcore", SOURCES)
+        assert entry != name or source.count(old) == 1
+        return dataclasses.replace(program, source=source.replace(old, new))
 
     m, n, k = {
         "gemv": (1, 5, 520),
@@ -113,7 +140,7 @@ def test_a_broken_copy_of_our_kernel_is_caught(monkeypatch, name, old, new, find
     spec = make_spec(problem, data="integers").replace(kernel=Unchecked(f"rocm.{name}"))
     with simulate("gfx942"):
         check_result(gemmcore.run(spec), spec, exact=True)
-    monkeypatch.setattr(gemm, "program", broken)
+    monkeypatch.setattr(common, "program", broken)
     with simulate("gfx942"), pytest.raises((LaunchError, ConformanceError), match=finding):
         check_result(gemmcore.run(spec), spec, exact=True)
 
@@ -302,13 +329,3 @@ def test_simulate_lasts_as_long_as_its_block():
         simulate("sm_90"),
     ):
         pass
-
-
-def test_the_example_plugin_passes_the_suite_from_the_command_line(cli, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    gemmcore.register(__import__("hip_plugin"))
-    status, printed = cli("test", "--simulate", "gfx942", "--kernel", "example.hip", "--case", "operands")
-    assert status == 0 and re.search(
-        r"example.hip on cpu \(simulated gfx942\): \d\d+ passed, 0 failed", printed
-    )
-    assert cli("test", "--simulate", "gfx1030")[0] == 2

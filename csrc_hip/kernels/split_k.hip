@@ -1,22 +1,31 @@
 // out = a @ b.T + bias for at most 128 rows of a (tokens), on 16 x 16 matrix instructions.
 //
-// A workgroup takes all the tokens, kRowTiles * 16 rows of b, and one shard of K: the grid is row groups by
-// shards. Its eight waves split the shard into steps of one cache line. A wave loads whole lines, eight lanes
-// to a row, and turns them into MFMA's order through its own corner of LDS, so the main loop has no barrier.
+// A workgroup takes all the tokens, kRowTiles * 16 rows of b, and one split of K: the grid is row groups by
+// splits. Its eight waves take turns along the split, a cache line at a time. A wave loads whole lines, eight
+// lanes to a row, and turns them into MFMA's order through its own corner of LDS, so the main loop has no
+// barrier.
 //
-// The sums meet as in wave_sums.h. Several shards are how a small N fills the chip.
+// The accumulators meet as in epilogue/wave_sums.h. Several splits are how a small N fills the chip.
 //
-// Config: Format, kTokenTiles, kRowTiles.
-#include "mfma.h"
-#include "wave_sums.h"
+// Config: Format, kScaled, kTokenTiles, kRowTiles.
+#include "epilogue/wave_sums.h"
+#include "isa/memory.h"
+#include "kernels/accumulators.h"
+#include "kernels/rows.h"
 
-using Tile = Tile16x16<Format>;
+using Tile = MfmaTile<Config::Format>;
 
+constexpr int kTokenTiles = Config::kTokenTiles, kRowTiles = Config::kRowTiles;
 constexpr int kWaves = kMaxWaves;
 constexpr int kLineVectors = 8;
 constexpr int kStep = kLineVectors * kPerVector;
 constexpr int kTilesInFlight = kTokenTiles < 4 ? 4 : 2;  // of weights; the activations need registers too
 constexpr int kSteps = kRowTiles < kTilesInFlight ? kTilesInFlight / kRowTiles : 1;
+
+struct Arguments : RowArguments {
+  float* partials;  // [splits, m, n], or null for one split
+  int split_length;
+};
 
 // 16 rows by one step.
 struct Fragment {
@@ -45,14 +54,12 @@ INLINE Fragment load_fragment(Rows matrix, int first_row, int row_end, int k, in
            kLoad(matrix.at(row + 8, at), at < k_end && row + 8 < row_end)}};
 }
 
-// `partials` is [shards, m, n], or null for one shard.
-extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void split_k(GEMM_PARAMETERS, float* partials,
-                                                                        int shard) {
+extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void split_k(Arguments args) {
   __shared__ Corner corners[kWaves];
-  const int m = result.m, n = result.n;
+  const int m = args.result.m, n = args.result.n;
   const int wave = wave_index();
-  const int first_row = blockIdx.x * kRowTiles * 16;
-  const int k_begin = blockIdx.y * shard, k_end = min(k, k_begin + shard);
+  const int first_row = blockIdx.x * kRowTiles * kTileSize;
+  const int k_begin = blockIdx.y * args.split_length, k_end = min(args.k, k_begin + args.split_length);
   Corner& corner = corners[wave];
 
   Tile tiles[kTokenTiles * kRowTiles] = {};
@@ -63,10 +70,11 @@ extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void split_k(GEMM_PAR
       const int at = start + step * kWaves * kStep;
 #pragma unroll
       for (int r = 0; r < kRowTiles; ++r) {
-        weights[step][r] = load_fragment<load_once>(b, first_row + 16 * r, n, at, k_end);
+        weights[step][r] = load_fragment<load_once>(args.b, first_row + kTileSize * r, n, at, k_end);
       }
 #pragma unroll
-      for (int t = 0; t < kTokenTiles; ++t) x[step][t] = load_fragment<load>(a, 16 * t, m, at, k_end);
+      for (int t = 0; t < kTokenTiles; ++t)
+        x[step][t] = load_fragment<load>(args.a, kTileSize * t, m, at, k_end);
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -84,5 +92,5 @@ extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void split_k(GEMM_PAR
       }
     }
   }
-  finish_tiles<kRowTiles>(tiles, corners, kWaves, result, partials, 0, first_row);
+  finish_tiles<kRowTiles>(tiles, corners, kWaves, args.result, args.partials, 0, first_row);
 }

@@ -1,12 +1,9 @@
-// Moving data: into a wave's registers, into LDS, and between its lanes.
+// A lane's place in its wave, and moving values between lanes.
 #pragma once
-#include "formats.h"
+#include "isa/arch.h"
+#include "isa/types.h"
 
-#ifdef __gfx1100__
-constexpr int kWaveSize = 32;
-#else
-constexpr int kWaveSize = 64;
-#endif
+using arch::kWaveSize;
 
 INLINE int lane_index() { return threadIdx.x % kWaveSize; }
 
@@ -20,34 +17,14 @@ INLINE void sync_wave() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
-// Zeros stand in for what lies past an edge.
-INLINE Vector load(const u16* from, bool inside) {
-  return inside ? *reinterpret_cast<const Vector*>(from) : Vector{};
+// The largest value in the wave, in every lane.
+INLINE int wave_max(int value) {
+  for (int lanes = 1; lanes < kWaveSize; lanes *= 2)
+    value = max(value, __builtin_amdgcn_ds_bpermute(sizeof(int) * (lane_index() ^ lanes), value));
+  return value;
 }
 
-// For data that is read once, so that it does not push out of the caches what is read again.
-INLINE Vector load_once(const u16* from, bool inside) {
-  return inside ? __builtin_nontemporal_load(reinterpret_cast<const Vector*>(from)) : Vector{};
-}
-
-// The rest is CDNA's.
-#ifndef __gfx1100__
-
-#ifdef __gfx950__
-#define LDS_LOAD_BYTES 16
-#else
-#define LDS_LOAD_BYTES 4
-#endif
-
-// Past the registers. `to` is the same in every lane, and lane l's bytes land l * LDS_LOAD_BYTES after it.
-INLINE void load_to_lds(void* to, const u16* from) {
-  __builtin_amdgcn_global_load_lds((__attribute__((address_space(1))) void*)from,
-                                   (__attribute__((address_space(3))) void*)to, LDS_LOAD_BYTES, 0, 0);
-}
-
-// s_waitcnt vmcnt(0): this wave's loads have landed.
-INLINE void wait_for_loads() { __builtin_amdgcn_s_waitcnt(0x0f70); }
-
+// DPP patterns. Only CDNA has the broadcasts.
 constexpr int kRowShiftRight = 0x110, kBroadcast15 = 0x142, kBroadcast31 = 0x143;
 
 // Another lane's value, by a DPP pattern; `otherwise` with no source, or in a row of 16 that is masked out.
@@ -57,7 +34,7 @@ INLINE float dpp(float value, float otherwise = 0) {
   return bit_cast<float>(__builtin_amdgcn_update_dpp(old, bits, kPattern, kRowMask, 0xf, false));
 }
 
-// The sum over the wave, in every lane.
+// The sum over a wave of 64, in every lane.
 INLINE float wave_sum(float value) {
   value += dpp<kRowShiftRight + 1>(value);
   value += dpp<kRowShiftRight + 2>(value);
@@ -67,4 +44,3 @@ INLINE float wave_sum(float value) {
   value += dpp<kBroadcast31, 0b1100>(value);
   return bit_cast<float>(__builtin_amdgcn_readlane(bit_cast<int>(value), kWaveSize - 1));
 }
-#endif

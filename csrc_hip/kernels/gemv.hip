@@ -2,19 +2,24 @@
 //
 // A workgroup takes a few rows of b, and its threads split K, so each load of a wave is one contiguous KB. A
 // thread reads its vector of the activations once for all the rows, and has all their loads in flight
-// together. The sums meet through the wave, then in LDS. There are many small workgroups, which the hardware
-// balances.
+// together. The accumulators meet through the wave, then in LDS. There are many small workgroups, which the
+// hardware balances.
 //
-// Config: Format, kRows.
-#include "gemm.h"
-#include "mfma.h"
+// Config: Format, kScaled, kWaves, kRows.
+#include "isa/memory.h"
+#include "kernels/accumulators.h"
+#include "kernels/rows.h"
 
-constexpr int kWaves = 4;
+using Format = Config::Format;
+
+constexpr int kWaves = Config::kWaves, kRows = Config::kRows;
 constexpr int kThreads = kWaves * kWaveSize;
 constexpr int kStep = kThreads * kPerVector;  // values of k in one load of every thread
-constexpr int kSteps = kRows < 8 ? 8 / kRows : 1;
+constexpr int kLoadsInFlight = 8;             // of weights, at least
+constexpr int kSteps = kRows < kLoadsInFlight ? kLoadsInFlight / kRows : 1;
 
-extern "C" __global__ __launch_bounds__(kThreads) void gemv(GEMM_PARAMETERS) {
+extern "C" __global__ __launch_bounds__(kThreads) void gemv(RowArguments args) {
+  const auto& [result, a, b, k] = args;
   const int n = result.n;
   const int first_row = blockIdx.x * kRows, wave = wave_index(), wave_start = wave * kWaveSize * kPerVector;
 

@@ -1,12 +1,19 @@
 // An operand of the tiled kernel. `load` starts on the next stage, 128 bytes of K, `commit` makes that the
 // current one, and `read` gives a vector of one of its rows.
+//
+// Config: Format, kThreads.
 #pragma once
-#include "gemm.h"
-#include "wave.h"
+#include "epilogue/matrix.h"
+#include "isa/wave.h"
 
-constexpr int kThreads = 256, kStageVectors = 8;
-constexpr int kPerLoad = sizeof(Vector) / Format::kBytes;  // elements
-constexpr int kDepth = kStageVectors * kPerLoad;
+using Format = Config::Format;
+
+constexpr int kThreads = Config::kThreads, kStageVectors = 8, kBytes = Format::kBits / 8;
+constexpr int kPerLoad = sizeof(Vector) / kBytes;  // elements
+constexpr int kDepth = kStageVectors * kPerLoad;   // values of k in a stage
+
+template <class Function>
+constexpr int kTensorsOf = Function::kIsGiven ? Function::kTensors : 1;
 
 // What one piece of work takes of an operand.
 struct Part {
@@ -21,7 +28,7 @@ struct Part {
 // else is gathered element by element when it is needed, with zeros past K.
 template <int kRows, class Function>
 class StagedOperand {
-  static constexpr int kTensors = Function::kIsGiven ? Function::kTensors : 1;
+  static constexpr int kTensors = kTensorsOf<Function>;
   static constexpr int kLoads = kRows * kStageVectors / kThreads, kRuns = kDepth / kLoads;
   using Element = typename Format::Bits;
   enum Way { kByRows, kByColumns, kGathered };
@@ -81,7 +88,7 @@ class StagedOperand {
   static INLINE u32 place(u32 row, u32 vector) { return row * kStageVectors + (vector ^ row % 8); }
 
   static INLINE Element element(Vector vector, int index) {
-    return vector[index * Format::kBytes / 4] >> index * Format::kBytes % 4 * 8;
+    return vector[index * kBytes / 4] >> index * kBytes % 4 * 8;
   }
 
   INLINE Element* staged(u32 row, u32 k) const {
@@ -91,7 +98,7 @@ class StagedOperand {
   INLINE Way way_to_load() const {
     bool by_rows = true;
     const auto is_aligned = [&](int t, i64 stride) {
-      return (u64(at(t, 0, 0)) | stride * Format::kBytes) % sizeof(Vector) == 0;
+      return (u64(at(t, 0, 0)) | stride * kBytes) % sizeof(Vector) == 0;
     };
 #pragma unroll
     for (int t = 0; t < kTensors; ++t)
@@ -105,7 +112,7 @@ class StagedOperand {
   INLINE bool is_gathered(int k) const { return way == kGathered || k + kDepth > part.k_end; }
 
   INLINE void transpose() {
-    constexpr int kBits = 8 * Format::kBytes;
+    constexpr int kBits = Format::kBits;
     using Run = unsigned _BitInt(kLoads * kBits);
 #pragma unroll
     for (int r = 0; r < kPerLoad; ++r) {

@@ -1,6 +1,7 @@
 """One problem: gemmcore beside its peer."""
 
 import math
+from collections.abc import Collection
 from typing import Literal
 
 import torch
@@ -9,26 +10,26 @@ from pydantic import PositiveFloat, field_validator
 import gemmcore
 from gemmcore import GemmSpec, Problem
 from gemmcore._base.frozen import Frozen
-from gemmcore._problem.problem import REPACKED
-from gemmcore._selection.registry import target_of
-from gemmcore.backends.cuda.kernels import floor
+from gemmcore._selection.registry import floor_of, target_of
 from gemmcore.bench.checks import checked_error
 from gemmcore.bench.peers import peer_for
 from gemmcore.bench.timing import Call, device_times, rotation
-from gemmcore.formats._names import DTYPES
-from gemmcore.formats._quantized import Matrix, Quantized, stored
+from gemmcore.formats import Matrix, Quantized, named, stored
+from gemmcore.formats._packing import packings_for
 from gemmcore.testing import make_spec
 
 Mode = Literal["plain", "prepared", "plain_between", "prepared_between"]
 
 # Up to this M the time goes into reading the weights: only then do prepare, the neighbouring kernels and the
-# floor matter. MXFP4 may be repacked, which matters at any M.
+# floor matter. A quantised weight may be repacked, which matters at any M.
 MEMORY_BOUND_M = 256
 # In any one operand: checking a result takes several float64 copies of it.
 MAX_ELEMENTS = 2**31
 
 
 class Timing(Frozen):
+    """The time of one call, ours and the peer's."""
+
     ours_us: PositiveFloat
     peer_us: PositiveFloat
 
@@ -38,6 +39,8 @@ class Timing(Frozen):
 
 
 class Row(Frozen):
+    """What was measured for one problem."""
+
     problem: Problem
     kernel: str
     prepared_kernel: str | None = None
@@ -47,7 +50,7 @@ class Row(Frozen):
     timings: dict[Mode, Timing]
     """In the "between" modes a small torch operation precedes each call, on both sides, and is timed too."""
     floor_us: float | None
-    """One launch that only reads the weights."""
+    """The time of one launch that only reads the weights."""
 
     @field_validator("timings")
     @classmethod
@@ -68,8 +71,8 @@ def check_timeable(problem: Problem) -> None:
 
 
 def timed_spec(problem: Problem, device: torch.device) -> GemmSpec:
-    """With a weight that is not yet prepared."""
-    b = problem.b.replace(layout="packed") if problem.b.layout in REPACKED else problem.b
+    """Random operands for a problem, with a weight that is not yet prepared."""
+    b = problem.b.replace(layout="packed") if problem.b.layout in _packings(problem) else problem.b
     spec = make_spec(problem.replace(prepared=False, b=b), device, guard_bytes=0)
     if (
         b.layout == "column"
@@ -79,7 +82,7 @@ def timed_spec(problem: Problem, device: torch.device) -> GemmSpec:
     ):
         spec = spec.replace(b=spec.b.mT.contiguous().mT)  # as attention has it, with no gaps
     if problem.out.layout == "packed":  # a new result, as the peer has
-        spec = spec.replace(out=None, out_dtype=DTYPES[problem.out.format])
+        spec = spec.replace(out=None, out_dtype=named(problem.out.format).dtype)
     return spec
 
 
@@ -92,7 +95,7 @@ def compare(spec: GemmSpec) -> Row:
     except RuntimeError as refusal:
         raise gemmcore.SpecError(f"{peer.name}, the peer, refuses {problem}: {refusal}") from None
     thorough = device.type == "cuda" and not problem.batch
-    thorough &= problem.m <= MEMORY_BOUND_M or problem.b.format == "mxfp4"
+    thorough &= problem.m <= MEMORY_BOUND_M or (problem.b.is_quantized and bool(_packings(problem)))
 
     ours: dict[Mode, list[GemmSpec]] = {"plain": [spec.replace(b=weight) for weight in weights]}
     prepared_kernel = gemmcore.explain(spec.replace(b=gemmcore.prepare(spec.b))).kernel if thorough else None
@@ -126,6 +129,10 @@ def compare(spec: GemmSpec) -> Row:
     )
 
 
+def _packings(problem: Problem) -> Collection[str]:
+    return packings_for(problem.b.format, problem.b.scale)
+
+
 def running(specs: list[GemmSpec]) -> Call:
     return lambda index: gemmcore.run(specs[index])
 
@@ -137,19 +144,16 @@ def _after_a_torch_op(call: Call, activations: Matrix) -> Call:
 
 
 def _reading(weights: list[Matrix]) -> Call | None:
+    """A launch that only reads the weights, if the device's backend has one."""
     weight = stored(weights[0])
-    target = target_of(weight.device)
-    if target.vendor != "nvidia" or not weight.is_contiguous() or weight.data_ptr() % 16:
+    if not weight.is_contiguous() or weight.data_ptr() % 16:
         return None
     tensors = [_bytes_of(each) for each in weights]
-    try:
-        read = floor.reader(tensors[0], target)
-    except gemmcore.BackendUnavailableError:
-        return None
-    return lambda index: read(tensors[index])
+    read = floor_of(tensors[0], target_of(weight.device))
+    return None if read is None else lambda index: read(tensors[index])
 
 
 def _bytes_of(weight: Matrix) -> torch.Tensor:
     if not isinstance(weight, Quantized):
         return weight
-    return torch.cat([each.reshape(-1).view(torch.uint8) for each in (weight.data, weight.scale)])
+    return torch.cat([each.reshape(-1).view(torch.uint8) for each in weight.tensors])

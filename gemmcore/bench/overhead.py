@@ -22,9 +22,9 @@ class Overhead(Frozen):
     run_us: float
     plan_us: float
     first_call_s: float
-    """In a new process, with an empty kernel cache."""
+    """The first call in a new process, with an empty kernel cache."""
     first_cached_call_s: float
-    """In another new process, with the cache that the first left."""
+    """The first call in another new process, with the cache that the first left."""
 
 
 def measure_overhead(device: torch.device) -> Overhead:

@@ -10,17 +10,19 @@ import torch
 import torch.nn.functional as F
 
 from gemmcore import GemmSpec, Problem, Quantized, dequantize
-from gemmcore.formats._names import DTYPES, FLOATS
+from gemmcore.formats import fp8, mxfp4, named
 
 
 class Peer(NamedTuple):
+    """Another library's call for the same GEMM."""
+
     name: str
     call: Callable[[int], torch.Tensor]
     """Takes the index of a copy of b."""
 
 
 def peer_for(spec: GemmSpec, weights: Sequence[Any]) -> Peer:
-    """`weights` are copies of b."""
+    """The call that does a spec's GEMM without gemmcore. `weights` are copies of b."""
     a, bias, problem = spec.a, spec.bias, spec.problem
     if problem.is_quantized:
         return _quantized_peer(spec, problem, weights)
@@ -32,17 +34,17 @@ def peer_for(spec: GemmSpec, weights: Sequence[Any]) -> Peer:
 
 
 def _quantized_peer(spec: GemmSpec, problem: Problem, weights: Sequence[Quantized]) -> Peer:
-    a, b, bias, result = spec.a, spec.b, spec.bias, DTYPES[problem.out.format]
+    a, b, bias, result = spec.a, spec.b, spec.bias, named(problem.out.format).dtype
     if a.device.type == "cuda" and not problem.batch:
         scales = {problem.a.scale, problem.b.scale}
-        if problem.a.format == problem.b.format == "fp8_e4m3" and scales in ({"tensor"}, {"row"}):
+        if named(problem.a.format) is named(b.format) is fp8.E4M3 and scales in ({"tensor"}, {"row"}):
 
             def scaled_mm(index: int) -> torch.Tensor:
                 w = weights[index]
                 return torch._scaled_mm(a.data, w.data.t(), a.scale, w.scale.t(), bias, out_dtype=result)
 
             return Peer("torch._scaled_mm", scaled_mm)
-        humming_takes_it = b.format == "mxfp4" and problem.a.format in FLOATS[:2] and bias is None
+        humming_takes_it = named(b.format) is mxfp4.MXFP4 and named(problem.a.format).bits == 16 and bias is None
         if humming_takes_it and importlib.util.find_spec("humming"):
             return _humming(a, b, len(weights))
     dtype = result if isinstance(a, Quantized) else a.dtype
@@ -54,7 +56,7 @@ def _quantized_peer(spec: GemmSpec, problem: Problem, weights: Sequence[Quantize
 
 
 def _humming(a: torch.Tensor, b: Quantized, copies: int) -> Peer:
-    """It never quantises the activations."""
+    """Humming's W4A16 kernel, which never quantises the activations."""
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 

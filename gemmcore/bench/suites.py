@@ -3,7 +3,6 @@
 from typing import Any
 
 from gemmcore._problem.problem import Operand, Problem, plain_problem
-from gemmcore.formats._names import Formats
 
 # (N, K) of a decoder layer: query, key and value; attention output; gate and up; down.
 LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
@@ -66,8 +65,8 @@ GPU_MODE = (
 )
 GPU_MODE_TESTS = ((8, 2112, 7168), (16, 3072, 1536), (64, 3072, 1536), (256, 2880, 512))
 
-_MXFP4: Formats = ("bf16", "mxfp4", "bf16")
-_FP8: Formats = ("fp8_e4m3", "fp8_e4m3", "bf16")
+_MXFP4 = ("bf16", "mxfp4", "bf16")
+_FP8 = ("fp8_e4m3", "fp8_e4m3", "bf16")
 
 
 def _layers(weights: tuple[tuple[int, int], ...], tokens: tuple[int, ...], *kind: Any) -> list[Problem]:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from gemmcore.formats._quantized import Matrix, each_tensor, stored
+from gemmcore.formats import Matrix, each_tensor, stored
 
 Key = TypeVar("Key")
 Call = Callable[[int], object]

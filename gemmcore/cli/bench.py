@@ -59,7 +59,10 @@ def bench(
     tokens: options.Tokens = None,
     unfused: options.Unfused = False,
 ) -> None:
-    """Time gemmcore beside torch, or Humming. Every result is checked before it is timed."""
+    """Time gemmcore beside torch, or Humming.
+
+    Every result is checked before it is timed. A file is replaced only if this command wrote it.
+    """
     outputs = Outputs(json, markdown, plot)
     outputs.check()
     check_model_flags(config, tp, tokens, unfused)

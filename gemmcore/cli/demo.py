@@ -12,7 +12,7 @@ from gemmcore.bench.compare import compare
 from gemmcore.bench.peers import peer_for
 from gemmcore.bench.suites import LLAMA_3_8B, SMOLLM2_135M
 from gemmcore.cli import options
-from gemmcore.cli.checkpoint import Matrix, load_layer
+from gemmcore.cli.layer import Matrix, load_layer
 from gemmcore.cli.terminal import print_table, say, with_progress
 from gemmcore.testing import error_bound, oracle
 
@@ -84,6 +84,6 @@ def _spec(matrix: Matrix, m: int, device: torch.device) -> GemmSpec:
         raise SpecError(
             f"{matrix.name}.input has shape {list(inputs.shape)}; {m} tokens need [{m} or more, {k}]"
         )
-    # Clones, as a file's tensors lie at any offset in its mapping.
+    # Clones, as the last rows may start at any offset.
     a, b = (tensor.to(device, weight.dtype).contiguous().clone() for tensor in (inputs[-m:], weight))
     return GemmSpec(a, b, None if bias is None else bias.to(device, weight.dtype))

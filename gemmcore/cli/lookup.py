@@ -9,7 +9,7 @@ import gemmcore
 from gemmcore import Kernel, SpecError, Target
 from gemmcore._base.devices import resolve_device
 from gemmcore._selection.registry import target_of
-from gemmcore.formats._names import DTYPES, Format
+from gemmcore.formats import Format, named, registered
 
 
 def matching_kernels(patterns: list[str] | None) -> list[Kernel]:
@@ -23,12 +23,13 @@ def matching_kernels(patterns: list[str] | None) -> list[Kernel]:
 
 
 def parse_format(text: str) -> Format:
-    """Our name or torch's: bf16, bfloat16, torch.bfloat16."""
-    for name, stored in DTYPES.items():
-        dtype = torch.float4_e2m1fn_x2 if name == "mxfp4" else stored
-        if text.strip().lower().removeprefix("torch.") in (name, str(dtype).removeprefix("torch.")):
-            return name
-    raise SpecError(f"format is {text!r}; it must be one of {', '.join(DTYPES)}")
+    """The format of that name, or of torch's name for its type: bf16, bfloat16, torch.bfloat16."""
+    name = text.strip().lower().removeprefix("torch.")
+    for each in registered().values():
+        dtype = each.dtype_alias or each.dtype
+        if str(dtype) == f"torch.{name}" and (each.plain or dtype.is_floating_point):  # not mere bytes
+            return each
+    return named(name)
 
 
 def resolve_target(name: str | None) -> Target:

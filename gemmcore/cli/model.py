@@ -36,7 +36,7 @@ class Layer(NamedTuple):
 
 
 class Model(BaseModel):
-    """Other keys are ignored."""
+    """The keys of a config that give its layers' sizes. Others are ignored."""
 
     model_type: str = ""
     dtype: str | None = _named("dtype", "torch_dtype")
@@ -61,14 +61,14 @@ class Model(BaseModel):
     mlp_only_layers: list[int] | None = None
 
     kv_lora_rank: Size | None = None
-    """With this, attention is DeepSeek's latent kind."""
+    """With this, attention is DeepSeek's multi-head latent attention (MLA)."""
     q_lora_rank: Size | None = None
     qk_nope_head_dim: Count = 128
     qk_rope_head_dim: Count = 64
     v_head_dim: Size | None = None
 
     def layers(self, ranks: int, fused: bool) -> list[Layer]:
-        """Ranks share the heads and the MLP's width. A head of keys is repeated where there are too few."""
+        """One rank's layers. Ranks divide the heads and the MLP's width; too few KV heads are repeated."""
         head = (
             [Layer("head", math.ceil(self.vocab_size / ranks), self.hidden_size)] if self.vocab_size else []
         )
@@ -120,7 +120,7 @@ class Model(BaseModel):
 
 
 def read_model(path: Path) -> Model:
-    """From the file, or the folder that has it."""
+    """Read a config.json, given the file or its folder."""
     path = path.expanduser()
     path = path / "config.json" if path.is_dir() else path
     if not path.exists():

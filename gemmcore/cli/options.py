@@ -6,13 +6,11 @@ from typing import Annotated
 from typer import Option
 
 from gemmcore._problem.problem import MAX_INVARIANT_M
-from gemmcore._problem.target import PRESETS
-from gemmcore.formats._names import OPERAND_FORMATS
 
 MAX_TOKENS = MAX_INVARIANT_M
 
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: the best one present.")]
-Target = Annotated[str | None, Option(help=f"{', '.join(PRESETS)}. Default: this machine.")]
+Target = Annotated[str | None, Option(help="A GPU or its architecture, such as h100, sm_90, mi300x or gfx942. Default: this one.")]
 Kernels = Annotated[
     list[str] | None, Option("--kernel", help="Only kernels of this name, such as 'cuda.*'. Repeatable.")
 ]
@@ -28,16 +26,17 @@ Format = Annotated[
     Option(
         "--format",
         "--dtype",
-        help=f"Of a and b: {', '.join(OPERAND_FORMATS)}. With --config a quantised one is only b's. "
-        "Default: the model's, or bf16.",
+        help="The format of a and b, such as bf16, fp16, fp8, int8, mxfp4 or a plugin's. With --config a "
+        "quantised one is weight-only. Default: the model's, or bf16.",
     ),
 ]
-BFormat = Annotated[str | None, Option(help="The format of b, where it is not a's.")]
+BFormat = Annotated[str | None, Option(help="The format of b, where it is not a's, as in W4A16.")]
 Scale = Annotated[
     str | None,
-    Option(help="For FP8 (default: row) and int8: tensor, row, or block, which gives a one per group."),
+    Option(help="What shares a scale in FP8 (default: row) or int8: tensor; row, which is per-channel and per-token; "
+        "or block, 128x128 in b and 1x128 in a."),
 ]
-QuantizeA = Annotated[str | None, Option(help="Quantise a to this format in the call.")]
+QuantizeA = Annotated[str | None, Option(help="Quantise the activations to this format in the call, as in W8A8.")]
 BatchInvariant = Annotated[bool, Option("--batch-invariant", help="A row's bits must not depend on M.")]
 
 Config = Annotated[
@@ -45,7 +44,7 @@ Config = Annotated[
 ]
 Ranks = Annotated[
     int | None,
-    Option("--tp", "--tensor-parallel-size", min=1, help="The ranks that share the model. Default: 1."),
+    Option("--tp", "--tensor-parallel-size", min=1, help="The tensor-parallel size. Default: 1."),
 ]
 Tokens = Annotated[
     list[int] | None, Option(min=1, max=MAX_TOKENS, help="M for the model's layers. Repeatable.")

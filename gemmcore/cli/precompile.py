@@ -41,7 +41,7 @@ def precompile(
     batch_invariant: options.BatchInvariant = False,
     target: options.Target = None,
     multiprocessors: Annotated[
-        int | None, typer.Option(min=1, max=4096, help="The GPU's count, if it is not the preset's.")
+        int | None, typer.Option(min=1, max=4096, help="The GPU's count of SMs or CUs, if it is not the preset's.")
     ] = None,
     tuning: Annotated[
         Path | None, typer.Option(dir_okay=False, help="A tuning file: compile for its GPU, and its choices.")
@@ -66,7 +66,7 @@ def precompile(
         layers = model_problems(
             config, tp or 1, (True, False), formats, where, batch_invariant=batch_invariant
         )
-        # gemmcore.nn adds the ranks' sums in fp32, and the bias after that.
+        # gemmcore.nn adds the ranks' results in fp32, and the bias after that.
         summed = [
             each.replace(out=Operand(format="fp32"), bias=None)
             for layer, each in layers.items()

@@ -11,7 +11,8 @@ from gemmcore._base.validation import validated
 from gemmcore._weights.prepare import as_prepared
 from gemmcore.cli.lookup import parse_format
 from gemmcore.cli.model import Layer, read_model
-from gemmcore.formats._names import FLOATS, SCALINGS, default_result
+from gemmcore.formats import FLOATS, Format, registered
+from gemmcore.formats._registry import default_result
 
 MAX_JSON_BYTES = 2**20
 
@@ -52,20 +53,21 @@ def problem_from_flags(
 ) -> Problem:
     a = parse_format(formats.format or "bf16")
     b = parse_format(formats.b_format) if formats.b_format else a
-    if formats.scale and not SCALINGS.keys() & {a, b}:
-        raise SpecError(f"--scale applies to {', '.join(SCALINGS)}; a is {a} and b is {b}")
-    scale = formats.scale or (None if a == b == "int8" else "row")
-    a_scale, b_scale = (scale if name in SCALINGS else None for name in (a, b))
-    quantized = bool(a_scale) or a == "mxfp4"
-    out = default_result(a, quantized=quantized) if out_format is None else parse_format(out_format)
+    if formats.scale and not (_has_choice(a) or _has_choice(b)):
+        names = ", ".join(name for name, each in registered().items() if _has_choice(each))
+        raise SpecError(f"--scale applies to {names}; a is {a.name} and b is {b.name}")
+    bare = a is b and a.plain and not formats.scale
+    a_scale, b_scale = (None if bare else _scaling(each, formats.scale) for each in (a, b))
+    usual = default_result(a.name, quantized=a.is_quantized(a_scale))
+    out = usual if out_format is None else parse_format(out_format).name
     fields = {
         "m": m,
         "n": n,
         "k": k,
         "batch": () if batch in (None, 1) else (batch,),
-        "a": {"format": a, "scale": "group" if a_scale == "block" else a_scale},
-        "b": {"format": b, "scale": b_scale},
-        "quantize_a": formats.quantize_a and parse_format(formats.quantize_a),
+        "a": {"format": a.name, "scale": _per_token(a, a_scale)},
+        "b": {"format": b.name, "scale": b_scale},
+        "quantize_a": formats.quantize_a and parse_format(formats.quantize_a).name,
         "out": {"format": out},
         "bias": {"format": out, "layout": "vector"} if bias else None,
         **options,
@@ -73,12 +75,32 @@ def problem_from_flags(
     return validated(Problem, fields)
 
 
+def _has_choice(own: Format) -> bool:
+    return any(own.scalings)
+
+
+def _scaling(own: Format, asked: str | None) -> str | None:
+    return asked or own.scaling_for(None) if _has_choice(own) else None
+
+
+def _per_token(own: Format, scaling: str | None) -> str | None:
+    """Activations share no scale among a block of rows: the scaling like this one, but for single rows."""
+    wanted = [(part.rows and 1, part.k) for part in own.parts(scaling)]
+    for other in (scaling, *own.scalings):
+        if [(part.rows, part.k) for part in own.parts(other)] == wanted:
+            return other
+    return scaling
+
+
 def model_problems(
     path: Path, ranks: int, fusings: Iterable[bool], formats: Formats, target: Target, **options: Any
 ) -> dict[Layer, Problem]:
-    """For one token, as `gemmcore.nn.convert` would pose them. A quantised --format is the weights' alone."""
+    """A model's GEMMs for one token, as `gemmcore.nn.convert` would pose them.
+
+    A quantised --format is the weights' alone.
+    """
     model = read_model(path)
-    if formats.format is None or parse_format(formats.format) not in FLOATS:
+    if formats.format is None or parse_format(formats.format).name not in FLOATS:
         formats = formats._replace(format=model.dtype, b_format=formats.b_format or formats.format)
     try:
         layers = [layer for fused in fusings for layer in model.layers(ranks, fused)]

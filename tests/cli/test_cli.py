@@ -76,6 +76,34 @@ def test_a_pinned_kernel_of_another_architecture_still_gives_its_reason():
         gemmcore.run(gemmcore.GemmSpec(x, x, kernel="rocm.gemv"))
 
 
+@pytest.mark.parametrize(
+    ("short", "full"),
+    [
+        ("--target H100 --format fp8", "--target sm_90 --format fp8_e4m3"),
+        ("--target mi300x --b-format FP8", "--target gfx942 --b-format float8_e4m3fn"),
+        ("--target h100 --b-format fp8 --quantize-a fp8", "--target sm_90 --b-format fp8 --quantize-a fp8_e4m3"),
+    ],
+)
+def test_gpus_and_formats_by_their_usual_names(cli, short, full):
+    found = cli("explain", *SIZES, "--json", *short.split())
+    assert found[0] == 0 and found == cli("explain", *SIZES, "--json", *full.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "scales", "result"),
+    [
+        ("--format int8", [None, None], "int32"),
+        ("--format int8 --scale tensor", ["tensor", "tensor"], "bf16"),
+        ("--format fp16 --b-format int8", [None, "row"], "fp16"),
+        ("--format fp8 --scale block", ["group", "block"], "bf16"),
+        ("--format mxfp4", [None, None], "bf16"),
+    ],
+)
+def test_flags_give_each_operand_its_scaling(cli, flags, scales, result):
+    problem = json.loads(cli("explain", *SIZES, "--json", *flags.split())[1])["problem"]
+    assert ([problem[role]["scale"] for role in "ab"], problem["out"]["format"]) == (scales, result)
+
+
 def test_explain_from_flags(cli):
     status, text = cli("explain", *SIZES, "--format", "float16", "--bias", "--target", "sm_90", "--json")
     found = json.loads(text)
@@ -114,7 +142,9 @@ def test_a_bad_problem_file(cli, tmp_path, text, cause):
     [
         (["explain", "--m", 1], "give --m, --n and --k"),
         (["explain", *SIZES, "--format", "fp64"], "format is 'fp64'"),
-        (["explain", *SIZES, "--target", "h100"], "target is 'h100'"),
+        (["explain", *SIZES, "--target", "h1000"], "target is 'h1000'"),
+        (["explain", *SIZES, "--format", "uint8"], "format is 'uint8'"),
+        (["explain", *SIZES, "--format", "mxfp4", "--scale", "row"], "--scale applies to"),
         (["bench", "--shape", "4x4"], "write MxNxK"),
         (["bench", "--shape", "0x4x4"], "nothing to time"),
         (["bench", "--shape", "1x9999999x9999999"], "too large"),

@@ -1,5 +1,6 @@
 """`gemmcore precompile`, and a cache that cannot be written."""
 
+import errno
 import json
 from pathlib import Path
 
@@ -91,6 +92,16 @@ for m in range(1, 41):
 assert "cupy" not in sys.modules
 """
     python("-W", "error::UserWarning", "-c", script)
+
+
+def test_a_full_disk_is_a_failure(cli, config, monkeypatch):
+    def full(path, _):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    status, text = cli("precompile", "--shape", "1x64x64", "--target", "a100")
+    assert (status, "No space left" in text, list(cache.directory().iterdir())) == (1, True, [])
 
 
 def test_with_nothing_to_compile_for(cli, config):

@@ -12,7 +12,7 @@ from helpers import ROOT
 
 import gemmcore
 from gemmcore import GemmSpec
-from gemmcore.cli.checkpoint import load_layer
+from gemmcore.cli.layer import load_layer
 from gemmcore.testing import check_result
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,5 +1,6 @@
 """Users' weights: checkpoints in each producer's layout, our own files, and AITER's shuffled layout."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -88,9 +89,10 @@ def test_a_wrong_checkpoint_is_refused_by_name(tmp_path, tensors, message):
 def test_a_missing_damaged_or_newer_file_is_refused(tmp_path):
     with pytest.raises(SpecError, match="there is no file"):
         load_weight(tmp_path / "model.safetensors", "up")
-    path = saved(tmp_path, {"up": WEIGHT}, {"gemmcore_weights_version": "2"})
-    with pytest.raises(SpecError, match="version '2'"):
-        load_weight(path, "up")
+    for version, cause in (("2", "table of weights is damaged"), ("3", "version '3'.*update gemmcore")):
+        path = saved(tmp_path, {"up": WEIGHT}, {"gemmcore_weights_version": version})
+        with pytest.raises(SpecError, match=cause):
+            load_weight(path, "up")
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(SpecError, match="not a whole safetensors file"):
         load_weight(path, "up")
@@ -109,6 +111,56 @@ def test_what_is_saved_is_plain_and_loads_again(tmp_path):
     with pytest.raises(SpecError, match="two weights"):
         save_weights(path, {"mx": MX, "mx.weight": WEIGHT})
     assert path.read_bytes() == before
+
+
+ENDINGS = ("", "_scale", "_scale_inv", "_zero_point", ".weight", ".weight_scale", ".weight_packed", "_blocks")
+
+
+@pytest.mark.parametrize("kinds", itertools.product(("dense", "bare int8", "int8"), repeat=2), ids=str)
+def test_any_two_names_load_back_or_are_refused_before_writing(tmp_path, kinds):
+    def make(kind, value):
+        dense = torch.full((2, 32), value, dtype=torch.int8 if kind == "bare int8" else torch.float32)
+        return quantize(dense, "int8") if kind == "int8" else dense
+
+    for index, endings in enumerate(itertools.permutations(ENDINGS, 2)):
+        weights = {f"gate{ending}": make(*each) for ending, *each in zip(endings, kinds, (3, 5), strict=True)}
+        try:
+            save_weights(path := tmp_path / f"{index}.safetensors", weights)
+        except SpecError:
+            assert "int8" in kinds and any(".weight" in each for each in endings) and not path.exists()
+            continue
+        for name, weight in weights.items():
+            found = load_weight(path, name)
+            assert type(found) is type(weight) and all(map(torch.equal, tensors_of(found), tensors_of(weight)))
+
+
+def tensors_of(weight):
+    return getattr(weight, "tensors", [weight])
+
+
+@pytest.mark.parametrize("name", ["__metadata__", "\ud800"])
+def test_a_name_that_safetensors_cannot_hold_is_refused(tmp_path, name):
+    with pytest.raises(SpecError, match="cannot hold the name"):
+        save_weights(tmp_path / "weights.safetensors", {name: WEIGHT})
+    assert not list(tmp_path.iterdir())
+
+
+def test_one_name_in_two_files_of_a_folder_is_refused(tmp_path):
+    save_weights(tmp_path / "1.safetensors", {"gate": MX})
+    save_weights(tmp_path / "2.safetensors", {"gate": WEIGHT})
+    with pytest.raises(SpecError, match="two files"):
+        load_weight(tmp_path, "gate")
+
+
+def test_a_scaling_that_the_shapes_do_not_tell_is_kept(tmp_path):
+    weight = quantize(WEIGHT[:1], "fp8_e4m3", scale="block")
+    save_weights(path := tmp_path / "weights.safetensors", {"up": weight})
+    assert load_weight(path, "up").scaling == weight.scaling == "block"
+
+
+def test_version_1_gives_back_tensors_whose_names_look_like_scales(tmp_path):
+    path = saved(tmp_path, {"gate": WEIGHT, "gate_scale": WEIGHT[0]}, {"gemmcore_weights_version": "1"})
+    assert torch.equal(load_weight(path, "gate"), WEIGHT)
 
 
 def test_a_file_of_version_1_opens():

@@ -21,7 +21,7 @@ from gemmcore.backends.rocm.kernels import quantizer, skinny, split_k, splits
 from gemmcore.backends.rocm.runtime import compiler, toolchain
 from gemmcore.plugin import Fusion
 from gemmcore.testing import configs, simulate
-from gemmcore.testing._subject import nearest_problem, scale_variants
+from gemmcore._reference.problems import nearest_problem, scale_variants
 
 KERNELS = ("rocm.gemv", "rocm.skinny", "rocm.split_k")
 DOT = {

@@ -11,13 +11,15 @@ import torch
 from gemmcore import BackendUnavailableError, GemmError, SpecError
 from gemmcore._base.errors import summarise
 from gemmcore._weights.checkpoints.files import opened
-from gemmcore.formats._names import FLOATS, FORMATS
+from gemmcore.formats import FLOATS, PLAIN
 
 INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """A linear layer's tensors."""
+
     name: str
     weight: torch.Tensor
     bias: torch.Tensor | None = None
@@ -26,7 +28,7 @@ class Matrix:
 
 
 def load_layer(model: str, layer: int) -> list[Matrix]:
-    """`model` is a file, a folder or a name on the hub. Only the files that hold the layer are fetched."""
+    """Read a layer of a file, a folder or a model on the hub, fetching only the files that hold it."""
     try:
         tensors = _read(_files(model, layer), layer)
     except ImportError as error:
@@ -39,7 +41,7 @@ def load_layer(model: str, layer: int) -> list[Matrix]:
     matrices = []
     for name, weight in sorted(tensors.items()):
         if weight.dim() == 2 and weight.numel() and not name.endswith(".input"):
-            if FORMATS.get(weight.dtype) not in FLOATS:
+            if PLAIN.get(weight.dtype) not in FLOATS:
                 raise SpecError(f"{name} in {model} is {weight.dtype}; the demo takes {', '.join(FLOATS)}")
             stem = name.removesuffix(".weight")
             matrices.append(Matrix(stem, weight, tensors.get(f"{stem}.bias"), tensors.get(f"{stem}.input")))
@@ -69,8 +71,8 @@ def _files(model: str, layer: int) -> list[Path]:
 
 
 def _read(files: list[Path], layer: int) -> dict[str, torch.Tensor]:
-    with opened(*files) as homes:
-        return {name: homes[name].get_tensor(name) for name in _in_layer(homes, layer)}
+    with opened(*files) as checkpoint:
+        return {name: checkpoint.read(name) for name in _in_layer(checkpoint.homes, layer)}
 
 
 def _in_layer(names: Iterable[str], layer: int) -> list[str]:

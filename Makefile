@@ -23,6 +23,7 @@ lint:
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	.venv/bin/python -c "from importlinter.cli import lint_imports_command as run; run()"
 	.venv/bin/python -c "import clang_format; clang_format.clang_format()" --dry-run --Werror $(wildcard csrc_*/*.* csrc_*/*/*.* gemmcore/jit/*.h examples/*/*.hip examples/*/*/*.cu)
 	$(RUN) gemmcore docs --check
 	.venv/bin/python scripts/api_reference.py --check

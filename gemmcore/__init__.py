@@ -32,8 +32,8 @@ from gemmcore._spec.ready import Ready
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._torch.calls import Plan, linear, matmul, plan, run
 from gemmcore._weights.aiter import from_aiter, prepare_aiter, to_aiter
-from gemmcore._weights.prepare import Prepared, prepare
 from gemmcore._weights.checkpoints import load_weight, save_weights
+from gemmcore._weights.prepare import Prepared, prepare
 from gemmcore._weights.quantize import dequantize, quantize
 from gemmcore.formats._quantized import Quantized
 from gemmcore.plugin._kernel import Kernel, Launch, Verified

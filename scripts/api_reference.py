@@ -81,7 +81,7 @@ def described(each: Any) -> list[str]:
 
 
 def signature(name: str, function: Any, returns: bool = True) -> str:
-    words = []
+    words: list[str] = []
     for each in function.parameters:
         stars = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
         if each.kind is griffe.ParameterKind.keyword_only and not any(w.startswith("*") for w in words):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gemmcore import Kernel, Support, Verified, kernels
+from gemmcore._problem.target import presets
 
 ROOT = Path(__file__).parent.parent
 BF16 = ("bf16", "bf16", "bf16")
@@ -57,3 +58,7 @@ def sampled(cases, *kept):
         pytest.param(*(each if isinstance(each, tuple) else [each]), marks=[] if each in kept else EXHAUSTIVE)
         for each in cases
     ]
+
+
+ARCHS = [name for name, target in presets().items() if name == target.arch]
+PACKINGS = ("fragments", "shuffled")  # of MXFP4

@@ -12,8 +12,10 @@ import gemmcore
 from gemmcore import Bound, Operand, Problem, Quantized
 from gemmcore._problem.problem import Fusion
 from gemmcore._reference.buffers import poison
+from gemmcore._reference.problems import scalings_of, valid_k
 from gemmcore._selection.registry import target_of
-from gemmcore.formats._names import DTYPES, FLOATS, QUANTIZED, ROUNDINGS, SCALINGS, bias_formats, can_be_dense
+from gemmcore.formats import FLOATS, named
+from gemmcore.formats._registry import bias_formats, can_be_dense
 from gemmcore.testing import make_spec
 
 # One of each, as a function costs a compilation for every config.
@@ -47,17 +49,17 @@ def random_problem(chance, target, bits, functions):
     fields = {
         "m": m,
         "n": n,
-        "k": k + -k % 32 if "mxfp4" in row else k,
+        "k": valid_k(k, row),
         "batch": batch,
         "out": Operand(format=out),
     }
     for role, name in (("a", a), ("b", b)):
         fields[role] = Operand(
-            format=name, scale=None if dense else chance.choice(SCALINGS.get(name, [None]))
+            format=name, scale=None if dense else chance.choice(scalings_of(name) or [None])
         )
-    if not dense and a in QUANTIZED and chance.random() < 0.4:
+    if not dense and named(a).scalings and chance.random() < 0.4:
         fields |= {"a": Operand(format=chance.choice(FLOATS)), "quantize_a": a}
-        fields["rounding"] = chance.choice(ROUNDINGS) if a == "mxfp4" else "even"
+        fields["rounding"] = chance.choice(named(a).roundings or ["even"])
     if chance.random() < 0.5:
         layout = "packed" if chance.random() < 0.25 else "vector"
         fields["bias"] = Operand(format=chance.choice([out, *bias_formats(out)]), layout=layout)
@@ -102,15 +104,15 @@ def random_spec(chance, device, bits, functions):
         if role == shared and problem.batch and problem.batch[0]:
             operand = operand[0]
         if isinstance(operand, Quantized):
-            parts = moved(chance, operand.data, role), moved(chance, operand.scale, f"{role}.scale")
-            operand = Quantized(*parts, operand.format)
+            parts = {name: moved(chance, each, f"{role}.{name}") for name, each in operand.parts.items()}
+            operand = Quantized(moved(chance, operand.data, role), format=operand.format, **parts)
         elif isinstance(operand, Bound):
-            operand = operand._each(lambda each, role=role: moved(chance, each, f"{role}.0"))
+            operand = operand.map(lambda each, role=role: moved(chance, each, f"{role}.0"))
         elif operand is not None:
             operand = moved(chance, operand, role)
         changes[role] = operand
     if not problem.fused_b and chance.random() < 0.3:
         changes["b"] = gemmcore.prepare(changes["b"], many_tokens=chance.random() < 0.5)
     if chance.random() < 0.5:
-        changes |= {"out": None, "out_dtype": DTYPES[problem.out.format]}
+        changes |= {"out": None, "out_dtype": named(problem.out.format).dtype}
     return spec.replace(**changes), data == "integers" and not (problem.fused_a or problem.fused_b)

@@ -1,16 +1,36 @@
-"""NVIDIA GPUs: the kernels of csrc_cuda/, compiled at first use."""
+"""NVIDIA GPUs: the kernels of csrc_cuda/, compiled at first use.
+
+The names in `__all__` are public: with them a plugin compiles and launches CUDA kernels as these do.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gemmcore import BackendUnavailableError, Kernel, Problem, Target, hookimpl
-from gemmcore.backends.cuda import archs, choice, packings
-from gemmcore.backends.cuda.kernels import cublaslt, decode, gemv, hopper, quantized, quantizer, tiled
-from gemmcore.backends.cuda.runtime.compiler import check_available
+from gemmcore.backends.cuda import archs, packings
+from gemmcore.backends.cuda.kernels import (
+    cublaslt,
+    decode,
+    floor,
+    gemv,
+    hopper,
+    library_costs,
+    quantized,
+    quantizer,
+    scheme,
+    tiled,
+)
+from gemmcore.backends.cuda.kernels.epilogue import Epilogue
+from gemmcore.backends.cuda.kernels.quantizer import activation_quantizer
+from gemmcore.backends.cuda.runtime import Program, check_available, launcher, tensor_map
 from gemmcore.formats import Packing
 from gemmcore.plugin import Quantizer
+
+__all__ = ["Epilogue", "Program", "activation_quantizer", "check_available", "launcher", "tensor_map"]
+Program.__module__ = Epilogue.__module__ = __name__  # the path that pickles record
 
 
 @hookimpl
@@ -44,19 +64,28 @@ def gemmcore_kernels() -> list[Kernel]:
 
 
 @hookimpl(trylast=True)
-def gemmcore_select(problem: Problem, target: Target, candidates: list[Kernel]) -> Kernel | None:
-    return choice.fastest(problem, target, candidates)
+def gemmcore_estimate(kernel: Kernel, problem: Problem, target: Target) -> float | None:
+    is_library = kernel.name == "torch.matmul" and target.vendor == "nvidia"
+    return library_costs.torch_us(problem, target) if is_library else None
 
 
 @hookimpl(trylast=True)
-def gemmcore_quantizer(target: Target) -> Quantizer | None:
-    if not tiled.TURING.support.runs_on(target):
-        return None
+def gemmcore_floor(like: torch.Tensor, target: Target) -> Callable[[torch.Tensor], object] | None:
+    return floor.reader(like, target) if _can_compile(target) else None
+
+
+@hookimpl(trylast=True)
+def gemmcore_quantizer(target: Target, format: str) -> Quantizer | None:
+    has_encoder = format in scheme.FORMATS and scheme.FORMATS[format].encoder
+    return functools.partial(quantizer.quantize, target) if has_encoder and _can_compile(target) else None
+
+
+def _can_compile(target: Target) -> bool:
     try:
         check_available()
     except BackendUnavailableError:
-        return None
-    return functools.partial(quantizer.quantize, target)
+        return False
+    return tiled.TURING.support.runs_on(target)
 
 
 @hookimpl(trylast=True)

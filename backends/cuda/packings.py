@@ -7,6 +7,7 @@ from gemmcore.formats import Packing
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 GROUP_ROWS, LINE_K = 16, 128
+LARGEST_USUAL_SCALE = 130  # kLargestUsualScale of csrc_cuda/formats/mxfp4.cuh
 
 
 def _exchange_nibbles(pairs: torch.Tensor, dim: int) -> list[torch.Tensor]:
@@ -21,7 +22,8 @@ def _to_fragments(data: torch.Tensor, scale: torch.Tensor) -> Pair:
     codes = torch.stack([half.permute(0, 2, 3, 1, 6, 4, 5) for half in halves], -2)
     scales = scale.view(groups, 2, 8, lines, 4).permute(0, 3, 2, 4, 1)
     both = torch.cat([codes.flatten(2), scales.flatten(2)], 2).flatten(1)
-    return both, both.new_empty(groups, 0)
+    # The flag lives on the device, as graphs and plans outlive a reload. Every group has it, so any can be cut.
+    return both, (scale <= LARGEST_USUAL_SCALE).all().to(torch.uint8).repeat(groups, 1)
 
 
 def _from_fragments(both: torch.Tensor, _: torch.Tensor) -> Pair:

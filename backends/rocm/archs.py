@@ -25,7 +25,7 @@ class Rates(NamedTuple):
 class Registers(NamedTuple):
     """The vector registers of one SIMD, for each lane."""
 
-    count: int
+    total: int
     granule: int
     """A wave is given a multiple of this."""
 

@@ -8,7 +8,6 @@ struct Scales {
   Scale a, b;              // per token and per channel, or per tensor
   Scale inner_a, inner_b;  // per group along K, for a decoder to load
   float gain;              // undoes the decoders' headroom
-  int all_usual;           // OLD
   u32 rounding_carry;      // for a kernel that quantises a itself
 };
 

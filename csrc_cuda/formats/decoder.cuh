@@ -50,7 +50,6 @@ struct Scale {
   INLINE const char* address(int row, int group) const {
     return data + (row >> row_shift) * row_stride + group * block_stride;
   }
-  INLINE u32 byte_at(int row, int block) const { return load_element<1>(address(row, block)); }  // OLD
   // An fp32 scale, or 1 if there are none.
   INLINE float at(int row, int group = 0) const {
     return data ? __uint_as_float(load_element<4>(address(row, group))) : 1;
@@ -69,7 +68,6 @@ template <class Self>
 struct DecoderDefaults {
   static constexpr int kGroup = 0, kScaleBytes = 0;
   static constexpr bool kAppliesScales = false, kCrossed = false, kHasShortcut = false;
-  static constexpr bool kIsMx = false;  // OLD
 
   static INLINE u32 load_scales(const Scale&, int /*row*/, int /*group*/) { return 0; }
   static INLINE float factor(u32 /*scales*/) { return 1; }

@@ -22,7 +22,6 @@ struct FromMxfp4 {
   // fp16 has too little range for the scale. bf16 gets a quarter of the real value, as the largest would
   // overflow: that is the format's headroom, which the epilogue's gain undoes.
   static constexpr bool kAppliesScales = kIsSame<To, Bf16>, kHasShortcut = kAppliesScales, kCrossed = true;
-  static constexpr bool kIsMx = true, kAppliesScale = kAppliesScales;  // OLD
 
   // Up to this scale byte, a group's largest magnitude being 48, one multiplication does the work of two.
   static constexpr u32 kLargestUsualScale = 130;

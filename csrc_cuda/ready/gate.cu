@@ -1,6 +1,6 @@
 // Holds a stream back until all the flags of a streamed input are set. As one thread, it takes no room from
 // their producer.
-#include "hopper/ready.cuh"
+#include "schedule/streamed.cuh"
 
 struct Gate {
   struct Arguments {
@@ -10,7 +10,6 @@ struct Gate {
   };
 
   static INLINE void run(const Arguments& arguments) {
-    const Ready one_row_each = {arguments.flags, arguments.timeout_ns, 1, arguments.count};
-    one_row_each.wait_for(0, arguments.count);
+    for (u32 i = 0; i < arguments.count; ++i) wait_for_flag(arguments.flags + i, arguments.timeout_ns);
   }
 };

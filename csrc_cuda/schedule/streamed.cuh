@@ -4,6 +4,24 @@
 #pragma once
 #include "schedule/scheduler.cuh"
 
+// Traps if the flag is not set in time.
+INLINE void wait_for_flag(const int* flag, u64 timeout_ns) {
+  constexpr u32 kPollNs = 200;
+  const auto now = [] {
+    u64 ns;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
+    return ns;
+  };
+  const auto is_set = [&] {
+    int value;
+    asm volatile("ld.acquire.sys.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    return value;
+  };
+  for (const u64 start = now(); !is_set(); __nanosleep(kPollNs)) {
+    if (now() - start > timeout_ns) __trap();
+  }
+}
+
 class StreamedScheduler {
  public:
   struct Arguments {
@@ -28,28 +46,11 @@ class StreamedScheduler {
   // By the thread that then loads those rows by TMA.
   INLINE void wait_for_rows(u32 first, u32 count) const {
     const u32 last = min(first + count, u32(stream.gemm.rows)) - 1;
-    for (u32 chunk = first / stream.chunk_rows; chunk <= last / stream.chunk_rows; ++chunk) {
-      for (const u64 start = now(); !is_set(chunk); __nanosleep(kPollNs)) {
-        if (now() - start > stream.timeout_ns) __trap();
-      }
-    }
+    for (u32 chunk = first / stream.chunk_rows; chunk <= last / stream.chunk_rows; ++chunk)
+      wait_for_flag(stream.flags + chunk, stream.timeout_ns);
     asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 
  private:
-  static constexpr u32 kPollNs = 200;
-
-  static INLINE u64 now() {
-    u64 ns;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns));
-    return ns;
-  }
-
-  INLINE bool is_set(u32 chunk) const {
-    int flag;
-    asm volatile("ld.acquire.sys.global.s32 %0, [%1];" : "=r"(flag) : "l"(stream.flags + chunk) : "memory");
-    return flag;
-  }
-
   const Arguments& stream;
 };

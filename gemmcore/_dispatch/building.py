@@ -16,7 +16,7 @@ from gemmcore._base.errors import (
     warn_once,
 )
 from gemmcore._base.overlap import is_same
-from gemmcore._dispatch.trial import try_out
+from gemmcore._dispatch.trial import settings_are_default, try_out
 from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target
 from gemmcore._problem.unsupported import UnsupportedError
@@ -134,7 +134,9 @@ def _check(kernel: Kernel, problem: Problem, target: Target, device: torch.devic
             found = try_out(
                 kernel, problem, target, device, functools.partial(_build, target=target, device=device)
             )
-        trust.remember(kernel, problem, target, found)
+        trust.remember(
+            kernel, problem, target, found, durable=found == trust.PASSED or settings_are_default()
+        )
     return trust.outcome(kernel, problem, target)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -14,7 +15,7 @@ from gemmcore._reference.buffers import Snapshot
 from gemmcore._reference.judging import ConformanceError, check_result
 from gemmcore._reference.problems import nearest_k, plain
 from gemmcore._reference.specs import make_spec
-from gemmcore._selection import trust as _guard
+from gemmcore._selection import trust
 from gemmcore._selection.registry import kernel_named
 from gemmcore._spec.prepared import unwrap
 from gemmcore.plugin._kernel import Kernel, Launch
@@ -29,8 +30,9 @@ def settings_are_default() -> bool:
     The check cannot change those under other threads. A failure under other settings may be their doing,
     and says nothing of the next process.
     """
-    cublas = torch.backends.cuda.matmul
-    precisions = {cublas.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision}
+    backends: Any = torch.backends
+    cublas = backends.cuda.matmul
+    precisions = {cublas.fp32_precision, backends.mkldnn.matmul.fp32_precision}
     return (
         torch.get_default_dtype() == torch.float32
         and precisions <= {"none", "ieee"}
@@ -62,13 +64,13 @@ def try_out(
     device: torch.device,
     build: Callable[[Kernel, Problem], Launch],
 ) -> str:
-    """`_guard.PASSED`, or what went wrong."""
+    """`trust.PASSED`, or what went wrong."""
     problem = small_problem(kernel, like, target)
     made = make_spec(problem, device, data="integers")
     spec, found = made.replace(b=unwrap(made.b)), made.out
     assert found is not None
     expected, snapshot, launch = torch.empty_like(found), Snapshot(made), build(kernel, problem)
-    build(kernel_named(_guard.REFERENCE), problem)(spec, expected)
+    build(kernel_named(trust.REFERENCE), problem)(spec, expected)
     try:
         launch(spec, found)
     except torch.OutOfMemoryError:
@@ -83,13 +85,13 @@ def try_out(
             check_result(
                 found, made.replace(kernel=kernel.name), exact=not (problem.fused_a or problem.fused_b)
             )
-            return _guard.PASSED
+            return trust.PASSED
     except ConformanceError as stray:
         finding = str(stray)
     else:
         if not (wrong := int((found != expected).sum())):
-            return _guard.PASSED
-        finding = f"{wrong} of {found.numel()} elements differ from {_guard.REFERENCE}'s"
+            return trust.PASSED
+        finding = f"{wrong} of {found.numel()} elements differ from {trust.REFERENCE}'s"
     config = f", with {kernel.config(problem, target)}" if kernel.config else ""
     return (
         f"it failed its first-use check on {target.arch}{config}: {finding} for {problem.model_dump_json()}"
@@ -98,12 +100,12 @@ def try_out(
 
 def small_problem(kernel: Kernel, like: Problem, target: Target) -> Problem:
     """As near to SIZES, and with a bias, as the kernel allows without choosing another config."""
-    wanted, problem = _guard.variant(kernel, like, target), like
+    wanted, problem = trust.variant(kernel, like, target), like
 
     def change(**changes: object) -> bool:
         nonlocal problem
         other = problem.replace(**changes)
-        if kernel.support.refusals(other, target) or _guard.variant(kernel, other, target) != wanted:
+        if kernel.support.refusals(other, target) or trust.variant(kernel, other, target) != wanted:
             return False
         problem = other
         return True

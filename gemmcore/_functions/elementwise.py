@@ -90,8 +90,6 @@ class Bound:
     def _in_fp32(self, *inputs: torch.Tensor) -> torch.Tensor:
         return self.function.expression.evaluate(inputs, self.function._kinks)
 
-    _each, _evaluated, _applied = map, evaluated, applied  # TRANSITION
-
     def _check(self, role: str) -> None:
         wanted = self.function.expression.inputs - (role == "epilogue")
         if len(self.tensors) != wanted:

@@ -10,8 +10,8 @@ from gemmcore._functions.expression import Expression
 from gemmcore.formats._format import DEFAULT_ROUNDING
 from gemmcore.formats._packing import STRIDED_LAYOUTS, packings, packings_for
 from gemmcore.formats._plain import DENSE, FLOATS, FP16, INT32
-from gemmcore.formats.int8 import INT8
 from gemmcore.formats._registry import FormatRow, bias_formats, can_be_dense, named, quantized_named
+from gemmcore.formats.int8 import INT8
 
 Layout = str
 """How a matrix lies in memory: the first of these that applies, or the name of a prepared weight's packing.
@@ -268,6 +268,3 @@ def plain_problem(
     dense = can_be_dense(formats) and not scale
     a, b = (Operand(format=name) if dense else scaled(name, scale) for name in formats[:2])
     return Problem(m=m, n=n, k=k, a=a, b=b, out=Operand(format=formats[2]))
-
-
-REPACKED = ("fragments", "shuffled")  # TRANSITION

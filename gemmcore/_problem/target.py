@@ -66,9 +66,3 @@ def arch_matches(pattern: str, arch: str) -> bool:
         found = re.fullmatch(r"(\D+)(\d+)", arch)
         return found is not None and found[1] == first[1] and int(found[2]) >= int(first[2])
     return pattern in ("*", arch)
-
-
-def __getattr__(name: str) -> Any:  # TRANSITION
-    if name == "PRESETS":
-        return {key: each for key, each in presets().items() if key == each.arch}
-    raise AttributeError(name)

@@ -59,7 +59,9 @@ def has_fp8_allowance(problem: Problem, allowances: Collection[str]) -> bool:
     return is_fp8 and problem.out.format != "fp32" and "fp8_accumulation" in allowances
 
 
-def worst_case(factors: Factors, product: torch.Tensor, bias: torch.Tensor, arithmetic: Arithmetic) -> SumError:
+def worst_case(
+    factors: Factors, product: torch.Tensor, bias: torch.Tensor, arithmetic: Arithmetic
+) -> SumError:
     """The bound of docs/contract.md, before the epilogue and the result's own rounding."""
     k, bias = factors.a.shape[-1], bias.abs().nan_to_num(0, 0)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from gemmcore._base.errors import GemmError, SpecError
+from gemmcore._problem.support import ALLOWANCES
 from gemmcore._reference import noise
 from gemmcore._reference.bounds import Arithmetic, SumError, has_fp8_allowance, worst_case
 from gemmcore._reference.fusion import Estimate, exactly
@@ -15,8 +16,6 @@ from gemmcore._reference.values import Factors, magnitude, real
 from gemmcore._selection.explain import explain
 from gemmcore._selection.registry import kernel_named
 from gemmcore._spec.spec import GemmSpec
-
-ALLOWANCES = ("fp8_accumulation",)
 
 SUSPECTS = 64
 """So many elements, those furthest off, face the statistical test. Each costs a pass over its K products."""
@@ -89,7 +88,7 @@ def _arithmetic(spec: GemmSpec, allowances: Collection[str] | None) -> Arithmeti
     if allowances is None:
         # Asking for the kernel loads the plugins, so only where the answer matters.
         name = spec.kernel or explain(spec).kernel if has_fp8_allowance(problem, ALLOWANCES) else None
-        allowances = getattr(kernel_named(name).support, "allowances", ()) if name else ()
+        allowances = kernel_named(name).support.allowances if name else ()
     elif isinstance(allowances, str) or not set(allowances) <= set(ALLOWANCES):
         raise SpecError(f"allowances is {allowances!r}; it must list some of {', '.join(ALLOWANCES)}")
     return Arithmetic(problem.fp16_sums, has_fp8_allowance(problem, allowances))

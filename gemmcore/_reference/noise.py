@@ -31,7 +31,7 @@ def have_random_signs(terms: torch.Tensor) -> torch.Tensor:
 def largest_partial_sum(terms: torch.Tensor, magnitudes: torch.Tensor) -> torch.Tensor:
     """The largest sum of a run of terms, plus the typical size of any other subset's."""
     sums = F.pad(terms.cumsum(-1), (1, 0))
-    return sums.amax(-1) - sums.amin(-1) + magnitudes.norm(dim=-1)
+    return sums.amax(-1) - sums.amin(-1) + magnitudes.square().sum(-1).sqrt()
 
 
 def tolerance(

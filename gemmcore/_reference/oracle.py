@@ -5,7 +5,7 @@ import torch
 from gemmcore._reference.fusion import Estimate, estimate, exactly
 from gemmcore._reference.values import Factors, widen
 from gemmcore._spec.spec import GemmSpec
-from gemmcore.formats._names import DTYPES
+from gemmcore.formats._registry import named
 
 
 def oracle(spec: GemmSpec) -> torch.Tensor:
@@ -19,7 +19,7 @@ def bias_of(spec: GemmSpec) -> torch.Tensor:
 
 
 def result_dtype(spec: GemmSpec) -> torch.dtype:
-    return DTYPES[spec.problem.out.format]
+    return named(spec.problem.out.format).dtype
 
 
 def after_epilogue(spec: GemmSpec, sums: Estimate) -> Estimate:

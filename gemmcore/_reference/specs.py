@@ -9,14 +9,13 @@ import torch
 from gemmcore._base.devices import resolve_device
 from gemmcore._base.errors import SpecError
 from gemmcore._functions.elementwise import Elementwise
-from gemmcore._problem.problem import MAX_ALIGNMENT, REPACKED, Operand, Problem
+from gemmcore._problem.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmcore._reference.buffers import GUARD_BYTES, place
 from gemmcore._spec.ready import Ready
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._weights.prepare import prepare_as
-from gemmcore.formats._codec import INT8_RANGE
-from gemmcore.formats._names import DTYPES, QuantizedFormat, values_per_element
-from gemmcore.formats._quantized import Quantized, scale_shape
+from gemmcore.formats._quantized import Quantized
+from gemmcore.formats._registry import named
 
 Data = Literal["normal", "integers"]
 
@@ -43,7 +42,7 @@ def make_spec(
     tensors: dict[str, Any] = {}
     for role, operand in problem.operands.items():
         shape = (n,) if operand.layout == "vector" else (*problem.batch, *matrices[role])
-        operand = Operand(format=operand.format) if operand.layout in REPACKED else operand
+        operand = operand.replace(layout="packed") if operand.is_repacked else operand
         if operand.is_quantized:
             tensors[role] = _quantized(role, operand, shape, data, generator, guard_bytes)
             continue
@@ -69,7 +68,7 @@ def make_spec(
         out=tensors["out"],
         acc_dtype=torch.float16 if problem.fp16_sums else None,
         quantize_a=problem.quantize_a,
-        rounding=problem.rounding if problem.quantize_a == "mxfp4" else None,
+        rounding=problem.rounding if problem.quantize_a and named(problem.quantize_a).roundings else None,
         split_k=problem.split_k,
         batch_invariant=problem.batch_invariant,
         epilogue=tensors.get("epilogue"),
@@ -85,41 +84,27 @@ def _quantized(
     generator: torch.Generator,
     guard_bytes: int,
 ) -> Quantized:
-    """Where the data is not packed, neither are the scales."""
-    name: Any = operand.format
-    device, is_mx = generator.device, name == "mxfp4"
-    stored = place(role, operand, (*shape[:-1], shape[-1] // values_per_element(name)), device, guard_bytes)
-    sizes = scale_shape(shape, operand.scale)
-    like = Operand(format="mxfp4", alignment=1) if is_mx else Operand(format="fp32", alignment=4)
-    if sizes and operand.layout != "packed":
-        like = like.replace(layout="strided")
-    elif operand.alignment == MAX_ALIGNMENT:
-        like = like.replace(alignment=MAX_ALIGNMENT)
-    scale = place(f"{role}.scale", like, sizes, device, guard_bytes)
-
-    def random(size: Sequence[int], low: int, high: int) -> torch.Tensor:
-        return torch.randint(low, high + 1, size, generator=generator, device=device, dtype=torch.int16)
-
-    if is_mx:
-        stored.random_(0, 256, generator=generator)
-        scale.random_(*((126, 129) if data == "integers" else (122, 127)), generator=generator)
-    elif data == "integers":  # whose sums of 128 products fit even the 14 bits of FP8 tensor cores
-        stored.copy_(random(shape, -7, 7))
-        scale.copy_((1 << random(sizes, 0, 2)) / 2)
-    else:
-        stored.copy_(
-            (40 * torch.randn(shape, generator=generator, device=device, dtype=torch.float32)).clamp_(
-                -127, 127
-            )
+    """Where the codes are not contiguous or not fully aligned, neither are the parts."""
+    own, device = named(operand.format), generator.device
+    codes, parts = place(role, operand, own.data_shape(shape), device, guard_bytes), {}
+    for part in own.parts(operand.scale):
+        sizes = part.shape(shape)
+        layout = "strided" if sizes and operand.layout != "packed" else "packed"
+        is_aligned = layout == "packed" and operand.alignment == MAX_ALIGNMENT
+        like = Operand().replace(
+            layout=layout, alignment=MAX_ALIGNMENT if is_aligned else part.dtype.itemsize
         )
-        scale.uniform_(1 / 80, 1 / 20, generator=generator)
-    return Quantized(stored, scale, name)
+        parts[part.name] = place(f"{role}.{part.name}", like, sizes, device, guard_bytes, part.dtype)
+    matrix = Quantized(codes, format=own.name, **parts)
+    assert own.sample
+    own.sample(matrix, data == "integers", generator)
+    return matrix
 
 
-def _make_scales_exact(a: torch.Tensor, name: QuantizedFormat) -> None:
-    """Gives each row the largest magnitude whose scale is 1. MXFP4's are powers of two anyway."""
-    if name != "mxfp4":
-        a.clamp_(-3, 3)[..., -1:] = INT8_RANGE if name == "int8" else torch.finfo(DTYPES[name]).max
+def _make_scales_exact(a: torch.Tensor, name: str) -> None:
+    """Gives each row the largest magnitude whose scale is 1. Other formats' scales are powers of two anyway."""
+    if largest := named(name).largest:
+        a.clamp_(-3, 3)[..., -1:] = largest
 
 
 def fill(tensor: torch.Tensor, data: Data, problem: Problem, generator: torch.Generator) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """A spec's operands in float64, by decoders that share no code with any backend.
 
-Only the bytes that `quantize_a` means come from the library, whose tests compare them with torchao's.
+Only the bytes that `quantize_a` means come from the library, whose tests compare them with torchao's. A
+plugin's format is what its own `decode` says.
 """
 
 import math
@@ -12,8 +13,9 @@ from gemmcore._functions.elementwise import Bound
 from gemmcore._reference.fusion import estimate, exactly
 from gemmcore._spec.prepared import unwrap
 from gemmcore._spec.spec import GemmSpec
-from gemmcore.formats._codec import encoded
+from gemmcore.formats import _codec
 from gemmcore.formats._quantized import Matrix, Quantized, plain
+from gemmcore.formats._registry import BUILT_IN
 
 Decode = Callable[[Matrix | Bound], torch.Tensor]
 
@@ -41,7 +43,7 @@ def magnitude(operand: Matrix | Bound) -> torch.Tensor:
     if isinstance(operand, Quantized):
         data = operand.data
         codes = _normal(data.float(), data.dtype).to(data.dtype) if data.is_floating_point() else data
-        values = _decoded(Quantized(codes, operand.scale, operand.format)).abs()
+        values = _decoded(operand._rebuilt(codes, *operand.tensors[1:])).abs()
     else:
         values = _normal(real(operand), operand.dtype)
     return values.nan_to_num(0, 0)
@@ -59,8 +61,8 @@ class Factors:
     def __init__(self, spec: GemmSpec) -> None:
         a, b, problem = spec.a, unwrap(spec.b), spec.problem
         if problem.quantize_a:
-            a = a._evaluated() if isinstance(a, Bound) else a
-            a = encoded(a.detach(), problem.quantize_a, problem.multiplied_a.scale, problem.rounding)
+            a = a.evaluated() if isinstance(a, Bound) else a
+            a = _codec.encoded(a.detach(), problem.quantize_a, problem.multiplied_a.scale, problem.rounding)
         self.a: Matrix | Bound = a
         self.b: Matrix | Bound = b if isinstance(b, Bound) else plain(b)
 
@@ -113,6 +115,9 @@ def _fused(operand: Bound, side: int) -> torch.Tensor:
 
 def _decoded(matrix: Quantized) -> torch.Tensor:
     scale = widen(matrix.scale)
+    if matrix.format not in BUILT_IN:
+        _codec.decode(matrix.to(scale.device), values := scale.new_empty(matrix.shape))
+        return values
     if matrix.format == "mxfp4":
         codes = torch.stack([matrix.data % 16, matrix.data // 16], -1).flatten(-2)
         values, width = scale.new_tensor(_E2M1)[codes.to(scale.device, torch.int32)], 32

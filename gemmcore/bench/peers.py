@@ -44,7 +44,9 @@ def _quantized_peer(spec: GemmSpec, problem: Problem, weights: Sequence[Quantize
                 return torch._scaled_mm(a.data, w.data.t(), a.scale, w.scale.t(), bias, out_dtype=result)
 
             return Peer("torch._scaled_mm", scaled_mm)
-        humming_takes_it = named(b.format) is mxfp4.MXFP4 and named(problem.a.format).bits == 16 and bias is None
+        humming_takes_it = (
+            named(b.format) is mxfp4.MXFP4 and named(problem.a.format).bits == 16 and bias is None
+        )
         if humming_takes_it and importlib.util.find_spec("humming"):
             return _humming(a, b, len(weights))
     dtype = result if isinstance(a, Quantized) else a.dtype

@@ -46,7 +46,7 @@ def _format_warning(message: Warning | str, *_: object, **__: object) -> str:
 
 def main() -> None:
     """Run the command. Its exit status is 2 for bad input, and 1 for any other failure."""
-    usual, warnings.formatwarning = warnings.formatwarning, _format_warning  # type: ignore[assignment]
+    usual, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:
         app(prog_name="gemmcore", max_content_width=WIDTH)
     except (GemmError, OSError) as error:

@@ -11,8 +11,8 @@ from gemmcore import GemmError, SpecError
 from gemmcore._base.files import write_texts
 from gemmcore._selection.registry import plugin_status
 from gemmcore.cli import options
-from gemmcore.cli.lookup import matching_kernels
 from gemmcore.cli.format_page import page_name
+from gemmcore.cli.lookup import matching_kernels
 from gemmcore.cli.pages import MARK, SHARED, render
 from gemmcore.cli.terminal import say
 

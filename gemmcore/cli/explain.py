@@ -85,8 +85,8 @@ def _explain_model(
         for layer, problem in layers.items()
     }
     if as_json:
-        rows = [{"layer": layer.name} | _fields(each) for layer, row in found.items() for each in row]
-        return print(json.dumps(rows, indent=2), flush=True)
+        records = [{"layer": layer.name} | _fields(each) for layer, row in found.items() for each in row]
+        return print(json.dumps(records, indent=2), flush=True)
     first = next(iter(found.values()))[0]
     # M goes down the page, as there is room for only a few kernels' names across it.
     rows = [

@@ -22,7 +22,9 @@ def blocks(kernels: Sequence[Kernel]) -> list[str]:
         "# Formats and packings",
         "A format says how a matrix's values are stored. A bare tensor has only its codes; a `Quantized` has "
         "parts beside them, such as scales.",
-        table(["format", "bits", "stored as", "K, a multiple of", "roundings", "summary"], map(_format, known)),
+        table(
+            ["format", "bits", "stored as", "K, a multiple of", "roundings", "summary"], map(_format, known)
+        ),
         "## Scalings",
         "The choices of `quantize(scale=)`, the default first. Each part has one value for so many rows × "
         "values along K.",

@@ -10,7 +10,10 @@ from gemmcore._problem.problem import MAX_INVARIANT_M
 MAX_TOKENS = MAX_INVARIANT_M
 
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. Default: the best one present.")]
-Target = Annotated[str | None, Option(help="A GPU or its architecture, such as h100, sm_90, mi300x or gfx942. Default: this one.")]
+Target = Annotated[
+    str | None,
+    Option(help="A GPU or its architecture, such as h100, sm_90, mi300x or gfx942. Default: this one."),
+]
 Kernels = Annotated[
     list[str] | None, Option("--kernel", help="Only kernels of this name, such as 'cuda.*'. Repeatable.")
 ]
@@ -33,10 +36,14 @@ Format = Annotated[
 BFormat = Annotated[str | None, Option(help="The format of b, where it is not a's, as in W4A16.")]
 Scale = Annotated[
     str | None,
-    Option(help="What shares a scale in FP8 (default: row) or int8: tensor; row, which is per-channel and per-token; "
-        "or block, 128x128 in b and 1x128 in a."),
+    Option(
+        help="What shares a scale in FP8 (default: row) or int8: tensor; row, which is per-channel and per-token; "
+        "or block, 128x128 in b and 1x128 in a."
+    ),
 ]
-QuantizeA = Annotated[str | None, Option(help="Quantise the activations to this format in the call, as in W8A8.")]
+QuantizeA = Annotated[
+    str | None, Option(help="Quantise the activations to this format in the call, as in W8A8.")
+]
 BatchInvariant = Annotated[bool, Option("--batch-invariant", help="A row's bits must not depend on M.")]
 
 Config = Annotated[

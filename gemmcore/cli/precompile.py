@@ -41,7 +41,8 @@ def precompile(
     batch_invariant: options.BatchInvariant = False,
     target: options.Target = None,
     multiprocessors: Annotated[
-        int | None, typer.Option(min=1, max=4096, help="The GPU's count of SMs or CUs, if it is not the preset's.")
+        int | None,
+        typer.Option(min=1, max=4096, help="The GPU's count of SMs or CUs, if it is not the preset's."),
     ] = None,
     tuning: Annotated[
         Path | None, typer.Option(dir_okay=False, help="A tuning file: compile for its GPU, and its choices.")

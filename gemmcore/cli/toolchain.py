@@ -29,7 +29,7 @@ def mismatches() -> Iterator[str]:
         return
     major = torch.version.cuda.partition(".")[0]
     majors = {
-        "cupy": {name: found[1] for name in cupys if (found := re.fullmatch(r"cupy-cuda(\d+)x", name))},
+        "cupy": {name: match[1] for name in cupys if (match := re.fullmatch(r"cupy-cuda(\d+)x", name))},
         "nvrtc": {name: version.partition(".")[0] for name, version in installed("nvrtc").items()},
     }
     for found in majors.values():

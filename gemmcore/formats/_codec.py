@@ -72,8 +72,3 @@ def decode(matrix: Quantized, into: torch.Tensor) -> None:
 
 def _pieces_of(matrix: Quantized) -> Iterator[tuple[Any, ...]]:
     return pieces(matrix.shape, math.lcm(*(part.rows or 1 for part, _ in matrix._described_parts())))
-
-
-from gemmcore.formats.mxfp4 import ROUNDING_CARRY as ROUNDING_CARRY  # noqa: E402  TRANSITION
-
-MX_HEADROOM, INT8_RANGE = 4, 127.5  # TRANSITION

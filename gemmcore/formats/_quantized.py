@@ -223,7 +223,3 @@ def _shaped(part: Part, tensor: torch.Tensor, shape: Shape, leniency: int) -> to
         if tensor.shape == (*shape[:-2], 1, 1):  # one for each member of a batch
             return tensor.expand(part.shape(shape))
     return None
-
-
-def scale_shape(shape: Any, scaling: Any) -> Shape:  # TRANSITION
-    return named("fp8" if scaling else "mxfp4").parts(scaling)[0].shape(shape)

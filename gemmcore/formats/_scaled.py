@@ -42,7 +42,7 @@ def _largest(x: torch.Tensor, part: Part) -> torch.Tensor:
         return torch.stack([x[index].abs().amax() for index in pieces(x.shape)]).amax()
 
     def of_groups(magnitudes: torch.Tensor, size: int) -> torch.Tensor:
-        return F.pad(magnitudes, (0, -magnitudes.shape[-1] % size)).unflatten(-1, (-1, size)).amax(-1)
+        return torch.amax(F.pad(magnitudes, (0, -magnitudes.shape[-1] % size)).unflatten(-1, (-1, size)), -1)
 
     largest = of_groups(x.abs(), part.k) if part.k else x.abs().amax(-1, keepdim=True)
     return of_groups(largest.mT, part.rows).mT if part.rows and part.rows > 1 else largest

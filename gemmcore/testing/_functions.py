@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from gemmcore import Elementwise, Operand, Problem, elementwise
 from gemmcore._base.devices import is_accelerator
 from gemmcore._problem.problem import Fusion
-from gemmcore.formats._names import FLOATS, can_be_dense
+from gemmcore.formats import FLOATS
+from gemmcore.formats._registry import can_be_dense
 from gemmcore.testing._subject import Skipped, Subject, with_operand
 
 # Few, as each costs a compilation.

@@ -7,11 +7,9 @@ from gemmcore._base.devices import is_accelerator
 from gemmcore._problem.problem import repackings
 from gemmcore._reference.buffers import bits
 from gemmcore._reference.judging import ConformanceError, check_result
-from gemmcore._weights.prepare import prepare_as
-from gemmcore._reference.judging import ConformanceError, check_result
 from gemmcore._reference.problems import scale_variants
 from gemmcore._weights.prepare import prepare_as
-from gemmcore.formats._names import FLOATS
+from gemmcore.formats import FLOATS
 from gemmcore.testing._functions import with_epilogue
 from gemmcore.testing._subject import Subject
 

@@ -10,11 +10,12 @@ from gemmcore import GemmSpec
 from gemmcore._reference.buffers import bits
 from gemmcore._reference.judging import ConformanceError
 from gemmcore._reference.specs import Data
-from gemmcore.formats._names import FLOATS, Format, can_be_dense
+from gemmcore.formats import FLOATS
+from gemmcore.formats._registry import can_be_dense
 from gemmcore.testing._subject import Skipped, Subject
 
 
-def _specs(subject: Subject, operands: tuple[Format, ...], k: int, data: Data) -> Iterator[GemmSpec]:
+def _specs(subject: Subject, operands: tuple[str, ...], k: int, data: Data) -> Iterator[GemmSpec]:
     rows = [
         formats for formats in subject.support.formats if can_be_dense(formats) and formats[0] in operands
     ]

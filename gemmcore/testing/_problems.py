@@ -7,16 +7,9 @@ from collections.abc import Hashable, Iterator
 from gemmcore import Access, Kernel, Operand, Problem, Support, Target
 from gemmcore._problem.problem import LAYOUTS, MATRIX_LAYOUTS, repackings
 from gemmcore._problem.target import as_target
-from gemmcore._reference.problems import nearest_k, nearest_problem, scale_variants
-from gemmcore.formats._names import (
-    ALL_SCALINGS,
-    DTYPES,
-    FLOATS,
-    MX_BLOCK,
-    VALID_FORMATS,
-    Format,
-    bias_formats,
-)
+from gemmcore._reference.problems import nearest_k, nearest_problem, scale_variants, scalings_of, valid_k
+from gemmcore.formats import FLOATS, named, registered
+from gemmcore.formats._registry import bias_formats, valid_rows
 from gemmcore.testing._subject import Subject, cost, with_operand
 
 # Next to the tile sizes that kernels commonly have.
@@ -57,27 +50,27 @@ def size_problems(subject: Subject) -> Iterator[Problem]:
     for name in ("m", "n", "k"):
         dim = getattr(subject.support, name)
         for size in sorted({*dim.inside(), *dim.outside(), *map(dim.nearest, EDGES)}):
-            if name == "k" and "mxfp4" in base.formats:
-                size += -size % MX_BLOCK
+            size = valid_k(size, base.formats) if name == "k" else size
             problem = base.replace(**{name: size})
             yield problem if cost(problem) <= subject.budget else smallest.replace(**{name: size})
     for m, n, k in KNOWN_SIZES:
-        yield base.replace(m=m, n=n, k=k + -k % MX_BLOCK if "mxfp4" in base.formats else k)
+        yield base.replace(m=m, n=n, k=valid_k(k, base.formats))
         yield subject.problem(m, n, k)
 
 
 def operand_problems(subject: Subject) -> Iterator[Problem]:
     """Every format, layout, alignment, bias and batch, one at a time, whether it is admitted or not."""
     # Each pair of operands once, and with every result where the kernel takes the pair.
-    pairs = {formats[:2]: formats for formats in reversed(VALID_FORMATS)}
+    pairs = {formats[:2]: formats for formats in reversed(valid_rows())}
     taken = {formats[:2] for formats in subject.support.formats}
-    for formats in (row for row in VALID_FORMATS if row[:2] in taken or row == pairs[row[:2]]):
+    for formats in (row for row in valid_rows() if row[:2] in taken or row == pairs[row[:2]]):
         problem = subject.problem(8, formats=formats)
         yield problem.replace(bias=None)
         if formats in subject.support.formats:
             yield from (with_operand(problem, "bias", format=name) for name in bias_formats(formats[2]))
+    scalings = tuple({each for name in registered() for each in scalings_of(name)})
     anything = subject.support.model_copy(
-        update={"a_scales": ALL_SCALINGS, "b_scales": ALL_SCALINGS, "quantizes": FLOATS}
+        update={"a_scales": scalings, "b_scales": scalings, "quantizes": FLOATS}
     )
     for formats in {row[:2]: row for row in subject.support.formats if row[2] != "int32"}.values():
         yield from scale_variants(anything, subject.problem(133, 137, 272, formats))
@@ -211,8 +204,8 @@ def _admitted(role: str, access: Access, like: Operand) -> list[Operand]:
     ]
 
 
-def _alignments(name: Format) -> list[int]:
-    return [size for size in (16, 8, 4, 2, 1) if size >= DTYPES[name].itemsize]
+def _alignments(name: str) -> list[int]:
+    return [size for size in (16, 8, 4, 2, 1) if size >= named(name).dtype.itemsize]
 
 
 def _most_batch_dims(support: Support) -> int:

@@ -7,8 +7,9 @@ import torch
 from gemmcore import GemmSpec, Problem
 from gemmcore._reference.bounds import FP8_SPAN
 from gemmcore._reference.problems import scale_variants
-from gemmcore.formats._names import FLOATS, can_be_dense
+from gemmcore.formats import FLOATS
 from gemmcore.formats._quantized import stored
+from gemmcore.formats._registry import can_be_dense
 from gemmcore.testing._subject import Skipped, Subject
 
 JUST_UNDER = 1 - 2.0**-8  # the largest bf16 below 1

@@ -9,7 +9,7 @@ from gemmcore import GemmSpec, Problem, Quantized
 from gemmcore._reference.buffers import bits
 from gemmcore._reference.problems import scale_variants
 from gemmcore._reference.specs import Data
-from gemmcore.formats._names import FLOATS, ROUNDINGS
+from gemmcore.formats import FLOATS, named
 from gemmcore.formats._quantized import stored
 from gemmcore.testing._subject import Skipped, Subject
 
@@ -91,7 +91,7 @@ def quantised_in_the_call(subject: Subject) -> None:
         for row, value in ((1, math.nan), (2, -math.inf)):
             spec.a[row : row + 1, -1] = value
         spec.a[3:4] = 0
-        for rounding in ROUNDINGS if spec.quantize_a == "mxfp4" else (None,):
+        for rounding in named(spec.quantize_a or "").roundings or (None,):
             subject.check(spec.replace(rounding=rounding), exact=False)
 
 

@@ -13,9 +13,7 @@ from gemmcore._base.devices import synchronize
 from gemmcore._reference.buffers import bits, poison
 from gemmcore._reference.judging import ConformanceError, check_result
 from gemmcore._spec.operands import named_tensors
-from gemmcore._reference.judging import ConformanceError, check_result
-from gemmcore._spec.operands import named_tensors
-from gemmcore.formats._names import FLOATS
+from gemmcore.formats import FLOATS
 from gemmcore.formats._quantized import stored
 from gemmcore.testing._subject import Skipped, Subject
 

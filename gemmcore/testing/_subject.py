@@ -20,11 +20,8 @@ from gemmcore._selection.registry import target_of
 from gemmcore._selection.trust import Unchecked
 from gemmcore._spec.prepared import unwrap
 from gemmcore._weights.prepare import prepare_as
-from gemmcore.formats._names import DTYPES, MX_BLOCK, SCALINGS, Format, Formats, Scaling, can_be_dense
-from gemmcore._weights.prepare import prepare_as
-from gemmcore._spec.prepared import unwrap
-from gemmcore.formats._names import DTYPES, Format, Formats
 from gemmcore.formats._quantized import Quantized
+from gemmcore.formats._registry import FormatRow, named
 
 
 class Skipped(Exception):
@@ -60,7 +57,7 @@ class Subject:
         """The `cost` of the largest problem that a case picks of its own accord."""
         return 2**26 if is_accelerator(self.device) else 2**21
 
-    def problem(self, m: int = 5, n: int = 37, k: int = 133, formats: Formats | None = None) -> Problem:
+    def problem(self, m: int = 5, n: int = 37, k: int = 133, formats: FormatRow | None = None) -> Problem:
         """The nearest admitted problem, with a bias if the kernel takes one."""
         problem = nearest_problem(self.support, m, n, k, formats)
         bias = self.support.bias and plain(self.support.bias, problem.out.format, "vector")
@@ -73,7 +70,7 @@ class Subject:
         """Pinned to the kernel, which therefore is the one that runs."""
         guard_bytes = GUARD_BYTES if self.guard_bands else 0
         spec = make_spec(problem, self.device, seed, data=data, guard_bytes=guard_bytes)
-        return spec.replace(kernel=Unchecked(self.kernel.name), out_dtype=DTYPES[problem.out.format])
+        return spec.replace(kernel=Unchecked(self.kernel.name), out_dtype=named(problem.out.format).dtype)
 
     def check(self, spec: GemmSpec, *, exact: bool = True) -> torch.Tensor:
         """The kernel gets the spec right. Or it refuses, and the kernel that takes over gets it right.
@@ -85,7 +82,7 @@ class Subject:
             spec.epilogue and any(each is spec.out for each in spec.epilogue.tensors),
         )
         if in_place:
-            before = spec.replace(epilogue=spec.epilogue and spec.epilogue._each(torch.clone))
+            before = spec.replace(epilogue=spec.epilogue and spec.epilogue.map(torch.clone))
             self.judge(result := self._guarded(spec), before, exact=exact)
             return result
         if type(b) in (Quantized, torch.Tensor) and b.shape.numel():
@@ -131,9 +128,9 @@ class Subject:
             return
         raise ConformanceError(f"expected {error.__name__} for {spec}")
 
-    def empty(self, name: Format, *shape: int) -> torch.Tensor:
+    def empty(self, name: str, *shape: int) -> torch.Tensor:
         try:
-            return torch.empty(shape, dtype=DTYPES[name], device=self.device)
+            return torch.empty(shape, dtype=named(name).dtype, device=self.device)
         except RuntimeError as error:
             raise Skipped(f"not enough memory: {error}") from error
 

@@ -81,7 +81,10 @@ def test_a_pinned_kernel_of_another_architecture_still_gives_its_reason():
     [
         ("--target H100 --format fp8", "--target sm_90 --format fp8_e4m3"),
         ("--target mi300x --b-format FP8", "--target gfx942 --b-format float8_e4m3fn"),
-        ("--target h100 --b-format fp8 --quantize-a fp8", "--target sm_90 --b-format fp8 --quantize-a fp8_e4m3"),
+        (
+            "--target h100 --b-format fp8 --quantize-a fp8",
+            "--target sm_90 --b-format fp8 --quantize-a fp8_e4m3",
+        ),
     ],
 )
 def test_gpus_and_formats_by_their_usual_names(cli, short, full):

@@ -12,7 +12,7 @@ from gemmcore import Problem, Target
 from gemmcore._problem.problem import plain_problem
 from gemmcore._selection.tuning import Entry, Tuning
 from gemmcore.backends.cuda.kernels import quantizer
-from gemmcore.backends.cuda.runtime.compiler import cache_key
+from gemmcore.backends.cuda.runtime.compiler import code
 from gemmcore.backends.rocm.runtime import launch
 from gemmcore.jit import cache
 from gemmcore.testing import simulate
@@ -28,10 +28,7 @@ def config(tmp_path, monkeypatch):
 
 
 def is_cached(name, problem, target):
-    return (
-        cache.load(cache_key(gemmcore.kernels()[name].config(problem, target).program(), target.arch))
-        is not None
-    )
+    return code(gemmcore.kernels()[name].config(problem, target).program(), target.arch).cached() is not None
 
 
 def test_cubins_for_a_gpu_that_is_not_here(cli, config):
@@ -43,7 +40,7 @@ def test_cubins_for_a_gpu_that_is_not_here(cli, config):
     for m in range(1, 17):
         problem = plain_problem(m, 768, 256, ("bf16", "fp8_e4m3", "bf16"))
         assert is_cached(gemmcore.explain(problem, target).kernel, problem, target)
-    assert cache.load(cache_key(quantizer.program("ToE4m3"), "sm_80"))
+    assert code(quantizer.program("ToE4m3"), "sm_80").cached()
 
 
 def test_a_tuning_file_gives_the_gpu_and_the_kernels(cli, config):

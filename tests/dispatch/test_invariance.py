@@ -5,12 +5,11 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import cpu_kernel, multiply
+from helpers import ARCHS, cpu_kernel, multiply
 
 import gemmcore
 from gemmcore import Access, GemmSpec, LaunchError, Problem, SpecError, Support, Target, quantize
 from gemmcore._problem.problem import MAX_INVARIANT_M, plain_problem
-from gemmcore._problem.target import PRESETS
 from gemmcore.testing import check_kernel, check_result, simulate
 
 ANYTHING = {"batch_dims": None, "a": Access.any(), "out": Access.any(), "batch_invariant": True}
@@ -49,7 +48,7 @@ def test_the_copy_of_a_is_described_as_it_lies():
     assert (spec.problem.a.layout, spec.problem.a.alignment) == ("row", 2)
 
 
-@pytest.mark.parametrize("arch", PRESETS)
+@pytest.mark.parametrize("arch", ARCHS)
 def test_one_kernel_takes_every_m(arch):
     for formats in (("fp16",) * 3, ("bf16", "mxfp4", "bf16"), ("fp8_e4m3", "fp8_e4m3", "bf16")):
         problems = (plain_problem(m, 6144, 4096, formats) for m in (1, 16, 17, 385, 5000, MAX_INVARIANT_M))

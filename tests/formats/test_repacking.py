@@ -5,13 +5,12 @@ import pickle
 
 import pytest
 import torch
-from helpers import cpu_kernel
+from helpers import PACKINGS, cpu_kernel
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gemmcore
 from gemmcore import Access, GemmSpec, Quantized, dequantize, prepare, quantize, run
-from gemmcore._problem.problem import REPACKED
 from gemmcore._spec.prepared import unwrap
 from gemmcore._weights.prepare import prepare_as
 from gemmcore.bench.suites import GPU_MODE, GPU_MODE_TESTS
@@ -36,7 +35,7 @@ def layout_of(weight):
 
 
 @given(
-    st.sampled_from(REPACKED), st.sampled_from([(), (2,)]), st.integers(1, 70), st.integers(1, 20), st.data()
+    st.sampled_from(PACKINGS), st.sampled_from([(), (2,)]), st.integers(1, 70), st.integers(1, 20), st.data()
 )
 def test_any_rows_come_back_with_their_bytes(layout, batch, n, blocks, data):
     weight, start = any_bytes(*batch, n, 32 * blocks), data.draw(st.integers(0, n - 1))
@@ -57,7 +56,7 @@ def test_fragments_are_where_the_docs_say():
             assert held[unit + 1024 + n % 8 * 8 + k % 128 // 32 * 2 + n % 16 // 8] == weight.scale[n, k // 32]
 
 
-@pytest.mark.parametrize("layout", REPACKED)
+@pytest.mark.parametrize("layout", PACKINGS)
 def test_what_leaves_a_repacked_weight_is_plain(layout, tmp_path):
     weight = quantize(torch.randn(48, 192), "mxfp4")
     prepared = prepare_as(weight, layout)
@@ -73,7 +72,7 @@ def test_what_leaves_a_repacked_weight_is_plain(layout, tmp_path):
     torch.testing.assert_close(x.grad[0], dequantize(weight).sum(0))
 
 
-@pytest.mark.parametrize("layout", REPACKED)
+@pytest.mark.parametrize("layout", PACKINGS)
 def test_weights_that_pad_to_one_size_are_not_confused(layout):
     for n, k in ((47, 96), (48, 96), (48, 128)):
         weight = quantize(torch.randn(n, k), "mxfp4")

@@ -131,7 +131,9 @@ def test_any_two_names_load_back_or_are_refused_before_writing(tmp_path, kinds):
             continue
         for name, weight in weights.items():
             found = load_weight(path, name)
-            assert type(found) is type(weight) and all(map(torch.equal, tensors_of(found), tensors_of(weight)))
+            assert type(found) is type(weight) and all(
+                map(torch.equal, tensors_of(found), tensors_of(weight))
+            )
 
 
 def tensors_of(weight):

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from gemmcore import Operand, Problem, Target
 from gemmcore.backends.cuda.archs import Rates, architecture
 from gemmcore.backends.cuda.kernels.scheme import Scheme
-from gemmcore.formats._names import DTYPES, values_per_element
+from gemmcore.formats import named
 
 Order = TypeVar("Order")
 
@@ -58,14 +58,14 @@ def rates(target: Target) -> Rates:
 
 
 def itemsize(operand: Operand) -> int:
-    return DTYPES[operand.format].itemsize
+    return named(operand.format).dtype.itemsize
 
 
 def line_alignment(operand: Operand, row_length: int) -> int:
     """The alignment in bytes of each contiguous row or column; 0 if it has none."""
     if operand.layout == "packed":
         return math.gcd(
-            operand.alignment, row_length * itemsize(operand) // values_per_element(operand.format)
+            operand.alignment, row_length * itemsize(operand) // named(operand.format).values_per_element
         )
     return 0 if operand.layout == "strided" else operand.alignment
 

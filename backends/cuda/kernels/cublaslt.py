@@ -24,12 +24,12 @@ from gemmcore import (
     GemmSpec,
     Kernel,
     Launch,
-    LaunchError,
     Problem,
     Support,
     Target,
     Verified,
 )
+from gemmcore.backends.cuda.kernels import library_costs
 from gemmcore.backends.cuda.runtime import driver
 from gemmcore.plugin import LaunchRefused
 
@@ -85,7 +85,9 @@ def build(problem: Problem, target: Target) -> Launch:
         scratch = _pointer(workspace), c_size_t(best.workspace_bytes)
         stream = c_void_p(torch._C._cuda_getCurrentRawStream(device))
         # The algorithm may not fit this call's context. Nothing reads `out`, so another kernel can take over.
-        _call(LaunchRefused, "Matmul", handle, operation, *factors, *results, best.algorithm, *scratch, stream)
+        _call(
+            LaunchRefused, "Matmul", handle, operation, *factors, *results, best.algorithm, *scratch, stream
+        )
 
     return launch
 
@@ -174,4 +176,5 @@ CUBLASLT = Kernel(
     summary="The cuBLASLt that torch ships, with all sums in fp32. Chosen where it beats our kernels.",
     check_available=lambda: f"cuBLASLt {_library().cublasLtGetVersion()}",
     verified=(Verified("sm_90", "hardware", "H100"),),
+    estimate=library_costs.cublaslt_us,
 )

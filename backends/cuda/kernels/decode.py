@@ -15,9 +15,9 @@ from gemmcore.backends.cuda.kernels import costs
 from gemmcore.backends.cuda.kernels.epilogue import Epilogue
 from gemmcore.backends.cuda.kernels.scheme import Scheme, gain
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, Program, check_available, include, launcher
-from gemmcore.formats._names import FLOATS, own_or_fp32
-from gemmcore.formats._quantized import stored
+from gemmcore.formats import FLOATS, stored
 from gemmcore.jit import I32, I64, PLAIN, POINTER, Functions, Struct
+from gemmcore.plugin import own_or_fp32
 
 # As the kernel has them.
 WARPS, PRODUCER_WARPS = 8, 2
@@ -246,6 +246,7 @@ def _kernel(name: str, tma: bool, arch: str, priority: int, summary: str, *compi
         config=functools.partial(choose_config, tma),
         check_available=check_available,
         precompiles=True,
+        estimate=estimate_us,
         verified=(RUN_ON_HOPPER, *compiled),
     )
 

@@ -10,18 +10,20 @@ from typing import NamedTuple
 import torch
 
 from gemmcore import Bound, GemmSpec, Operand, Problem, Quantized
-from gemmcore.formats._codec import MX_HEADROOM
+from gemmcore.formats import named
 from gemmcore.formats.mxfp4 import ROUNDING_CARRY
-from gemmcore.formats._names import DTYPES, Rounding
 from gemmcore.jit import F32, I32, I64, PLAIN, POINTER, U32, Array, Functions, Struct
 
-MATRIX_STRUCT = Struct(data=POINTER, row_stride=I64, column_stride=I64, format=I32)
-SCALE = Struct(data=POINTER, row_stride=I64, block_stride=I64, row_shift=I32)
-BOUND_TENSOR = Struct(matrix=MATRIX_STRUCT, outer_stride=I64, inner_stride=I64)
-SCALES = Struct(a=SCALE, b=SCALE, inner_a=SCALE, inner_b=SCALE, gain=F32, all_usual=I32, rounding_carry=U32)
+FORMAT_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.int32: 3}
+"""`ElementFormat` of csrc_cuda/ptx/types.cuh."""
 
-_NO_MATRIX, _NO_SCALE = bytes(MATRIX_STRUCT.size), bytes(SCALE.size)
-_pack_matrix, _pack_scale, _pack_bound = MATRIX_STRUCT.packer(), SCALE.packer(), BOUND_TENSOR.packer()
+MATRIX = Struct(data=POINTER, row_stride=I64, column_stride=I64, format=I32)
+SCALE = Struct(data=POINTER, row_stride=I64, block_stride=I64, row_shift=I32)
+BOUND_TENSOR = Struct(matrix=MATRIX, outer_stride=I64, inner_stride=I64)
+SCALES = Struct(a=SCALE, b=SCALE, inner_a=SCALE, inner_b=SCALE, gain=F32, rounding_carry=U32)
+
+_NO_MATRIX, _NO_SCALE = bytes(MATRIX.size), bytes(SCALE.size)
+_pack_matrix, _pack_scale, _pack_bound = MATRIX.packer(), SCALE.packer(), BOUND_TENSOR.packer()
 
 PackEpilogue = Callable[[GemmSpec, torch.Tensor], bytes]
 
@@ -71,7 +73,7 @@ class Epilogue(NamedTuple):
 def _struct(scaled: bool, tensors: int) -> Struct:
     if scaled:
         return Struct(rest=_struct(False, tensors), scales=SCALES)
-    return Struct(bound_struct(tensors), out=MATRIX_STRUCT, bias=MATRIX_STRUCT)
+    return Struct(bound_struct(tensors), out=MATRIX, bias=MATRIX)
 
 
 def _unscaled_packer(struct: Struct, problem: Problem) -> PackEpilogue:
@@ -110,13 +112,11 @@ def _strided_packer(struct: Struct, problem: Problem, has_tensors: bool) -> Pack
 
 
 def _code(operand: Operand) -> int:
-    return FORMAT_CODES[DTYPES[operand.format]]
+    return FORMAT_CODES[named(operand.format).dtype]
 
 
 def _scales_packer(problem: Problem, gain: float, partial: bool) -> Callable[[object, object], bytes]:
-    pack = SCALES.packer(
-        gain=1 if partial else gain, all_usual=0, rounding_carry=ROUNDING_CARRY[problem.rounding]
-    )
+    pack = SCALES.packer(gain=1 if partial else gain, rounding_carry=ROUNDING_CARRY.get(problem.rounding, 0))
 
     def slots(operand: object) -> tuple[bytes, bytes]:
         """Its scales for the epilogue, and those for the main loop."""
@@ -167,62 +167,8 @@ def _bound_tensor(tensor: torch.Tensor) -> bytes:
     return _pack_bound(matrix=matrix_bytes(tensor), outer_stride=outer, inner_stride=inner)
 
 
-# OLD: all below goes, but for FORMAT_CODES and batch_strides.
-MATRIX = "Pqqi 0P "  # and a Scale
-TENSOR = f"{MATRIX} qq "
-FORMAT_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.int32: 3}
-_NONE = (0, 0, 0, 0)
-
-
-def layout(scaled: bool, functions: Functions = PLAIN) -> str:
-    return TENSOR * functions.counts()[0] + (f"{6 * MATRIX} f i I 0P" if scaled else 2 * MATRIX)
-
-
-def tensors(*functions: object) -> list[int]:
-    """Those of the bound ones among them."""
-    bound = (tensor for each in functions if isinstance(each, Bound) for tensor in each.tensors)
-    return [field for tensor in bound for field in (*matrix(tensor), *batch_strides(tensor, 2))]
-
-
-def matrix(tensor: torch.Tensor | None) -> tuple[int, ...]:
-    """The result or the bias. A vector has no row stride: every row reads the same values."""
-    if tensor is None:
-        return _NONE
-    return tensor.data_ptr(), *(0, *tensor.stride())[-2:], FORMAT_CODES[tensor.dtype]
-
-
 def batch_strides(tensor: torch.Tensor | None, dims: int) -> tuple[int, ...]:
     """In bytes, with zeros for the dimensions that it lacks."""
     if tensor is None:
         return (0,) * dims
     return ((0,) * dims + tuple(stride * tensor.itemsize for stride in tensor.stride()[:-2]))[-dims:]
-
-
-def gain(problem: Problem, multiplied: str) -> int:
-    """MXFP4 becomes bf16 with some headroom."""
-    return MX_HEADROOM ** problem.formats.count("mxfp4") if multiplied == "bf16" else 1
-
-
-def scale(matrix: Quantized) -> tuple[int, ...]:
-    tensor, scaling = matrix.scale, matrix.scaling
-    rows, blocks = (0, 0) if scaling == "tensor" else tensor.stride()
-    size = 4 if scaling else 1
-    return tensor.data_ptr(), size * rows, size * blocks, 7 * (scaling == "block")
-
-
-def scales(
-    a: object, b: object, gain: float, partial: bool = False, rounding: Rounding = "even"
-) -> tuple[float, ...]:
-    """What ScaledEpilogue has after the bias. Partial sums get only the scales that change along K."""
-    outer: tuple[int, ...] = ()
-    inner: tuple[int, ...] = ()
-    for matrix in (a, b):
-        if not isinstance(matrix, Quantized):
-            outer, inner = outer + _NONE, inner + _NONE
-        elif matrix.scaling in ("tensor", "row"):
-            outer, inner = outer + scale(matrix), inner + _NONE
-        else:
-            outer, inner = outer + _NONE, inner + scale(matrix)
-    usual = False
-    outer, gain = (2 * _NONE, 1) if partial else (outer, gain)
-    return *outer, *inner, gain, usual, ROUNDING_CARRY[rounding]

@@ -11,10 +11,9 @@ import torch
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Target
 from gemmcore.backends.cuda.kernels import costs, decode
 from gemmcore.backends.cuda.kernels.epilogue import Epilogue
-from gemmcore.backends.cuda.kernels.scheme import Scheme, device_format, gain
+from gemmcore.backends.cuda.kernels.scheme import FORMATS, Scheme, gain
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, Program, check_available, include, launcher
-from gemmcore.formats._names import FLOATS
-from gemmcore.formats._quantized import stored
+from gemmcore.formats import FLOATS, stored
 from gemmcore.jit import I32, I64, PLAIN, POINTER, U32, Functions, Struct
 
 # As the kernel has them.
@@ -187,6 +186,7 @@ def _kernel(name: str, summary: str, **clauses: object) -> Kernel:
         check_available=check_available,
         verified=(RUN_ON_HOPPER,),
         precompiles=True,
+        estimate=estimate_us,
     )
 
 
@@ -203,7 +203,7 @@ MXFP4 = _kernel(
     "cuda.gemv_mxfp4",
     "cuda.gemv for MXFP4 weights (W4A16), on the tensor cores.",
     formats=tuple(("bf16", "mxfp4", result) for result in FLOATS),
-    k=Dim(max=2**29, multiple_of=device_format("mxfp4").group),
+    k=Dim(max=2**29, multiple_of=FORMATS["mxfp4"].group),
     b=Access(layouts=("packed", "row", "fragments")),
     fp16_sums=False,
 )

@@ -2,16 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target
 from gemmcore.backends.cuda.kernels import decode, hopper, quantizer, tiled
-from gemmcore.formats._names import ALL_SCALINGS, FLOATS, Format, Formats
-from gemmcore.plugin import by_members, member
+from gemmcore.formats import FLOATS, fp8
+from gemmcore.plugin import FormatRow, by_members, member
 
-_PAIRS: tuple[tuple[Format, Format], ...] = (
+_PAIRS: tuple[tuple[str, str], ...] = (
     ("bf16", "mxfp4"),
     ("fp16", "mxfp4"),
     ("mxfp4", "mxfp4"),
@@ -20,11 +20,15 @@ _PAIRS: tuple[tuple[Format, Format], ...] = (
     ("fp16", "fp8_e4m3"),
     ("int8", "int8"),
 )
-FORMATS: tuple[Formats, ...] = tuple((a, b, result) for a, b in _PAIRS for result in ("bf16", "fp16", "fp32"))
+FORMATS: tuple[FormatRow, ...] = tuple(
+    (a, b, result) for a, b in _PAIRS for result in ("bf16", "fp16", "fp32")
+)
+ALL_SCALINGS = tuple(fp8.E4M3.scalings)
 
 
-def estimate_us(of_member: Callable[[Problem, Target], float], problem: Problem, target: Target) -> float:
-    return math.prod(problem.batch) * of_member(member(problem), target)
+def estimate_us(dense: Kernel, problem: Problem, target: Target) -> float:
+    assert dense.estimate
+    return math.prod(problem.batch) * dense.estimate(member(problem), target)
 
 
 def config(dense: Kernel, problem: Problem, target: Target) -> Hashable:
@@ -38,7 +42,7 @@ def build(dense: Kernel, problem: Problem, target: Target) -> Launch:
 
     def both(spec: GemmSpec, out: torch.Tensor) -> None:
         assert first is not None
-        multiply(GemmSpec(first(spec.a), spec.b, spec.bias, epilogue=spec.epilogue), out)
+        multiply(spec.replace(a=first(spec.a)), out)
 
     return both if first else multiply
 
@@ -70,6 +74,7 @@ def _sibling(name: str, dense: Kernel, summary: str, **limits: object) -> Kernel
         check_available=dense.check_available,
         verified=dense.verified,
         precompiles=True,
+        estimate=functools.partial(estimate_us, dense),
     )
 
 
@@ -83,6 +88,7 @@ HOPPER = _sibling(
     formats=tuple(row for row in FORMATS if row != ("fp8_e4m3", "fp8_e4m3", "fp32")),
     b=Access(layouts=("packed", "row", "fragments")),
     b_scales=("tensor", "row", "block"),
+    allowances=("fp8_accumulation",),
 )
 TILED = _sibling(
     "cuda.tiled_quant", tiled.AMPERE, "cuda.tiled, with operands decoded on their way to shared memory."

@@ -10,11 +10,10 @@ import torch
 from gemmcore import Problem, Quantized, SpecError, Target
 from gemmcore.backends.cuda.archs import architecture
 from gemmcore.backends.cuda.kernels import epilogue
-from gemmcore.backends.cuda.kernels.scheme import FORMATS, DeviceFormat, device_format
+from gemmcore.backends.cuda.kernels.scheme import FORMATS, DeviceFormat
 from gemmcore.backends.cuda.runtime import Program, include, launcher
+from gemmcore.formats import Matrix, assembled, named
 from gemmcore.formats.mxfp4 import ROUNDING_CARRY
-from gemmcore.formats._names import DTYPES, SCALE_EXTENTS
-from gemmcore.formats._quantized import Matrix, assembled
 from gemmcore.jit import BOOL, I32, I64, POINTER, U32, Struct, ahead
 
 THREADS, EXPAND_THREADS, WARP_SIZE = 512, 256, 32
@@ -23,7 +22,7 @@ RUN = 8  # values that a thread takes at a time
 MAX_WARP_RUNS = 128  # a region with more gets a block: that costs a barrier, and saves rounds of loads
 
 ARGUMENTS = Struct(
-    x=epilogue.MATRIX_STRUCT,
+    x=epilogue.MATRIX,
     batch_stride=I64,
     to=Struct(data=POINTER, scales=POINTER, rounding_carry=U32),
     block_maxima=POINTER,
@@ -68,11 +67,11 @@ def expand_program(row: DeviceFormat) -> Program:
 
 def quantize(target: Target, x: torch.Tensor, into: Quantized, rounding: str) -> object:
     """This backend's `Quantizer`."""
-    extents = SCALE_EXTENTS[into.scaling]
+    extents = _extents(into.format, into.scaling)
     # Only where a scale spans some rows do the members of a batch matter.
     rows = x.shape[-2] if extents[0] not in (None, 1) and x.dim() > 1 else x.shape[:-1].numel()
     x = x.reshape(-1, rows, x.shape[-1])
-    job = Job(device_format(into.format).encoder, (len(x), rows, x.shape[-1]), extents, rounding)
+    job = Job(FORMATS[into.format].encoder, (len(x), rows, x.shape[-1]), extents, rounding)
     # A launcher that only notes its program for compiling ahead must not be kept.
     encode = _kept_encoder(job, target, x.device) if ahead.jobs.get() is None else _encoder(job, target)
     encode(x, into.data.data_ptr(), into.scale.data_ptr())
@@ -90,10 +89,10 @@ def activation_quantizer(
     """
     if (name := problem.quantize_a) is None:
         raise SpecError("the problem has no quantize_a, so there are no activations to quantise")
-    row, scaling = device_format(name), problem.multiplied_a.scale
+    row, scaling = FORMATS[name], problem.multiplied_a.scale
     job = _activation_job(problem, row.encoder)
     encode = _encoder(job, target, pdl)
-    shape, k, dtype = (*problem.batch, problem.m), problem.k, DTYPES[name]
+    shape, k, dtype = (*problem.batch, problem.m), problem.k, named(name).dtype
     data_shape, scale_shape = (*shape, int(k * row.bytes)), (*shape, k // (row.group or k))
     scale_dtype, is_batched = torch.uint8 if row.group else torch.float32, bool(problem.batch)
 
@@ -107,10 +106,10 @@ def activation_quantizer(
 
 def activations(problem: Problem, target: Target) -> Callable[[Any], Matrix] | None:
     """The launch that must come before a GEMM's, if any. It gives `a` as that kernel's Scheme has it."""
-    row, pdl = device_format(problem.formats[0]), architecture(target).pdl
+    row, pdl = FORMATS[problem.formats[0]], architecture(target).pdl
     if not row.holder:
         return activation_quantizer(problem, target, pdl=pdl) if problem.quantize_a else None
-    shape, dtype = (problem.m, problem.k), DTYPES[row.holder]
+    shape, dtype = (problem.m, problem.k), named(row.holder).dtype
     if not problem.quantize_a:
         return _expander(row, shape, dtype, target, pdl)
     encode = _encoder(_activation_job(problem, row.holder_encoder), target, pdl)
@@ -123,9 +122,14 @@ def activations(problem: Problem, target: Target) -> Callable[[Any], Matrix] | N
     return rounded
 
 
+def _extents(format: str, scaling: str | None) -> tuple[int | None, int | None]:
+    scale = named(format).parts(scaling)[0]
+    return scale.rows, scale.k
+
+
 def _activation_job(problem: Problem, encoder: str) -> Job:
     shape = math.prod(problem.batch), problem.m, problem.k
-    return Job(encoder, shape, SCALE_EXTENTS[problem.multiplied_a.scale], problem.rounding)
+    return Job(encoder, shape, _extents(problem.formats[0], problem.multiplied_a.scale), problem.rounding)
 
 
 @functools.lru_cache(1024)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gemmcore import Ready
-from gemmcore._spec.ready import first_tile_row
 from gemmcore.jit import I32, POINTER, U32, U64, Struct
+from gemmcore.plugin import first_tile_row
 
 MAX_SIZE = 2**29
 """Of M, N and K. Indices within a dimension are 32-bit; offsets are 64-bit."""

@@ -40,8 +40,8 @@ FORMATS = {
     "fp16": DeviceFormat(2, "Fp16"),
     "bf16": DeviceFormat(2, "Bf16"),
     "int8": DeviceFormat(1, "Int8", accumulator="int", encoder="ToInt8"),
-    "e4m3": DeviceFormat(1, "E4m3", decoder="FromE4m3<{to}, {fp8:d}>", encoder="ToE4m3"),
-    "e4m3fnuz": DeviceFormat(1, encoder="ToE4m3Fnuz"),
+    "fp8_e4m3": DeviceFormat(1, "E4m3", decoder="FromE4m3<{to}, {fp8:d}>", encoder="ToE4m3"),
+    "fp8_e4m3fnuz": DeviceFormat(1, encoder="ToE4m3Fnuz"),
     "mxfp4": DeviceFormat(
         0.5,
         decoder="FromMxfp4<{to}>",
@@ -54,11 +54,6 @@ FORMATS = {
         fragments="Mxfp4Fragments",
     ),
 }
-BYTES = {"fp32": 4} | {name: row.bytes for name, row in FORMATS.items()}
-
-
-def device_format(name: str) -> DeviceFormat:
-    return FORMATS[name.removeprefix("fp8_")]
 
 
 class Scheme(NamedTuple):
@@ -74,7 +69,7 @@ class Scheme(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Scheme":
-        a, b, result = (name.removeprefix("fp8_") for name in problem.formats)
+        a, b, result = problem.formats
         scaled = problem.is_quantized or (a == "int8" and result != "int32")
         blocked = is_blocked(problem.a) or is_blocked(problem.b)
         return cls(FORMATS[a].holder or a if a in FORMATS else a, b, scaled, blocked)
@@ -90,7 +85,7 @@ class Scheme(NamedTuple):
     @property
     def multiplied(self) -> str:
         """What mma.sync multiplies. FP8 is widened, as it has no fp32 accumulators on some GPUs."""
-        return "fp16" if self.scaled and self.a == "e4m3" else self.a
+        return "fp16" if self.scaled and self.a == "fp8_e4m3" else self.a
 
     @property
     def block(self) -> int:
@@ -102,10 +97,6 @@ class Scheme(NamedTuple):
             else SCALE_BLOCK * self.blocked
         )
 
-    @property
-    def epilogue(self) -> str:
-        return "ScaledEpilogue" if self.scaled else "BiasEpilogue"
-
     def decoder(self, name: str, fp8: bool = False, to: str = "") -> str:
         """The C++ decoder of `a`'s or `b`'s format, to `multiplied` unless another format is given."""
         row, wide = FORMATS[name], FORMATS[to or self.multiplied]
@@ -115,7 +106,7 @@ class Scheme(NamedTuple):
 
 def gain(problem: Problem, multiplied: str) -> int:
     """What undoes the headroom that decoders leave, where the tensor cores multiply this format."""
-    a, b = (device_format(name) for name in problem.formats[:2])
+    a, b = (FORMATS[name] for name in problem.formats[:2])
     return a.headroom * (b.headroom if b.holder == multiplied else 1)
 
 

@@ -7,57 +7,19 @@ longer than loading a cached kernel should.
 import ctypes
 import functools
 import importlib.util
-import struct
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from gemmcore import BackendUnavailableError, CompileError, Verified
-from gemmcore.backends.cuda.runtime.program import ENTRY_POINT
-from gemmcore.jit import PLAIN, Functions, cache, read_source
+from gemmcore.backends.cuda.runtime.program import Program
+from gemmcore.jit import cache
 
 # Another compiler makes other machine code, which must face the first-use check.
 RUN_ON_HOPPER = Verified("sm_90", "hardware", "H100", toolchain="NVRTC 13.0")
 # Without -default-device, NVRTC 12 takes a generic lambda for host code.
 OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 NO_COMPILER = "no NVRTC"
-
-
-@dataclass(frozen=True)
-class Program:
-    """One kernel: a C++ type with a struct `Arguments` and a function `run`."""
-
-    file: str
-    type: str
-    threads: int
-    arguments: struct.Struct = field(compare=False)
-    """They follow from the type. A Struct equals only itself, and equal programs must share one module."""
-    resident_blocks: int = 1
-    """How many blocks must fit the registers of a multiprocessor."""
-    arch_suffix: str = ""
-    """The letter a, for instructions that later architectures lack."""
-    functions: Functions = PLAIN
-
-    @property
-    def kernel(self) -> str:
-        return self.type
-
-    @property
-    def text(self) -> str:
-        return self.source()
-
-    def source(self) -> str:
-        return (
-            self.functions.source()
-            + read_source("gemmcore.csrc_cuda", self.file)
-            + (
-                f"using Kernel = {self.type};\n"
-                f'static_assert(sizeof(Kernel::Arguments) == {self.arguments.size}, "argument size");\n'
-                f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.resident_blocks})\n'
-                f"{ENTRY_POINT}(const __grid_constant__ Kernel::Arguments args) {{ Kernel::run(args); }}\n"
-            )
-        )
 
 
 def check_available() -> str:
@@ -90,7 +52,7 @@ def _version() -> str:
 
 
 @functools.lru_cache(1024)
-def code(program: Any, arch: str) -> cache.Code:
+def code(program: Program, arch: str) -> cache.Code:
     """The program's machine code, as the disk cache knows it."""
     key = "\n".join([arch + program.arch_suffix, *OPTIONS, program.text])
     return cache.Code(key, _version(), lambda: compile_cubin(program, arch)[0])
@@ -111,7 +73,7 @@ def nvrtc() -> Any:
     return nvrtc
 
 
-def compile_cubin(program: Any, arch: str) -> tuple[bytes, str]:
+def compile_cubin(program: Program, arch: str) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of registers and spills. Needs no GPU."""
     library = nvrtc()
     options = [f"-arch={_known_arch(arch, program.arch_suffix)}", *OPTIONS]

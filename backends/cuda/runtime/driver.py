@@ -25,7 +25,9 @@ def binding() -> Any:
         advice = compiler.install_advice("cuda-bindings~={}.0")
         raise BackendUnavailableError(f"cuda-bindings does not load ({error}). {advice}") from error
     except (OSError, RuntimeError) as error:
-        raise BackendUnavailableError(f"The CUDA kernels need Linux and NVIDIA's driver ({error}).") from error
+        raise BackendUnavailableError(
+            f"The CUDA kernels need Linux and NVIDIA's driver ({error})."
+        ) from error
     return driver
 
 
@@ -87,7 +89,9 @@ def load(program: Program, target: Target, device: int) -> int:
         if not cubin or status:  # an entry that the driver refuses, say from a newer toolkit, is a miss too
             module = call(CompileError, "cuModuleLoadData", code.recompile())
         function = call(CompileError, "cuModuleGetFunction", module, ENTRY_POINT.encode())
-        static_bytes = call(CompileError, "cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        static_bytes = call(
+            CompileError, "cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
+        )
         dynamic_limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call(CompileError, "cuFuncSetAttribute", function, dynamic_limit, target.shared_memory - static_bytes)
     return int(function)

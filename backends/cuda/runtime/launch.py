@@ -34,8 +34,6 @@ def launcher(
     *,
     cluster: Sequence[int] = (1,),
     pdl: bool = False,
-    overlap: bool = False,
-    cooperative: bool = False,
 ) -> Start:
     """A function that launches a grid of blocks with packed arguments, on the device that is current now.
 
@@ -48,7 +46,9 @@ def launcher(
     if any(blocks % together for blocks, together in zip(grid, cluster, strict=True)):
         raise SpecError(f"grid is {grid}; it must be whole clusters of {cluster}")
     if not 0 <= shared_bytes <= target.shared_memory:
-        raise SpecError(f"shared_bytes is {shared_bytes}; {target.arch} has {target.shared_memory} for a block")
+        raise SpecError(
+            f"shared_bytes is {shared_bytes}; {target.arch} has {target.shared_memory} for a block"
+        )
     if (jobs := ahead.jobs.get()) is not None:
         jobs[program] = compiler.code(program, target.arch)
         return ahead.no_launch
@@ -56,7 +56,7 @@ def launcher(
     function = c_void_p(driver.load(program, target, device))
     launch_kernel, current_stream = _launch_kernel(), torch._C._cuda_getCurrentRawStream
     pack_config = functools.partial(_CONFIG.pack, *grid, program.threads, 1, 1, shared_bytes)
-    attributes, count = _attributes(cluster, pdl or overlap, cooperative)
+    attributes, count = _attributes(cluster, pdl)
     address = ctypes.addressof(attributes)
 
     def launch(arguments: bytes) -> None:
@@ -90,12 +90,11 @@ def _launch_kernel() -> Callable[..., int]:
 
 
 @functools.cache
-def _attributes(cluster: tuple[int, ...], pdl: bool, cooperative: bool) -> tuple[ctypes.Array[ctypes.c_char], int]:
+def _attributes(cluster: tuple[int, ...], pdl: bool) -> tuple[ctypes.Array[ctypes.c_char], int]:
     """The attributes and their count. The cache keeps them alive."""
     kind = driver.binding().CUlaunchAttributeID
     packed = [_ATTRIBUTE.pack(kind.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * pdl
     packed += [_ATTRIBUTE.pack(kind.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, *cluster)] * (max(cluster) > 1)
-    packed += [_ATTRIBUTE.pack(kind.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1, 0, 0)] * cooperative
     return ctypes.create_string_buffer(b"".join(packed)), len(packed)
 
 
@@ -109,7 +108,10 @@ def _blames_context(status: int) -> bool:
 
 
 def _failure(program: Program, cluster: tuple[int, ...], status: int) -> LaunchError:
-    result, message = driver.binding().CUresult, f"launching {program.kernel} failed: {driver.describe(status)}"
+    result, message = (
+        driver.binding().CUresult,
+        f"launching {program.kernel} failed: {driver.describe(status)}",
+    )
     if status == result.CUDA_ERROR_INVALID_CLUSTER_SIZE:
         return LaunchRefused(
             f"{message}. This context has no room for a cluster of {cluster} blocks, as when a green context "

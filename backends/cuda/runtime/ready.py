@@ -7,7 +7,6 @@ green context the first already does. Either then goes behind a gate: one thread
 import atexit
 import functools
 import sys
-import threading
 from collections.abc import Callable
 
 import torch
@@ -17,6 +16,7 @@ from gemmcore.backends.cuda.runtime import driver
 from gemmcore.backends.cuda.runtime.launch import Start, launcher
 from gemmcore.backends.cuda.runtime.program import Program, include
 from gemmcore.jit import POINTER, U32, U64, Struct
+from gemmcore.plugin import fork_safe_lock
 
 RULE = (
     "A GEMM traps, and the GPU's context is lost, if a flag of its ready= does not come within timeout_s. "
@@ -29,7 +29,7 @@ FLAGS = Struct(flags=POINTER, timeout_ns=U64, count=U32)
 GATE = Program(include("ready/gate.cu"), "Gate", 1, FLAGS)
 
 _pack_flags = FLAGS.packer()
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _waiting: dict[int, tuple[int, torch.cuda.Event]] = {}
 """By device, the stream of the last kernel that waited on its SMs, and an event that follows that kernel."""
 
@@ -40,7 +40,10 @@ def leaving_room(start: Start, target: Target) -> Callable[[bytes, Ready], None]
 
     def launch(arguments: bytes, ready: Ready) -> None:
         device = torch.cuda.current_device()
-        stream, capturing = torch._C._cuda_getCurrentRawStream(device), torch.cuda.is_current_stream_capturing()
+        stream, capturing = (
+            torch._C._cuda_getCurrentRawStream(device),
+            torch.cuda.is_current_stream_capturing(),
+        )
         _explain_at_exit(device)
         with _lock:
             if gated := driver.is_green(stream) or (not capturing and _another_waits(device, stream)):

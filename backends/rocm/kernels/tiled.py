@@ -107,7 +107,7 @@ def _occupancy(program: Program, target: Target) -> int:
         architecture(target),
     )
     granules = math.ceil(compiler.number(facts, "vgpr_count") / row.registers.granule)
-    waves = SIMDS * min(MAX_WAVES_PER_SIMD, row.registers.count // row.registers.granule // granules)
+    waves = SIMDS * min(MAX_WAVES_PER_SIMD, row.registers.total // row.registers.granule // granules)
     by_lds = target.shared_memory // compiler.number(facts, "group_segment_fixed_size")
     return max(1, min(waves * row.wave_size // THREADS, by_lds))
 

@@ -43,7 +43,7 @@ def choose_tile(problem: Problem, target: Target) -> tuple[int, int, int]:
 
 
 def build(problem: Problem, target: Target) -> Launch:
-    from gemmcore._torch.calls import matmul
+    from gemmcore_triton_example.kernel import matmul
 
     m, n, k = problem.m, problem.n, problem.k
     tile_m, tile_n, tile_k = choose_tile(problem, target)

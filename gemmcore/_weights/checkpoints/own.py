@@ -18,9 +18,9 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from gemmcore._base.errors import SpecError, summarise
 from gemmcore._base.files import WriteError, replacing
-from gemmcore._weights.prepare import Prepared
 from gemmcore._spec.prepared import unwrap
 from gemmcore._weights.checkpoints.files import Checkpoint
+from gemmcore._weights.prepare import Prepared
 from gemmcore.formats import PLAIN, Matrix, Quantized, assembled, named, plain
 from gemmcore.formats._plain import check_tensor
 

@@ -80,7 +80,9 @@ def read(checkpoint: Checkpoint, key: str) -> Matrix:
                 f"{checkpoint.source} has {other}, so {key} is in a format that gemmcore does not read"
             )
     suffix = max((each for each in _LAYOUTS if f".{key}".endswith(each)), key=len)
-    layouts = {(f".{key}".removesuffix(suffix) + each)[1:]: reader for each, reader in _LAYOUTS[suffix].items()}
+    layouts = {
+        (f".{key}".removesuffix(suffix) + each)[1:]: reader for each, reader in _LAYOUTS[suffix].items()
+    }
     scales = [each for each in layouts if each in checkpoint.homes]
     data = checkpoint.read(key)
     if not scales and data.dtype in PLAIN and not key.endswith("_packed"):

@@ -1,28 +1,33 @@
 """The CUDA kernels as NVRTC builds them. Needs no GPU."""
 
+import dataclasses
 import functools
 import math
 import re
 
 import pytest
+from helpers import ARCHS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemmcore
 from gemmcore import CompileError, Operand, Problem, Target
 from gemmcore._problem.problem import plain_problem
-from gemmcore._problem.target import PRESETS
-from gemmcore.backends.cuda.kernels import decode, floor, hopper, tiled, tiled_launch
 from gemmcore._reference.problems import nearest_problem, scale_variants
-from gemmcore.backends.cuda.kernels import decode, floor, hopper, quantizer, tiled, tiled_launch
-from gemmcore.backends.cuda.kernels.scheme import Scheme
-from gemmcore.backends.cuda.runtime.compiler import Program, compile_cubin
+from gemmcore.backends.cuda.kernels import decode, floor, hopper, quantizer, tiled
+from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
+from gemmcore.backends.cuda.kernels.scheme import FORMATS, Scheme
+from gemmcore.backends.cuda.kernels.tiled.candidates import SMALL
+from gemmcore.backends.cuda.kernels.tiled.config import Config as TiledConfig
+from gemmcore.backends.cuda.runtime import ready
+from gemmcore.backends.cuda.runtime.compiler import compile_cubin
+from gemmcore.plugin import member
 from gemmcore.testing import configs
 
 RUNS = [
     (name, arch)
     for name, kernel in gemmcore.kernels().items()
-    for arch in PRESETS
+    for arch in ARCHS
     if name.startswith("cuda.") and kernel.support.runs_on(arch)
 ]
 
@@ -32,9 +37,26 @@ def configs_in_the_suite(name, arch):
     return list(configs(gemmcore.kernels()[name], arch))
 
 
+def check_compiles(config, arch):
+    program = config.program()
+    _, log = compile_cubin(program, arch)
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, config
+    assert not re.search(r"[1-9]\d* bytes (stack|spill)|warning|Performance Loss", log), log
+    if program.config.get("kRegisters"):
+        # Warpgroups that trade registers would wait for ever if the block started with fewer.
+        assert f"Used {65536 // program.threads // 8 * 8} registers" in log, config
+
+
+@pytest.mark.parametrize(("name", "arch"), {name: (name, arch) for name, arch in reversed(RUNS)}.values())
+def test_a_config_of_each_kernel_compiles_without_spills(name, arch):
+    kernel = gemmcore.kernels()[name]
+    check_compiles(kernel.config(nearest_problem(kernel.support, 200, 4096, 4096), Target.preset(arch)), arch)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "arch"), RUNS)
 def test_configs_compile_without_spills(name, arch):
-    """All of them for the oldest architecture, and for sm_90, where they run. Elsewhere one of each tile."""
+    """All of them for the oldest architectures, and for sm_90, where they run. Elsewhere one of each tile."""
     claims = {claim.arch for claim in gemmcore.kernels()[name].verified}
     assert arch in claims or name == "cuda.tiled_sm75"
     if arch not in claims:
@@ -44,18 +66,15 @@ def test_configs_compile_without_spills(name, arch):
     if arch not in ("sm_75", "sm_80", "sm_90"):
         chosen = {getattr(config, "tile", config[2:]): config for config in chosen}.values()
     for config in chosen:
-        _, log = compile_cubin(config.program(), arch)
-        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, config
-        assert not re.search(r"[1-9]\d* bytes (stack|spill)|warning|Performance Loss", log), log
-        if name.startswith("cuda.hopper") and (threads := config.program().threads) % 128 == 0:
-            # Warpgroups that trade registers would wait for ever if the block started with fewer.
-            assert f"Used {65536 // threads // 8 * 8} registers" in log, config
+        check_compiles(config, arch)
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 def test_the_small_kernels_compile(arch):
     schemes = (Scheme(name, name, scaled) for name in ("fp16", "int8") for scaled in (False, True))
-    for program in (floor.PROGRAM, *map(tiled_launch.sum_program, schemes)):
+    sums = (TiledConfig(scheme, SMALL).sum_program() for scheme in schemes)
+    encoders = (quantizer.program(row.encoder) for row in FORMATS.values() if row.encoder)
+    for program in (floor.PROGRAM, ready.GATE, *sums, *encoders):
         assert compile_cubin(program, arch)[0].startswith(b"\x7fELF")
 
 
@@ -66,9 +85,10 @@ def test_equal_configs_share_one_loaded_module():
 
 def test_a_compile_error_carries_the_log():
     with pytest.raises(CompileError, match='"Missing" is undefined'):
-        compile_cubin(Program("floor/read.cu", "Missing", 32, floor.PROGRAM.arguments), "sm_90")
+        compile_cubin(dataclasses.replace(floor.PROGRAM, kernel="Missing"), "sm_90")
 
 
+@pytest.mark.exhaustive
 @given(
     st.sampled_from([run for run in RUNS if run[0].startswith("cuda.decode")]),
     st.integers(1, 16),
@@ -129,6 +149,7 @@ def quantized_problems(draw):
     return problem
 
 
+@pytest.mark.exhaustive
 @given(
     problems() | quantized_problems(), st.sampled_from(["sm_75", "sm_80", "sm_86", "sm_90"]), st.booleans()
 )
@@ -144,15 +165,15 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
     for name, kernel in ours.items():
         assert kernel.config(problem, target) in configs_in_the_suite(name, "sm_90")
         if name.startswith("cuda.hopper"):
-            time, config, splits = hopper.plan(problem, target)
-            work = hopper.schedule(config, splits, problem, target)
-            assert time < math.inf and splits == (problem.split_k or splits) and work.stages >= 3
+            time, config, splits = chosen = hopper.plan(member(problem, 1), target)
+            ring, storage = Pipeline.of(chosen, problem, target), config.storage(splits)
+            assert time < math.inf and splits == (problem.split_k or splits) and ring.stages >= 3
             assert (
-                work.stages * work.stage_lines * config.line_bytes + config.other_bytes(splits)
+                ring.stages * ring.stage_lines * storage.line_bytes + storage.other_bytes
                 <= target.shared_memory
             )
         if name.startswith("cuda.tiled"):
-            _, config, splits = tiled.plan(name.endswith("75"), problem, target)
+            _, config, splits = tiled.plan(name.endswith("75"), member(problem, 2), target)
             scratch = 4 * splits * math.prod(problem.batch) * problem.m * problem.n
             assert (
                 splits == problem.split_k

@@ -9,7 +9,6 @@ from helpers import integers
 import gemmcore
 from gemmcore import GemmSpec, SpecError
 from gemmcore._problem.problem import plain_problem
-from gemmcore._problem.target import PRESETS
 from gemmcore._selection.registry import target_of
 from gemmcore.backends.cuda.kernels import decode
 from gemmcore.testing import check_result, make_spec
@@ -31,7 +30,7 @@ def test_no_device_memory_beyond_the_result():
 @pytest.mark.parametrize("sizes", [(1, 4096, 4096), (16, 9001, 2888)])
 def test_the_partitions_of_other_gpus(add_kernels, arch, sizes):
     def build(problem, target):
-        other = PRESETS[arch]
+        other = gemmcore.Target.preset(arch)
         shared_memory = min(other.shared_memory, target.shared_memory)
         return decode.AMPERE.build(problem, other.replace(arch=target.arch, shared_memory=shared_memory))
 
@@ -95,3 +94,60 @@ def test_scratch_memory_is_as_stated(kernel, split_k, copies):
     before = torch.cuda.memory_allocated()
     gemmcore.run(spec)
     assert torch.cuda.max_memory_allocated() - before == copies * 64 * 128 * 4
+
+
+@pytest.mark.parametrize("sms", [16, 32])
+def test_a_green_context_gets_the_same_bytes_and_a_kernel_that_fits(python, sms):
+    script = f"""
+import torch, gemmcore
+from gemmcore._problem.problem import plain_problem
+from gemmcore.testing import check_result, make_spec
+from cuda.bindings import driver as cu
+
+def call(name, *arguments):
+    status, *results = getattr(cu, name)(*arguments)
+    assert not status, (name, status)
+    return results[0]
+
+x = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
+specs = [make_spec(plain_problem(m, 128, 8192), "cuda", data="integers") for m in (8, 64)]
+whole = call("cuDeviceGetDevResource", 0, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+no_coscheduling = cu.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
+parts = call("cuDevSmResourceSplitByCount", 1, whole, int(no_coscheduling), {sms})
+context = call("cuGreenCtxCreate", call("cuDevResourceGenerateDesc", parts[:1], 1), 0, 1)
+torch.cuda.synchronize()
+with torch.cuda.stream(stream := torch.cuda.ExternalStream(int(call("cuGreenCtxStreamCreate", context, 1, 0)))):
+    found = gemmcore.quantize(x, "fp8", scale="tensor")
+    results = [gemmcore.run(spec) for spec in specs]
+stream.synchronize()
+assert torch.equal(gemmcore.dequantize(found).cpu(), gemmcore.dequantize(gemmcore.quantize(x.cpu(), "fp8", scale="tensor")))
+for result, spec in zip(results, specs):
+    check_result(result, spec, exact=True)
+"""
+    python("-W", "error::UserWarning", "-c", script)
+
+
+def test_two_gemms_wait_for_one_producer(python):
+    script = """
+import torch, gemmcore
+from gemmcore import GemmSpec, Ready
+source, b = (torch.randint(-2, 3, (rows, 512), device="cuda").bfloat16() for rows in (4096, 4096))
+a, flags = source.clone(), torch.ones(8, dtype=torch.int32, device="cuda")
+spec, streams = GemmSpec(a, b, ready=Ready(flags, 512, timeout_s=5)), [torch.cuda.Stream() for _ in range(3)]
+expected = gemmcore.run(spec)
+def produce():
+    torch.cuda._sleep(10**7)
+    torch.add(source, 0, out=a)
+    flags.fill_(1)
+produce(), a.zero_(), flags.zero_()
+outs = [torch.empty_like(expected) for _ in range(2)]
+torch.cuda.synchronize()
+for stream, out in zip(streams, outs):
+    with torch.cuda.stream(stream):
+        gemmcore.run(spec.replace(out=out))
+with torch.cuda.stream(streams[2]):
+    produce()
+torch.cuda.synchronize()
+assert all(torch.equal(out, expected) for out in outs)
+"""
+    python("-c", script)

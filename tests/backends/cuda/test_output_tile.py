@@ -1,21 +1,23 @@
 """The shared-memory output tile, over all that its template covers, and not only what the kernels choose."""
 
-import dataclasses
 import itertools
 import math
-import struct
 
 import pytest
 import torch
 from helpers import ROOT
 
-from gemmcore import CompileError, GemmSpec
+from gemmcore import CompileError, GemmSpec, Operand
 from gemmcore._problem.problem import plain_problem
 from gemmcore._selection.registry import target_of
-from gemmcore.backends.cuda.kernels import epilogue, tiled, tiled_launch
+from gemmcore.backends.cuda.kernels import epilogue
 from gemmcore.backends.cuda.kernels.scheme import Scheme
-from gemmcore.backends.cuda.runtime.compiler import Program, compile_cubin
+from gemmcore.backends.cuda.kernels.tiled import candidates, config, launch
+from gemmcore.backends.cuda.runtime import include
+from gemmcore.backends.cuda.runtime.compiler import compile_cubin
 from gemmcore.backends.cuda.runtime.launch import launcher
+from gemmcore.backends.cuda.runtime.program import Program
+from gemmcore.jit import F32, I32, I64, POINTER, Struct, inline_headers
 
 WARP_LAYOUTS = ((2, 1, 2), (1, 1, 4), (1, 1, 8), (4, 1, 1), (4, 1, 2))
 COLUMNS = (16, 32, 64, 128, 256, 512)
@@ -33,23 +35,16 @@ CASES = list(zip(itertools.product(WARP_LAYOUTS, COLUMNS), itertools.cycle(TYPES
 ROOM_BYTES = 32 * 1024
 
 
-@dataclasses.dataclass(frozen=True)
-class Harness(Program):
+def with_tiled_kernel(name):
     """The tiled kernel's source, then a file of tests/data."""
-
-    extra: str = ""
-    edit: tuple[str, str] = ("", "")
-
-    def source(self):
-        text = (ROOT / "tests/data" / self.extra).read_text()
-        return super().source().replace(*self.edit).replace("using Kernel =", text + "using Kernel =")
+    own = inline_headers(include("tiled/tiled.cu"), "gemmcore", "gemmcore.csrc_cuda")
+    return own + (ROOT / "tests/data" / name).read_text()
 
 
-def check_banks(conditions, **options):
-    name = f"Checked<{' && '.join(conditions)}>"
-    return compile_cubin(
-        Harness("tiled/tiled.cu", name, 32, struct.Struct("i"), extra="bank_conflicts.cu", **options), "sm_80"
-    )[0]
+def check_banks(conditions, edit=("", "")):
+    source = with_tiled_kernel("bank_conflicts.cu").replace(*edit)
+    source += f"using Proof = Checked<{' && '.join(conditions)}>;"
+    return compile_cubin(Program(source, "Proof", 32, Struct(unused=I32)), "sm_80")[0]
 
 
 def test_no_write_or_read_has_a_bank_conflict():
@@ -67,14 +62,12 @@ def test_the_enumeration_finds_the_conflicts_of_half_a_swizzle(part):
 
 def harness(warps, columns, name, sums, result):
     """Each warp has 32 rows, so the wider tiles take several passes."""
-    layout, store = (
-        ("PPPqf 0P", "InterleavedInt8") if result == torch.int8 else (f"PP {epilogue.layout(False)}", "Bias")
-    )
+    interleaved = Struct(out=POINTER, slice_stride=I64, scale=F32), "InterleavedInt8"
+    layout, store = interleaved if result == torch.int8 else (epilogue.Epilogue().struct, "Bias")
     policies = f"MmaMath<{name}, {sums}, 0>, WarpLayout<{str(warps)[1:-1]}>, {store}Epilogue"
     kernel = f"OutputHarness<{policies}, {32 * warps[0]}, {columns}, {ROOM_BYTES}>"
-    return Harness(
-        "tiled/tiled.cu", kernel, 32 * math.prod(warps), struct.Struct(layout), extra="output_tile.cu"
-    )
+    arguments = Struct(a=POINTER, b=POINTER, epilogue=layout)
+    return Program(with_tiled_kernel("output_tile.cu"), kernel, 32 * math.prod(warps), arguments)
 
 
 def small_integers(rows, k, dtype):
@@ -94,13 +87,16 @@ def test_every_warp_layout_and_width(shape, types):
     expected = a.double() @ b.double().T
     if result == torch.int8:
         out = torch.zeros(math.ceil(n / 32), m, 32, dtype=result, device="cuda")
-        store, expected = (out.data_ptr(), m * 32, 2.5), (expected * 2.5).round().clamp(-128, 127)
+        store, expected = (
+            {"out": out.data_ptr(), "slice_stride": m * 32, "scale": 2.5},
+            (expected * 2.5).round().clamp(-128, 127),
+        )
     else:
         out = torch.zeros(m, n, dtype=result, device="cuda")
-        store = *epilogue.matrix(out), *epilogue.matrix(None)
+        store = {"all": [], "out": epilogue.matrix_bytes(out), "bias": epilogue.matrix_bytes(None)}
     shared_bytes = max(ROOM_BYTES, math.prod(warps) * 8 * n * 4)
     launcher(program, target_of(a.device), (1, 1), shared_bytes)(
-        program.arguments.pack(a.data_ptr(), b.data_ptr(), *store)
+        program.arguments.pack(a=a.data_ptr(), b=b.data_ptr(), epilogue=store)
     )
     found = out.transpose(0, 1).flatten(1)[:, :n] if result == torch.int8 else out
     assert torch.equal(found, expected.to(result))
@@ -114,6 +110,8 @@ def test_the_tiled_kernel_takes_e4m3(fp16_sums):
     torch.manual_seed(0)
     a, b = (small_integers(rows, 400, torch.float8_e4m3fn) for rows in (70, 100))
     out, like = torch.zeros(70, 100, device="cuda"), plain_problem(70, 100, 400, ("int8", "int8", "int32"))
-    config = tiled_launch.Config(Scheme("e4m3", "e4m3"), tiled.SMALL, fp16_sums=fp16_sums)
-    tiled_launch.build(config, 1, like, target_of(a.device))(GemmSpec(a, b), out)
+    chosen = config.Config(Scheme("fp8_e4m3", "fp8_e4m3"), candidates.SMALL, fp16_sums=fp16_sums)
+    launch.build(chosen, 1, like.model_copy(update={"out": Operand(format="fp32")}), target_of(a.device))(
+        GemmSpec(a, b), out
+    )
     assert torch.equal(out.double(), a.double() @ b.double().T)

@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 
 import gemmcore
 from gemmcore import BackendUnavailableError, CompileError, GemmWarning, Problem, SpecError, Target
+from gemmcore._reference.problems import nearest_problem, scale_variants
 from gemmcore.backends.rocm import Program, check_available, launcher
 from gemmcore.backends.rocm.archs import CDNA
 from gemmcore.backends.rocm.kernels import quantizer, skinny, split_k, splits
 from gemmcore.backends.rocm.runtime import compiler, toolchain
 from gemmcore.plugin import Fusion
 from gemmcore.testing import configs, simulate
-from gemmcore._reference.problems import nearest_problem, scale_variants
 
 KERNELS = ("rocm.gemv", "rocm.skinny", "rocm.split_k")
 DOT = {

@@ -6,7 +6,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from gemmcore.formats.mxfp4 import ROUNDING_CARRY
 from helpers import EXHAUSTIVE, padded, sampled
 
 import gemmcore
@@ -17,6 +16,7 @@ from gemmcore.backends.rocm import Program, launcher
 from gemmcore.backends.rocm.archs import CDNA
 from gemmcore.backends.rocm.kernels import quantizer
 from gemmcore.bench.suites import GPU_MODE, GPU_MODE_TESTS
+from gemmcore.formats.mxfp4 import ROUNDING_CARRY
 from gemmcore.testing import check_result, make_spec, simulate
 
 FP8, MXFP4 = ("fp8_e4m3", "fp8_e4m3", "bf16"), ("bf16", "mxfp4", "bf16")

@@ -13,14 +13,14 @@ A problem becomes a launch in steps, each with a module:
 import functools
 
 from gemmcore import Access, Dim, Kernel, Launch, Problem, Support, Target
-from gemmcore.plugin._batches import by_members, member
 from gemmcore.backends.cuda.archs import ARCHITECTURES, MAX_CLUSTER
 from gemmcore.backends.cuda.kernels import costs, scheduler
 from gemmcore.backends.cuda.kernels.hopper import launch
 from gemmcore.backends.cuda.kernels.hopper.choice import plan
 from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, check_available
-from gemmcore.formats._names import FLOATS, Formats, own_or_fp32
+from gemmcore.formats import FLOATS
+from gemmcore.plugin import FormatRow, by_members, member, own_or_fp32
 
 BATCH_DIMS = 1  # that one launch takes
 
@@ -34,7 +34,7 @@ def build(problem: Problem, target: Target) -> Launch:
     return launch.build(chosen, Pipeline.of(chosen, problem, target), problem, target)
 
 
-def _kernel(name: str, summary: str, formats: tuple[Formats, ...], *, floats: bool) -> Kernel:
+def _kernel(name: str, summary: str, formats: tuple[FormatRow, ...], *, floats: bool) -> Kernel:
     rows, size = Access(layouts=("packed", "row")), Dim(max=scheduler.MAX_SIZE)
     support = Support(
         archs=tuple(arch for arch, row in ARCHITECTURES.items() if row.wgmma),
@@ -63,6 +63,7 @@ def _kernel(name: str, summary: str, formats: tuple[Formats, ...], *, floats: bo
         config=lambda problem, target: plan(member(problem, BATCH_DIMS), target).config,
         check_available=check_available,
         precompiles=True,
+        estimate=estimate_us,
         verified=(RUN_ON_HOPPER,),
     )
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 
 from gemmcore import GemmSpec, Launch, Problem, Target
-from gemmcore._spec.ready import consumers
 from gemmcore.backends.cuda.kernels import scheduler
 from gemmcore.backends.cuda.kernels.epilogue import batch_strides
 from gemmcore.backends.cuda.kernels.hopper import tma
@@ -15,8 +14,9 @@ from gemmcore.backends.cuda.kernels.hopper.config import LINE_BYTES, TENSOR_MAP,
 from gemmcore.backends.cuda.kernels.hopper.pipeline import EVICT_NORMAL, Pipeline
 from gemmcore.backends.cuda.kernels.scheduler import Extent, Tiling
 from gemmcore.backends.cuda.kernels.scheme import gain
-from gemmcore.backends.cuda.runtime import launcher
-from gemmcore.formats._quantized import stored
+from gemmcore.backends.cuda.runtime import launcher, leaving_room
+from gemmcore.formats import stored
+from gemmcore.plugin import consumers
 
 VECTOR_COLUMNS = 8  # of a 16-bit result, in 16 bytes
 TRANSPOSED_BOX_ROWS = 64  # values of K
@@ -31,6 +31,7 @@ def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> L
     start = _launcher(plan, pipeline, tiling.tiles, target)
     a_loads, b_loads = _a_loads(config, problem), _b_loads(config, pipeline, problem)
     pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.scheme.a))
+    start_streamed = leaving_room(start, target) if config.streams else None
     pack_streamed = tiling.streamed() if config.streams else None
     batched_tiles = scheduler.BATCHED.arguments.pack(**tiling.batched())
     pack_apart = _packer(plan, pipeline, problem, _last_corner(config, problem))
@@ -56,7 +57,10 @@ def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> L
             bias_batch_stride=batch_strides(spec.bias, 1)[0] if batch else 0,
             tiles=pack_streamed(spec.ready) if pack_streamed and spec.ready else batched_tiles,
         )
-        start(arguments)
+        if start_streamed and spec.ready:
+            start_streamed(arguments, spec.ready)
+        else:
+            start(arguments)
 
     return launch
 

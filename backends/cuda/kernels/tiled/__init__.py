@@ -13,14 +13,14 @@ import functools
 import torch
 
 from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
-from gemmcore.plugin._batches import by_members, member
 from gemmcore.backends.cuda.archs import ARCHITECTURES
 from gemmcore.backends.cuda.kernels import costs, scheduler
 from gemmcore.backends.cuda.kernels.tiled import launch
 from gemmcore.backends.cuda.kernels.tiled.choice import flipped, plan
 from gemmcore.backends.cuda.kernels.tiled.config import BATCH_DIMS
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, check_available
-from gemmcore.formats._names import FLOATS, own_or_fp32
+from gemmcore.formats import FLOATS
+from gemmcore.plugin import by_members, member, own_or_fp32
 
 
 def estimate_us(turing: bool, problem: Problem, target: Target) -> float:
@@ -70,6 +70,7 @@ def _kernel(name: str, summary: str, *, turing: bool, priority: int, note: str) 
         config=lambda problem, target: plan(turing, member(problem, BATCH_DIMS), target).config,
         check_available=check_available,
         precompiles=True,
+        estimate=functools.partial(estimate_us, turing),
         verified=(RUN_ON_HOPPER, *compiled),
     )
 

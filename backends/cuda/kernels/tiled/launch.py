@@ -22,7 +22,7 @@ from gemmcore.backends.cuda.kernels.tiled.config import (
     Config,
 )
 from gemmcore.backends.cuda.runtime import launcher
-from gemmcore.formats._quantized import stored
+from gemmcore.formats import stored
 
 ACCUMULATOR_DTYPES = {"float": torch.float32, "int": torch.int32}
 

@@ -1,3 +1,0 @@
-// OLD
-#pragma once
-#include "formats/all.cuh"

@@ -1,6 +1,0 @@
-// OLD
-#pragma once
-#include "epilogue/epilogue.cuh"
-#include "formats/all.cuh"
-template <bool>
-using MxEncoder = ToMxfp4AsBf16;

@@ -22,7 +22,7 @@ def _to_fragments(data: torch.Tensor, scale: torch.Tensor) -> Pair:
     codes = torch.stack([half.permute(0, 2, 3, 1, 6, 4, 5) for half in halves], -2)
     scales = scale.view(groups, 2, 8, lines, 4).permute(0, 3, 2, 4, 1)
     both = torch.cat([codes.flatten(2), scales.flatten(2)], 2).flatten(1)
-    # The flag lives on the device, as graphs and plans outlive a reload. Every group has it, so any can be cut.
+    # The flag lives on the device, as graphs and plans outlive a reload. Every group has a copy.
     return both, (scale <= LARGEST_USUAL_SCALE).all().to(torch.uint8).repeat(groups, 1)
 
 

@@ -97,8 +97,8 @@ def launch_failed(kernel: Kernel, problem: Problem, spec: GemmSpec, error: Excep
     ):
         record_failure(kernel, problem, target, error)
         raise LaunchError(
-            f"{message}. It may already have overwritten out, which the epilogue reads, so no other kernel was "
-            "tried. Restore out; the next call will get another kernel."
+            f"{message}. It may already have overwritten out, which the epilogue reads, so no other kernel "
+            "was tried. Restore out; the next call will get another kernel."
         ) from error
     _pass_over(kernel, problem, target, error)
 

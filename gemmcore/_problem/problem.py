@@ -255,7 +255,7 @@ def repackings(b: Operand, layouts: Iterable[Layout]) -> list[Layout]:
 
 
 def scaled(name: str, scale: str | None = None) -> Operand:
-    """A contiguous, aligned operand with such scales, or else the format's default ones, if it has a choice."""
+    """A contiguous, aligned operand with such scales, or else with the format's default ones."""
     scalings = named(name).scalings
     has_choice = scalings and None not in scalings
     return Operand(format=name, scale=scale or next(iter(scalings)) if has_choice else None)

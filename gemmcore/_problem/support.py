@@ -61,7 +61,7 @@ class Support(Frozen):
     batch_invariant: bool = False
     """Whether it can keep to one order of the sum. It must then take whatever a change of M can bring."""
     allowances: tuple[str, ...] = ()
-    """The contract's allowances that it needs, from `gemmcore.plugin.ALLOWANCES`. It is judged with no other."""
+    """The allowances that it needs, from `gemmcore.plugin.ALLOWANCES`. It is judged with no other."""
 
     @field_validator("bias", mode="before")
     @classmethod

@@ -10,7 +10,7 @@ from gemmcore.formats._registry import FormatRow, can_be_dense, named
 
 
 def plain(access: Access, name: str, preferred: str = "packed", scale: str | None = None) -> Operand:
-    """The most ordinary operand that the access admits. One that admits only packings gets the plain layout."""
+    """The most ordinary operand that the access admits. That is never in a packing."""
     layouts = [each for each in access.layouts if each in MATRIX_LAYOUTS or each == preferred] or ["packed"]
     return Operand(format=name, layout=preferred if preferred in layouts else layouts[0], scale=scale)
 

@@ -102,7 +102,7 @@ def _quantized(
 
 
 def _make_scales_exact(a: torch.Tensor, name: str) -> None:
-    """Gives each row the largest magnitude whose scale is 1. Other formats' scales are powers of two anyway."""
+    """Gives each row the largest magnitude whose scale is 1. MX scales are powers of two anyway."""
     if largest := named(name).largest:
         a.clamp_(-3, 3)[..., -1:] = largest
 

@@ -27,7 +27,7 @@ def select(
     here: bool,
     passed_over: Mapping[str, str] | None = None,
 ) -> Explanation:
-    """With `here`, leave out the kernels that cannot run on this machine. `passed_over` has reasons for more."""
+    """With `here`, leave out the kernels that cannot run here. `passed_over` has reasons for more."""
     kernels = registry.kernels()
     if pinned is not None:
         registry.kernel_named(pinned)

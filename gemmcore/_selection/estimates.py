@@ -11,7 +11,7 @@ from gemmcore.plugin._kernel import Kernel
 
 
 def estimate_us(kernel: Kernel, problem: Problem, target: Target) -> float | None:
-    """What a hook says, or else the kernel itself. None if neither does, or if the kernel's estimate fails."""
+    """What a hook says, or else the kernel itself. None if neither does, or if its estimate fails."""
     answers = plugins.answers("gemmcore_estimate", _as_time, kernel=kernel, problem=problem, target=target)
     if (time := next(answers, None)) is not None or kernel.estimate is None:
         return time

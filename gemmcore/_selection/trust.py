@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
-import gemmcore
 from gemmcore._base.caches import Cache
 from gemmcore._base.errors import CompileError, summarise
+from gemmcore._base.version import __version__
 from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target
 from gemmcore.jit import ahead, cache
@@ -94,8 +94,9 @@ def _key(kernel: Kernel, problem: Problem, target: Target) -> Hashable:
 
 def _other_compilers(kernel: Kernel, problem: Problem, target: Target) -> tuple[str, ...]:
     """Those besides this machine's whose cached code the kernel would run for this problem."""
-    own = _toolchain(kernel)
-    others = tuple(sorted(each for each in cache.compilers() if each != own)) if own else ()
+    own = str(_toolchain(kernel))
+    family = own.partition(" ")[0]  # a version follows the compiler's name
+    others = tuple(sorted(each for each in cache.compilers() - {own} if each.partition(" ")[0] == family))
     if not (others and kernel.precompiles):
         return others  # a kernel that cannot be built without a device may use any of them
     if (key := (kernel.name, problem, target)) not in _makers:
@@ -141,6 +142,6 @@ def _revision(kernel: Kernel) -> str | None:
         stamps = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     except OSError:
         return None
-    versions = _toolchain(kernel), gemmcore.__version__, torch.__version__
+    versions = _toolchain(kernel), __version__, torch.__version__
     described = repr((build.__qualname__, bound.args, bound.keywords, versions, stamps))
     return re.sub(r" at 0x\w+", "", described)  # a function among the arguments moves with each process

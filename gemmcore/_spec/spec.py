@@ -1,6 +1,5 @@
 """One GEMM, with its operands."""
 
-import operator
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from gemmcore.formats._quantized import Matrix
 
 
 class GemmSpec:
-    """One GEMM: `a @ b.T + bias`, as `F.linear`. Making one checks nothing, to keep calls cheap; using it does.
+    """One GEMM: `a @ b.T + bias`, as `F.linear`. It is checked when it is used, not when it is made.
 
     a:          [..., M, K] or [K]; a tensor, a `Quantized` or a bound `elementwise` function
     b:          [N, K], or [..., N, K] for a batch; the same, or the result of `prepare`
@@ -88,12 +87,12 @@ class GemmSpec:
 
     def replace(self, **changes: Any) -> "GemmSpec":
         """A copy with some fields changed. It is the one way to give a spec other operands, and is quick."""
-        new = object.__new__(GemmSpec)
-        # This fails, and drops nothing, if a field is added to the class and not here.
-        (
-            new.a, new.acc_dtype, new.b, new.batch_invariant, new.bias, new.epilogue, new.kernel,
-            new.out, new.out_dtype, new.quantize_a, new.ready, new.rounding, new.split_k,
-        ) = _every_field(self)  # fmt: skip
+        new = object.__new__(GemmSpec)  # field by field, which is quickest and which torch.compile can trace
+        new.a, new.b, new.bias, new.out = self.a, self.b, self.bias, self.out
+        new.out_dtype, new.acc_dtype, new.split_k = self.out_dtype, self.acc_dtype, self.split_k
+        new.quantize_a, new.rounding = self.quantize_a, self.rounding
+        new.epilogue, new.ready, new.kernel = self.epilogue, self.ready, self.kernel
+        new.batch_invariant = self.batch_invariant
         try:
             for name in changes:
                 setattr(new, name, changes[name])
@@ -112,6 +111,3 @@ class GemmSpec:
             f"{name}={show(value)}" for name, value in fields if value is not None and value is not False
         )
         return f"GemmSpec({', '.join(given)})"
-
-
-_every_field = operator.attrgetter(*GemmSpec.__slots__)

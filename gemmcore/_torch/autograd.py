@@ -25,7 +25,7 @@ def remember(ctx: Any, spec: GemmSpec) -> None:
 
 
 def gradients(ctx: Any, grad: torch.Tensor, needed: Sequence[bool]) -> Gradients:
-    """The gradients of a, b and the bias. Autograd itself sums each over broadcast dimensions, and casts it."""
+    """The gradients of a, b and the bias. Autograd sums each over broadcast dimensions, and casts it."""
     saved, (needs_a, needs_b, needs_bias) = ctx.saved_tensors, needed
     a, b = map(restored, (saved[: ctx.b_start], saved[ctx.b_start :]), ctx.kinds)
     if ctx.quantize_a and needs_b:

@@ -35,7 +35,7 @@ def is_tracked(a: object, b: Any, bias: object, out: object, epilogue: object) -
         return True
     if is_grad_enabled():
         for operand in (a, unwrap(b), bias, out, epilogue):
-            if operand is not None and getattr(operand, "requires_grad", False):
+            if operand is not None and getattr(operand, "requires_grad", False) is True:
                 return True
     return forward_ad._current_level >= 0
 

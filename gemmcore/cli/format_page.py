@@ -30,7 +30,8 @@ def blocks(kernels: Sequence[Kernel]) -> list[str]:
         "values along K.",
         table(["format", "scaling", "parts"], scalings),
         "## Packings",
-        "A packing is the order in which some kernels want a weight's bytes. `prepare` repacks the weight, and "
+        "A packing is the order in which some kernels want a weight's bytes. `prepare` repacks the "
+        "weight, and "
         "the packing's name is then the layout of `b`.",
         table(["packing", "format", "padded to N × K", "kernels", "summary"], packings),
     ]

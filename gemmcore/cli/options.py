@@ -37,7 +37,8 @@ BFormat = Annotated[str | None, Option(help="The format of b, where it is not a'
 Scale = Annotated[
     str | None,
     Option(
-        help="What shares a scale in FP8 (default: row) or int8: tensor; row, which is per-channel and per-token; "
+        help="What shares a scale in FP8 (default: row) or int8: tensor; "
+        "row, which is per-channel and per-token; "
         "or block, 128x128 in b and 1x128 in a."
     ),
 ]

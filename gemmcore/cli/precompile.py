@@ -14,7 +14,7 @@ import gemmcore
 from gemmcore import BackendUnavailableError, Operand, Problem, SpecError, Target
 from gemmcore._base.files import check_writable
 from gemmcore._dispatch.trial import small_problem
-from gemmcore._selection import trust as _guard
+from gemmcore._selection import trust
 from gemmcore._selection.choice import why_unavailable
 from gemmcore._selection.registry import kernel_named, quantizer_of
 from gemmcore._selection.tuning import Table, read_tuning
@@ -104,18 +104,18 @@ def _jobs(problems: list[Problem], target: Target) -> ahead.Jobs:
     checked: set[Hashable] = set()
     with ahead.collecting() as jobs:
         for problem in with_progress(problems, "choosing"):
-            kernel = kernel_named(gemmcore.explain(problem, target).kernel or _guard.REFERENCE)
+            kernel = kernel_named(gemmcore.explain(problem, target).kernel or trust.REFERENCE)
             if not kernel.precompiles or problem.is_empty:
                 continue
             if reason := why_unavailable(kernel):
                 raise BackendUnavailableError(f"{kernel.name} cannot be compiled here: {reason}")
             kernel.build(problem, target)
-            if (variant := (kernel.name, _guard.variant(kernel, problem, target))) not in checked:
+            if (variant := (kernel.name, trust.variant(kernel, problem, target))) not in checked:
                 checked.add(variant)
                 kernel.build(small_problem(kernel, problem, target), target)  # for its first-use check
         weights: set[Any] = {(each.b.format, each.b.scale) for each in problems if each.b.is_quantized}
-        if quantizer := quantizer_of(target, "mxfp4"):  # with which `convert` makes them
-            like = torch.empty(128, 128, device="meta")
-            for name, scaling in weights:
+        like = torch.empty(128, 128, device="meta")
+        for name, scaling in weights:
+            if quantizer := quantizer_of(target, name):  # with which `convert` makes them
                 quantizer(like, gemmcore.quantize(like, name, scale=scaling), "even")
     return jobs

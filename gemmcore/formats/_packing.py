@@ -114,7 +114,7 @@ def packings() -> tuple[Packing, ...]:
 def packings_for(
     format: str, scaling: str | None, layouts: Iterable[str] | None = None
 ) -> dict[str, Packing]:
-    """The packings that such a weight can have, by name: all, or those among these layouts, in their order."""
+    """The packings that such a weight can have: all, or those among these layouts, in their order."""
     found = {each.name: each for each in packings() if each.format == format and scaling in each.scalings}
     return found if layouts is None else {name: found[name] for name in layouts if name in found}
 

@@ -212,7 +212,7 @@ _MOST_LENIENT = 2
 
 
 def _shaped(part: Part, tensor: torch.Tensor, shape: Shape, leniency: int) -> torch.Tensor | None:
-    """The part, if its shape fits: exactly, then as one value of any rank, then as checkpoints store a column."""
+    """The part, if its shape fits: exactly, then as one value of any rank, then as a checkpoint's column."""
     if tensor.shape == part.shape(shape):
         return tensor
     if leniency >= 1 and part.is_scalar and tensor.numel() == 1 and tensor.dim() <= len(shape):

@@ -21,8 +21,8 @@ KIND_PREFIX = "repacked-v2"
 class Repacked(Quantized):
     """A weight as a kernel that asked for a packing is handed it.
 
-    The tensors that the packing rearranges are [..., groups of rows, elements]. It may stand for a bare tensor
-    too, and then its `scale` is empty.
+    The tensors that the packing rearranges are [..., groups of rows, elements]. It may stand for a bare
+    tensor too, and then its `scale` is empty.
     """
 
     __slots__ = ("_k", "_rows", "_text", "layout")

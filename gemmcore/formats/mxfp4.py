@@ -12,7 +12,7 @@ BLOCK = 32
 """The number of values along K that share a scale."""
 
 ROUNDING_CARRY: dict[str, int] = {"even": 0x200000, "floor": 0, "rceil": 0x3FFFFF}
-"""For each rule, what is added to the fp32 bits of a block's largest magnitude before its exponent is read."""
+"""What each rule adds to the fp32 bits of a block's largest magnitude before its exponent is read."""
 
 _NAN_SCALE = 255
 _HEADROOM = 4  # with which fp32 and bf16 hold every value: the largest is 1.5 × 2^129

@@ -23,7 +23,7 @@ class Linear(torch.nn.Linear):
     quantize_a, batch_invariant: as in a `GemmSpec`
     """
 
-    # Of the state dict: `weight`, `bias` and, if quantised, `weight_scale` and any other part, in the plain layout.
+    # Of the state dict: `weight`, `bias` and, if quantised, `weight_<part>`, in the plain layout.
     _version = 1
 
     def __init__(

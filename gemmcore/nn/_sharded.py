@@ -86,7 +86,7 @@ def changed_as_a_whole(change: Callable[[torch.Tensor], torch.Tensor], weight: A
 
 
 def saved(matrix: Quantized, weight: Any) -> dict[str, torch.Tensor]:
-    """This rank's codes and parts, by what follows "weight" in their keys; as DTensors if the weight is one."""
+    """This rank's codes and parts, by what follows "weight" in their keys; DTensors if the weight is."""
     tensors = {"": matrix.data} | {f"_{name}": each for name, each in matrix.parts.items()}
     tensors = {suffix: each.contiguous() for suffix, each in tensors.items()}
     if not is_sharded(weight):

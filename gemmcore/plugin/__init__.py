@@ -1,4 +1,4 @@
-"""What a backend needs besides `gemmcore`, `gemmcore.formats` and `gemmcore.jit`. The built-in ones use no more."""
+"""What a backend needs besides `gemmcore`, `gemmcore.formats` and `gemmcore.jit`."""
 
 from gemmcore._base.errors import LaunchRefused
 from gemmcore._base.locks import fork_safe_lock

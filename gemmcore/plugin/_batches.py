@@ -19,7 +19,7 @@ def member(problem: Problem, dims: int = 0) -> Problem:
 def by_members(
     build: Callable[[Problem, Target], Launch], dims: int, problem: Problem, target: Target
 ) -> Launch:
-    """Build for any batch from a `build` for so many batch dimensions: the others get a launch for each index."""
+    """Extend a `build` for so many batch dimensions to any: the others get a launch for each index."""
     launch = build(member(problem, dims), target)
     for _ in problem.batch[dims:]:
         launch = _for_each_index(launch)

@@ -50,7 +50,7 @@ def gemmcore_quantizer(target: Target, format: str) -> Quantizer | None:
 
 @hookspec(firstresult=True)
 def gemmcore_estimate(kernel: Kernel, problem: Problem, target: Target) -> float | None:
-    """A kernel's time in µs, in place of its own `estimate`, or None: for those who know the hardware better."""
+    """A kernel's time in µs, in place of its own `estimate`, or None."""
 
 
 @hookspec(firstresult=True)

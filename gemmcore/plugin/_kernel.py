@@ -58,7 +58,7 @@ class Kernel:
     build: Callable[[Problem, Target], Launch]
     """Called once per problem and device, with that device current."""
     priority: int = 0
-    """The highest that admits a problem wins, unless it has an `estimate`. Built-in kernels stay below 100."""
+    """The highest that admits a problem wins, unless it has an `estimate`. Built-in ones stay below 100."""
     _: KW_ONLY
     summary: str = ""
     config: Callable[[Problem, Target], Hashable] | None = None

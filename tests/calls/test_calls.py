@@ -148,9 +148,13 @@ def test_the_cache_is_bounded_and_keeps_no_tensor(monkeypatch):
 
 @pytest.mark.parametrize("split_k", [1, 3, 16, 1024])
 def test_split_k_is_kept_by_a_plan_and_by_every_backend(device, split_k):
-    spec = GemmSpec(integers(20, 520, device=device), integers(40, 520, device=device), split_k=split_k)
-    assert spec.problem.split_k == split_k
-    check_result(gemmcore.plan(spec)(spec.a), spec, exact=True)
+    """Random values in fp32 show the order of the sum."""
+    torch.manual_seed(0)
+    a, b = (torch.randn(rows, 2080).to(device, torch.bfloat16) for rows in (20, 40))
+    spec = GemmSpec(a, b, split_k=split_k, out_dtype=torch.float32)
+    check_result(planned := gemmcore.plan(spec)(a), spec)
+    assert torch.equal(planned, gemmcore.run(spec))
+    assert not torch.equal(planned, gemmcore.run(spec.replace(split_k=split_k + 1)))
 
 
 def test_fp16_sums_only_on_request(device):

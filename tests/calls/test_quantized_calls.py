@@ -60,7 +60,7 @@ def test_activations_and_bias_get_gradients_through_a_quantised_weight():
         ({"a": torch.ones(2, 64, dtype=torch.int8)}, "a is int8"),
         ({"a": quantize(normal(2, 64), "int8"), "quantize_a": "int8"}, "for quantize_a"),
         ({"quantize_a": "fp4"}, "'fp4'.*mxfp4"),
-        ({"rounding": "floor"}, "unless quantize_a is 'mxfp4'"),
+        ({"rounding": "floor"}, "must be None with no quantize_a"),
         ({"out_dtype": torch.int32}, "the result is int32"),
         ({"bias": quantize(normal(32), "int8")}, "bias is a Quantized"),
     ],

@@ -7,7 +7,7 @@ from gemmcore.backends.cuda.kernels import floor
 from gemmcore.backends.cuda.runtime import compiler
 from gemmcore.jit import cache
 
-KEY = floor.PROGRAM.cache_key("sm_90")
+KEY = compiler.code(floor.PROGRAM, "sm_90").key
 context = multiprocessing.get_context("fork")  # so that torch is imported once
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import math
+import re
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def test_an_in_place_function_gives_torchs_value_or_is_refused(function):
             GemmSpec(X, WEIGHT, epilogue=elementwise(function).bind(), out_dtype=torch.float32)
         )
     except SpecError as error:
-        assert "in place" in str(error) or "in-place" in str(error)
+        assert re.search("in.?place", str(error))
     else:
         assert torch.equal(found, function(X.float() @ WEIGHT.float().T))
 

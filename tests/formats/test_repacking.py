@@ -101,3 +101,32 @@ def test_the_gpu_mode_task_is_within_its_tolerance(sizes):
         spec = GemmSpec(a.cuda(), b, quantize_a="mxfp4")
         assert gemmcore.explain(spec).kernel.startswith("cuda.")
         torch.testing.assert_close(run(spec).cpu().double(), wanted, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("layout", PACKINGS)
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2880, 2880), (4100, 1056), (8192, 160), (1, 2**20)])
+def test_a_prepared_weight_is_hardly_larger_than_the_plain_one(add_kernels, layout, n, k):
+    add_kernels(cpu_kernel(formats=MXFP4, b=Access(layouts=("packed", layout))))
+    weight = any_bytes(n, k)
+    held, plain = (
+        sum(each.untyped_storage().nbytes() for each in w.tensors) for w in (unwrap(prepare(weight)), weight)
+    )
+    assert held <= 1.05 * plain and (n != 4096 or layout_of(prepare(weight)) == layout)
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_a_reload_with_far_larger_values():
+    layer = gemmcore.nn.Linear(512, 256, False, "cuda", torch.bfloat16, format="mxfp4")
+    large = gemmcore.nn.Linear(512, 256, False, "cuda", torch.bfloat16, format="mxfp4")
+    with torch.no_grad():
+        large.weight.copy_(1000 * torch.randn(256, 512))
+        inputs, graph = (
+            [torch.randn(m, 512, device="cuda").bfloat16() for m in (1, 64)],
+            torch.cuda.CUDAGraph(),
+        )
+        expected = [large(x) for x in inputs]
+        with torch.cuda.graph(graph):
+            results = [layer(x) for x in inputs]
+        layer.load_state_dict(large.state_dict())
+    graph.replay()
+    assert all(map(torch.equal, results, expected)) and all(each.isfinite().all() for each in results)

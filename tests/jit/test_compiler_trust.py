@@ -5,7 +5,8 @@ from helpers import cpu_kernel, integers, multiply
 
 import gemmcore
 from gemmcore import GemmSpec, GemmWarning, Target, Verified
-from gemmcore._selection import registry, trust
+from gemmcore._base import plugins
+from gemmcore._selection import trust
 from gemmcore.jit import ahead, cache
 
 SPEC = GemmSpec(integers(4, 64), integers(6, 64))
@@ -53,7 +54,7 @@ def process(tmp_path, monkeypatch, add_kernels):
 
     def run(compiler, precompile=False):
         Machine.compiler, Machine.log = compiler, []
-        registry.reset()
+        plugins.reset()
         cache._compilers.cache_clear()
         cache._maker.cache_clear()
         add_kernels(KERNEL)

@@ -154,7 +154,7 @@ def test_a_state_dict_of_another_kind_is_refused():
     later._metadata = {name: {"version": 2} for name in state._metadata}
     for format, given, cause in (
         (None, state, "convert the model"),
-        ("mxfp4", state, "mxfp4 needs torch.uint8"),
+        ("mxfp4", state, "it is fp8_e4m3, but the layer's is mxfp4"),
         ("fp8_e4m3", {name: each for name, each in state.items() if "scale" not in name}, "no weight_scale"),
         ("fp8_e4m3", convert(mlp(), "fp8_e4m3", scale="tensor").state_dict(), "it is fp8_e4m3 per tensor"),
         ("fp8_e4m3", later, "update gemmcore"),

@@ -10,7 +10,11 @@ ONE_MACHINE = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 def test_two_ranks_agree_with_one(python, tmp_path):
     def rank(index):
         return python(
-            ROOT / "tests/nn/sharded_checks.py", tmp_path / "meeting", index, env=ONE_MACHINE
+            ROOT / "tests/nn/sharded_checks.py",
+            tmp_path / "meeting",
+            index,
+            env=ONE_MACHINE,
+            path=[ROOT / "tests"],
         ).stdout
 
     with ThreadPoolExecutor(2) as pool:

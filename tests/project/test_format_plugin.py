@@ -96,7 +96,7 @@ def test_precompile_compiles_its_kernel(cli, tmp_path, monkeypatch):
 
 def test_it_is_in_the_generated_docs_and_in_problem_json(cli, tmp_path):
     assert cli("docs", "--out", tmp_path)[0] == 0
-    formats = (tmp_path / "formats.md").read_text()
+    formats = (tmp_path / "formats-and-packings.md").read_text()
     assert all(word in formats for word in ("`ternary`", "`lanes`", "example.ternary.md"))
     assert "bf16 × ternary" in (tmp_path / "example.ternary.md").read_text()
     problem = Problem.model_validate_json(json.dumps({"m": 4, "n": 64, "k": 128, "b": {"format": "ternary"}}))

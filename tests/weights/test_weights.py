@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import gemmcore
 from gemmcore import SpecError, dequantize, from_aiter, load_weight, quantize, save_weights, to_aiter
+from gemmcore.formats import assembled
 
 WEIGHT = torch.randn(144, 320, generator=torch.Generator().manual_seed(0))
 MX = quantize(WEIGHT, "mxfp4")
@@ -155,7 +156,9 @@ def test_one_name_in_two_files_of_a_folder_is_refused(tmp_path):
 
 
 def test_a_scaling_that_the_shapes_do_not_tell_is_kept(tmp_path):
-    weight = quantize(WEIGHT[:1], "fp8_e4m3", scale="block")
+    weight = assembled(
+        *quantize(WEIGHT[:1], "fp8_e4m3", scale="block").tensors, "fp8_e4m3", "block"
+    )  # a shard
     save_weights(path := tmp_path / "weights.safetensors", {"up": weight})
     assert load_weight(path, "up").scaling == weight.scaling == "block"
 

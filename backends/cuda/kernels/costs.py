@@ -1,4 +1,4 @@
-"""What the CUDA kernels' estimates of time share: a problem's size, and how limits combine. Times are in µs."""
+"""What the CUDA kernels' estimates share: a problem's size, and how limits combine. Times are in µs."""
 
 import math
 from collections.abc import Callable, Iterable

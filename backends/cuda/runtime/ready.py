@@ -20,9 +20,9 @@ from gemmcore.plugin import fork_safe_lock
 
 RULE = (
     "A GEMM traps, and the GPU's context is lost, if a flag of its ready= does not come within timeout_s. "
-    "CUDA loads a kernel at its first use (lazy loading), and cannot while a GEMM waits: so run the producer's "
-    "kernels, and each GEMM, once before queueing a GEMM that waits for them. In CUDA graphs, let only one GEMM "
-    "wait at a time."
+    "CUDA loads a kernel at its first use (lazy loading), and cannot while a GEMM waits: so run the "
+    "producer's kernels, and each GEMM, once before queueing a GEMM that waits for them. In CUDA graphs, let "
+    "only one GEMM wait at a time."
 )
 
 FLAGS = Struct(flags=POINTER, timeout_ns=U64, count=U32)

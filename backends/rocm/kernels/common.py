@@ -36,7 +36,7 @@ _USUAL = Support(
 def program(
     entry: str, threads: int, arguments: Struct, functions: Functions, **config: ConfigValue | DeviceFormat
 ) -> Program:
-    """The kernel in csrc_hip/kernels/<entry>.hip, after its functions, its formats' policies and its Config."""
+    """The kernel in csrc_hip/kernels/<entry>.hip, after its functions, policies and Config."""
     formats = {name: each for name, each in config.items() if isinstance(each, DeviceFormat)}
     members = {name: each.policy if isinstance(each, DeviceFormat) else each for name, each in config.items()}
     headers = "".join(f"#include <gemmcore/formats/{each.header}>\n" for each in formats.values())

@@ -17,7 +17,7 @@ _pack_matrix, _pack_scale = MATRIX.packer(), SCALE.packer()
 
 
 class Epilogue:
-    """What a HIP kernel needs to finish a problem's results: scales, bias, fused epilogue, rounding and store.
+    """What a HIP kernel needs to finish its results: scales, bias, fused epilogue, rounding and store.
 
     Start the kernel's source with `source`, and give its arguments a member of the type `Result<>`, which
     `struct` describes and `packer` fills. `result.finish(member, token, row, sum)` then writes one result.

@@ -38,7 +38,7 @@ def estimate(problem: Problem, target: Target) -> float:
 
 
 def clauses(format: str) -> dict[str, Any]:
-    """What the `Support` of every FP8 kernel says. OCP's codes can become fnuz, but not the other way round."""
+    """What the `Support` of every FP8 kernel says. OCP's codes can become fnuz, but not the reverse."""
     return {
         "archs": archs_where(lambda row: row.fp8 in (FORMATS[format].fp8, "fnuz")),
         "formats": tuple((format, format, result) for result in ("bf16", "fp16")),

@@ -48,7 +48,7 @@ def rows(operand: Any) -> bytes:
 
 
 def packer(program: Program, problem: Problem, target: Target, **constants: int) -> Callable[..., bytes]:
-    """Packs a program's arguments from `spec`, `out`, and by keyword whichever are not among the constants."""
+    """Packs a program's arguments from `spec`, `out`, and by keyword whichever are not constants."""
     pack = common.packer(program, k=words(problem), **constants)
     result = Epilogue(problem).packer(formats.gain(problem, target))
 

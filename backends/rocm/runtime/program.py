@@ -57,7 +57,8 @@ class Program:
             or (isinstance(given, str) and re.fullmatch(r"([PiIqQfd ]|\{[PiIqQfd |]+\})*", given))
         ):
             raise SpecError(
-                f"parameters is {given!r}; use a gemmcore.jit.Struct, or one of P, i, I, q, Q, f and d for each"
+                f"parameters is {given!r}; use a gemmcore.jit.Struct, "
+                "or one of P, i, I, q, Q, f and d for each"
             )
 
     @cached_property
@@ -72,7 +73,7 @@ class Program:
         return struct.Struct("".join(self.layouts))
 
     def with_prelude(self) -> str:
-        """The whole translation unit, which compiles only if named fields lie where the C++ struct has them."""
+        """The whole translation unit. It compiles only if named fields lie where the C++ struct's do."""
         own = inline_headers(f'#line 1 "{self.entry}"\n{self.source}', "gemmcore", SOURCES)
         if isinstance(self.parameters, Struct):
             own += _PARAMETER_OF.format(entry=self.entry) + self.parameters.assertions("EntryArguments")
@@ -87,7 +88,8 @@ class Program:
         packed = arguments[0] if arguments else None
         if not isinstance(packed, bytes) or len(packed) != self.parameters.size:
             raise SpecError(
-                f"{self.entry} is launched with the {self.parameters.size} bytes that its Struct packs, and then "
+                f"{self.entry} is launched with the {self.parameters.size} bytes that its Struct packs, "
+                "and then "
                 f"their tensors; it was given {packed!r:.60}"
             )
         return packed

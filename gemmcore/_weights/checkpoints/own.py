@@ -4,7 +4,8 @@ A bare tensor lies under its name. The codes of a quantised weight `up` lie unde
 under `up.weight_<part>`. From version 2 the metadata has a JSON table of the quantised weights, so that
 nothing is inferred from names or types:
 
-    {"up": {"format": "fp8_e4m3", "scaling": "row", "data": "up.weight", "parts": {"scale": "up.weight_scale"}}}
+    {"up": {"format": "fp8_e4m3", "scaling": "row",
+            "data": "up.weight", "parts": {"scale": "up.weight_scale"}}}
 
 Version 1 has no table. Its quantised weights are read as other producers' are.
 """

@@ -1,4 +1,4 @@
-"""Other tools' layouts of a weight, each with its reader. They state no format: the tensors' types tell it."""
+"""Other tools' layouts of a weight, each with its reader. The tensors' types tell the format."""
 
 import difflib
 from collections.abc import Callable

@@ -116,11 +116,13 @@ no_coscheduling = cu.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_
 parts = call("cuDevSmResourceSplitByCount", 1, whole, int(no_coscheduling), {sms})
 context = call("cuGreenCtxCreate", call("cuDevResourceGenerateDesc", parts[:1], 1), 0, 1)
 torch.cuda.synchronize()
-with torch.cuda.stream(stream := torch.cuda.ExternalStream(int(call("cuGreenCtxStreamCreate", context, 1, 0)))):
+stream = torch.cuda.ExternalStream(int(call("cuGreenCtxStreamCreate", context, 1, 0)))
+with torch.cuda.stream(stream):
     found = gemmcore.quantize(x, "fp8", scale="tensor")
     results = [gemmcore.run(spec) for spec in specs]
 stream.synchronize()
-assert torch.equal(gemmcore.dequantize(found).cpu(), gemmcore.dequantize(gemmcore.quantize(x.cpu(), "fp8", scale="tensor")))
+expected = gemmcore.quantize(x.cpu(), "fp8", scale="tensor")
+assert torch.equal(gemmcore.dequantize(found).cpu(), gemmcore.dequantize(expected))
 for result, spec in zip(results, specs):
     check_result(result, spec, exact=True)
 """

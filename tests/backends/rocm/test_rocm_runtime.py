@@ -109,7 +109,9 @@ def test_a_launch_is_as_the_code_object_expects(hip, machine, arch):
 
 def test_positional_arguments_lie_where_the_code_object_has_them(hip):
     source = """struct Pair { int* first; int second; };
-        extern "C" __global__ void kernel(int a, Pair b, float c, int* d, int* e) { *d = a + b.second + c; }"""
+        extern "C" __global__ void kernel(int a, Pair b, float c, int* d, int* e) {
+          *d = a + b.second + c;
+        }"""
     start = rocm.launcher(rocm.Program(source, "kernel", 64, "i {Pi} f P P"), Target.preset("gfx942"), (3, 2))
     start(1, SPEC.a, 2, 0.5, SPEC.b, None)
     given = struct.unpack_from("i4x Pi4x f4x P P", bytes(hip.arguments))

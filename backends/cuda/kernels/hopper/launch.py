@@ -104,7 +104,7 @@ def _packer(plan: Plan, pipeline: Pipeline, problem: Problem, last: Extent) -> C
 
 
 def _last_corner(config: Config, problem: Problem) -> Extent:
-    """Where the last tile starts, moved back. Along N that is a whole vector, or a whole piece of a packing."""
+    """Where the last tile starts, moved back. Along N that is a whole vector, or a packing's piece."""
     whole_n = problem.n + -problem.n % (WARP_ROWS if config.fragments else VECTOR_COLUMNS)
     last_m, last_n = max(0, problem.m - config.extents.a), max(0, whole_n - config.extents.b)
     if problem.b.scale == "block" and not config.swapped:

@@ -72,7 +72,7 @@ def route_for(spec: GemmSpec, bound: Hashable = None) -> Route:
     try:
         key = bound or bound_key(spec), signature(spec.a), spec.out is not None and signature(spec.out)
         route = _routes.get(key)
-    except (AttributeError, RuntimeError, TypeError):
+    except (AttributeError, RuntimeError, TypeError, ValueError):
         check_spec(spec)
         raise
     if route is None:

@@ -73,6 +73,7 @@ class Bound:
         return any(getattr(each, "requires_grad", False) for each in self.tensors)
 
     def __getitem__(self, index: Any) -> Bound:
+        """The same function, bound to that part of each tensor."""
         return self.map(lambda tensor: tensor.expand(self.shape)[index]) if self.tensors else self
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Bound:

@@ -96,15 +96,19 @@ class Format:
     """The type of the tensor that holds the codes."""
     _: KW_ONLY
     scalings: Mapping[str | None, tuple[Part, ...]] = field(default_factory=dict)
-    """The parts, for each choice of `quantize(scale=)`; the first is the default. With no choice, its key is
-    None. The first part is always named "scale"."""
+    """The parts, for each choice of `quantize(scale=)`.
+
+    The first choice is the default; with no choice, its key is None. The first part is always "scale".
+    """
     encode: Callable[[torch.Tensor, Any, str], object] | None = None
     """`encode(x, into, rounding)` fills the `Quantized` `into` from the floats `x`. It defines the bytes."""
     decode: Callable[[Any, torch.dtype], torch.Tensor] | None = None
     """`decode(matrix, dtype)` gives a new tensor of values, in fp32, fp64 or a type of `exact_in`."""
     sample: Callable[[Any, bool, torch.Generator], object] | None = None
-    """`sample(into, exact, generator)` fills a `Quantized` with random test data. With `exact`, the real
-    values are multiples of 1/4 of at most 32 in size, so that fp32 holds their sums exactly."""
+    """`sample(into, exact, generator)` fills a `Quantized` with random test data.
+
+    With `exact`, the real values are multiples of 1/4 of at most 32 in size, so that fp32 sums are exact.
+    """
     k_multiple: int = 1
     """What K must be a multiple of."""
     exact_in: tuple[torch.dtype, ...] = ()

@@ -32,8 +32,10 @@ class Packing:
     """The layout's name. Packings of different formats may share one."""
     format: str
     groups: Mapping[str, tuple[int, int]]
-    """For "data" and each part that it rearranges: the multiples to which N and K are padded, with zeros. The
-    first is also the rows of a group. Other parts stay as they are."""
+    """For "data" and each part that it rearranges: the multiples to which N and K are padded, with zeros.
+
+    The first is also the rows of a group. Other parts stay as they are.
+    """
     pack: Callable[..., Sequence[torch.Tensor]]
     """Takes those tensors, padded, contiguous and 2-D, and returns each as [groups, elements]."""
     unpack: Callable[..., Sequence[torch.Tensor]]

@@ -10,7 +10,7 @@ from gemmcore.jit.sources import read_source
 
 
 class Functions(NamedTuple):
-    """Part of a config."""
+    """A problem's element-wise functions, as part of a kernel's config."""
 
     epilogue: Expression | None = None
     a: Expression | None = None
@@ -18,6 +18,7 @@ class Functions(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Functions":
+        """The functions of a problem."""
         return cls(
             *(
                 each.expression if each else None
@@ -26,7 +27,7 @@ class Functions(NamedTuple):
         )
 
     def counts(self) -> tuple[int, ...]:
-        """Of the tensors that each is bound to."""
+        """How many tensors each is bound to."""
         epilogue, a, b = (each.inputs if each else 0 for each in self)
         return max(0, epilogue - 1), a, b
 
@@ -40,6 +41,7 @@ class Functions(NamedTuple):
 
 
 PLAIN = Functions()
+"""The functions of a problem that has none."""
 
 
 def _function(name: str, expression: Expression | None, tensors: int) -> str:

@@ -29,10 +29,22 @@ class Scalar:
         return self.size
 
 
-POINTER, BOOL = Scalar("Q", "kPointer"), Scalar("?", "kBool")
-I32, I64 = Scalar("i", "kSigned"), Scalar("q", "kSigned")
-U32, U64 = Scalar("I", "kUnsigned"), Scalar("Q", "kUnsigned")
-F32, F64 = Scalar("f", "kFloat"), Scalar("d", "kFloat")
+POINTER = Scalar("Q", "kPointer")
+"""The type of a field that holds an address."""
+BOOL = Scalar("?", "kBool")
+"""The type of a field that holds a bool."""
+I32 = Scalar("i", "kSigned")
+"""The type of a field that holds an int."""
+I64 = Scalar("q", "kSigned")
+"""The type of a field that holds a long long."""
+U32 = Scalar("I", "kUnsigned")
+"""The type of a field that holds an unsigned int."""
+U64 = Scalar("Q", "kUnsigned")
+"""The type of a field that holds an unsigned long long."""
+F32 = Scalar("f", "kFloat")
+"""The type of a field that holds a float."""
+F64 = Scalar("d", "kFloat")
+"""The type of a field that holds a double."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -60,6 +60,7 @@ class QuantizedWeight(torch.Tensor):
         self.prepared = other.prepared
 
     def share_memory_(self) -> Self:
+        """Move the codes and the parts to shared memory."""
         for tensor in self.matrix.tensors:
             tensor.share_memory_()
         return self

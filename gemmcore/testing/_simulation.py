@@ -48,6 +48,7 @@ class Simulation:
 
     @hookimpl(tryfirst=True)
     def gemmcore_target(self, device: torch.device) -> Target | None:
+        """The hook by which CPU tensors count as being on the simulated GPU."""
         return self.target if device.type == "cpu" else None
 
 

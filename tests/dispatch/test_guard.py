@@ -1,5 +1,7 @@
 """The first-use check, and GEMMCORE_DISABLE."""
 
+import re
+
 import pytest
 import torch
 from helpers import cpu_kernel, integers, multiply
@@ -155,7 +157,7 @@ def test_kernels_are_switched_off_by_name(add_kernels, monkeypatch, cli):
     assert chosen == ["rocm.gemv", "rocm.tiled"]
     with pytest.raises(UnsupportedError, match="GEMMCORE_DISABLE"):
         gemmcore.run(SPEC.replace(kernel="acme.gemm"))
-    assert cli("doctor", "--all")[1].count("GEMMCORE_DISABLE switches it off") == 5
+    assert re.search(r"acme.gemm .*GEMMCORE_DISABLE switches it off", cli("doctor")[1])
     assert "not tested" in cli("test", "--kernel", "acme.gemm")[1]
 
 

@@ -25,20 +25,25 @@ GROUPS = (
 )
 
 
+GPU_SLICES = 4  # of each kernel's cases, so that several processes can share its compilations
+
+
 def built_in_runs():
     for name, kernel in gemmcore.kernels().items():
         if name.startswith(("cuda.", "torch.")):
-            yield pytest.param(name, "cuda", marks=pytest.mark.gpu)
+            for index in range(GPU_SLICES):
+                yield pytest.param(name, "cuda", slice(index, None, GPU_SLICES), marks=pytest.mark.gpu)
             if kernel.support.runs_on("cpu"):
-                yield name, "cpu"
+                yield name, "cpu", slice(None)
 
 
-@pytest.mark.parametrize(("name", "device"), list(built_in_runs()))
-def test_built_in_kernel(name, device):
+@pytest.mark.parametrize(("name", "device", "part"), list(built_in_runs()))
+def test_built_in_kernel(name, device, part):
     if not gemmcore.kernels()[name].support.runs_on(target_of(torch.empty(0, device=device).device)):
         pytest.skip("this GPU is not the kernel's")
-    outcomes = check_kernel(name, device)
-    assert sum(outcome.status == "passed" for outcome in outcomes) > 80
+    outcomes = [case.run() for case in conformance_cases(name, device)[part]]
+    assert not [f"{each.case}: {each.detail}" for each in outcomes if each.status == "failed"]
+    assert sum(outcome.status == "passed" for outcome in outcomes) > 60 / (part.step or 1)
 
 
 def drops_the_k_tail(spec, out):

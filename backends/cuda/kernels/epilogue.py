@@ -41,6 +41,7 @@ class Epilogue(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Epilogue":
+        """The epilogue of a problem, which is scaled if an operand is quantised."""
         return cls(problem.is_quantized, Functions.of(problem))
 
     @property

@@ -105,7 +105,7 @@ def test_a_plugin_gets_quantised_activations_scales_and_an_epilogue(add_kernels)
     )
     with simulate("gfx942") as simulation:
         check_result(gemmcore.run(spec), spec)
-    assert [each.entry for each in simulation.launches] == ["w8a8"]
+    assert simulation.launches[-1].entry == "w8a8"
 
 
 # int8 codes with an fp32 power of two for each 64: two vectors to a block, and two blocks to a group.

@@ -154,7 +154,7 @@ def test_split_k_is_kept_by_a_plan_and_by_every_backend(device, split_k):
     spec = GemmSpec(a, b, split_k=split_k, out_dtype=torch.float32)
     check_result(planned := gemmcore.plan(spec)(a), spec)
     assert torch.equal(planned, gemmcore.run(spec))
-    assert not torch.equal(planned, gemmcore.run(spec.replace(split_k=split_k + 1)))
+    assert not torch.equal(planned, gemmcore.run(spec.replace(split_k=2)))
 
 
 def test_fp16_sums_only_on_request(device):

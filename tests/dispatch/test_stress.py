@@ -37,7 +37,8 @@ def check_random_specs(count, own_seed, strategy, wanted=lambda name: True):
                 poison(spec.out, "out")
             snapshot = Snapshot(spec)
             started.append(f"{name} on {found.problem}")
-            check_result(gemmcore.run(spec.replace(kernel=Unchecked(name))), spec, exact=exact)
+            pinned = spec.replace(kernel=Unchecked(name))  # whose allowances are the ones that count
+            check_result(gemmcore.run(pinned), pinned, exact=exact)
             snapshot.check()
             runs[name] += 1
         runs["specs"] += 1

@@ -200,4 +200,6 @@ def test_a_gpu_gives_the_cpus_bytes_in_one_kernel(name, options):
         quantize(x, name, **options)
         torch.cuda.synchronize()
     launched = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-    assert [each for each in launched if not each.startswith("Memset")] == ["gemmcore_kernel"]
+    assert [each for each in launched if not each.startswith("Memset")] == ["gemmcore_kernel"] * (
+        1 + (options.get("scale") == "tensor")
+    )

@@ -112,7 +112,7 @@ def call(name, *arguments):
 x = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
 specs = [make_spec(plain_problem(m, 128, 8192), "cuda", data="integers") for m in (8, 64)]
 whole = call("cuDeviceGetDevResource", 0, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
-no_coscheduling = cu.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
+no_coscheduling = 1  # CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
 parts = call("cuDevSmResourceSplitByCount", 1, whole, int(no_coscheduling), {sms})
 context = call("cuGreenCtxCreate", call("cuDevResourceGenerateDesc", parts[:1], 1), 0, 1)
 torch.cuda.synchronize()

@@ -12,6 +12,7 @@ from gemmcore._spec.ready import consumers, first_tile_row, wait_on_host
 from gemmcore.formats._codec import Quantizer
 from gemmcore.formats._registry import FormatRow, own_or_fp32, valid_rows
 from gemmcore.plugin._batches import by_members, member
+from gemmcore.plugin._tokens import token_bucket, token_buckets
 
 __all__ = [
     "ALLOWANCES",
@@ -33,6 +34,8 @@ __all__ = [
     "fork_safe_lock",
     "member",
     "own_or_fp32",
+    "token_bucket",
+    "token_buckets",
     "valid_rows",
     "wait_on_host",
 ]

@@ -1,8 +1,12 @@
 """Weights in safetensors files.
 
-files.py      opens the files of a checkpoint
-own.py        gemmcore's own layout, which names each weight's format in the file's metadata
-producers.py  a reader for each layout of other tools
+description.py  from a `quantization_config` to each module's layout; start here
+layout.py       a layout as data, and the way from its tensors to a weight
+producers/      a reader for each producer's config
+unlabelled.py   the layouts that tensors show by their names and types, where there is no config
+words.py        integers that are packed into int32 words
+files.py        opens the files of a checkpoint
+own.py          gemmcore's own layout, which names each weight's format in the file's metadata
 """
 
 import os
@@ -13,7 +17,7 @@ import torch
 from gemmcore._base.devices import resolve_device
 from gemmcore._base.errors import SpecError
 from gemmcore._base.text import printable
-from gemmcore._weights.checkpoints import own, producers
+from gemmcore._weights.checkpoints import own, unlabelled
 from gemmcore._weights.checkpoints.files import opened
 from gemmcore._weights.checkpoints.own import save_weights
 
@@ -32,8 +36,8 @@ def load_weight(path: str | os.PathLike[str], name: str, device: torch.device | 
     try:
         with opened(path, device=where) as checkpoint:
             saved = own.Contents(checkpoint)
-            key = saved.key_of(name) or producers.find(checkpoint, name)
+            key = saved.key_of(name) or unlabelled.find(checkpoint, name)
             weight = saved.read(key)
-            return producers.read(checkpoint, key) if weight is None else weight
+            return unlabelled.read(checkpoint, key) if weight is None else weight
     except SpecError as error:
         raise SpecError(printable(str(error))) from None  # it quotes the file's names

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import gemmcore
 from gemmcore import Bound, Operand, Problem, Quantized
-from gemmcore._problem.problem import Fusion
+from gemmcore._problem.problem import Fusion, scale_kinds
 from gemmcore._reference.buffers import poison
 from gemmcore._reference.problems import scalings_of, valid_k
 from gemmcore._selection.registry import target_of
@@ -54,11 +54,12 @@ def random_problem(chance, target, bits, functions):
         "out": Operand(format=out),
     }
     for role, name in (("a", a), ("b", b)):
-        fields[role] = Operand(
-            format=name, scale=None if dense else chance.choice(scalings_of(name) or [None])
-        )
+        taken = support.scalings(role, name) if chance.random() < 0.8 else ()
+        scale = None if dense else chance.choice(taken or scalings_of(name) or [None])
+        fields[role] = Operand(format=name, scale=scale)
     if not dense and named(a).scalings and chance.random() < 0.4:
         fields |= {"a": Operand(format=chance.choice(FLOATS)), "quantize_a": a}
+        fields["a_scale"] = chance.choice(["row", *scale_kinds(a)])
         fields["rounding"] = chance.choice(named(a).roundings or ["even"])
     if chance.random() < 0.5:
         layout = "packed" if chance.random() < 0.25 else "vector"
@@ -73,6 +74,7 @@ def random_problem(chance, target, bits, functions):
     fields["fp16_sums"] = row[:2] == ("fp16", "fp16") and chance.random() < 0.25
     options = [{"split_k": chance.randint(1, 12)}, {"batch_invariant": True}]
     options += [] if batch else [{"ready_rows": chance.randint(1, 300)}]
+    options = options[:1] if fields.get("a_scale") == "tensor" else options
     return Problem(**fields, **chance.choice(options) if chance.random() < 0.25 else {})
 
 

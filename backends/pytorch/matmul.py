@@ -24,8 +24,16 @@ from gemmcore import (
     Verified,
 )
 from gemmcore.backends.pytorch import products, quantized
-from gemmcore.formats import FLOATS, each_tensor, encoded, packings, plain, registered
-from gemmcore.plugin import LAYOUTS, arch_matches, contiguous_copy, valid_rows, wait_on_host
+from gemmcore.formats import FLOATS, each_tensor, packings, plain, registered
+from gemmcore.plugin import (
+    LAYOUTS,
+    SCALE_KINDS,
+    arch_matches,
+    contiguous_copy,
+    multiplied_a,
+    valid_rows,
+    wait_on_host,
+)
 
 # The most elements in one step's temporaries: a CPU wants them in its cache, a GPU wants few launches.
 CPU_STEP = 2**21
@@ -64,7 +72,7 @@ def build(problem: Problem, target: Target) -> Launch:
             wait_on_host(spec.ready)
         a = spec.a
         if problem.quantize_a:
-            a = encoded(_values(a), problem.quantize_a, problem.multiplied_a.scale, problem.rounding)
+            a = multiplied_a(_values(a), problem, spec.a_scale)
         bias = None if spec.bias is None else spec.bias.expand(out.shape)
         _multiply(method(out), a, spec.b, bias, spec.epilogue, out)
 
@@ -138,7 +146,7 @@ def _cut(matrix: Any, dim: int, part: slice) -> Any:
 
 def kernel() -> Kernel:
     """It takes every format and packing that is registered now, the plugins' among them."""
-    scalings = tuple(dict.fromkeys(name for each in registered().values() for name in each.scalings if name))
+    scalings = tuple(f"{name}:*" for name, each in registered().items() if any(each.scalings))
     return Kernel(
         "torch.matmul",
         Support(
@@ -158,6 +166,7 @@ def kernel() -> Kernel:
             a_scales=scalings,
             b_scales=scalings,
             quantizes=FLOATS,
+            a_scale_kinds=SCALE_KINDS,
             epilogues=True,
             fused_operands=True,
             ready=True,

@@ -27,13 +27,21 @@ class Decoded(NamedTuple):
 
 
 def sums_integers(problem: Problem) -> bool:
-    return problem.formats[:2] == ("int8", "int8")
+    return problem.formats[:2] == ("int8", "int8") and not _needs_fp32(problem)
+
+
+def _needs_fp32(problem: Problem) -> bool:
+    return any(
+        each.scale in named(each.format).inexact_scalings for each in (problem.multiplied_a, problem.b)
+    )
 
 
 def narrow_dtype(problem: Problem) -> torch.dtype | None:
     """A 16-bit type that holds the values of both operands, unless they are summed as integers."""
     a, b = (named(name).exact_in for name in problem.formats[:2])
-    return None if sums_integers(problem) else next((each for each in a if each in b), None)
+    if sums_integers(problem) or _needs_fp32(problem):
+        return None
+    return next((each for each in a if each in b), None)
 
 
 def decoded(matrix: Matrix, dtype: torch.dtype) -> Decoded:

@@ -72,6 +72,7 @@ def bound_key(spec: GemmSpec) -> tuple[object, ...]:
         spec.acc_dtype,
         spec.quantize_a,
         spec.rounding,
+        signature(spec.a_scale) if isinstance(spec.a_scale, _Tensor) else spec.a_scale,
         spec.split_k,
         spec.batch_invariant,
         spec.kernel,

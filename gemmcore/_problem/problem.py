@@ -1,7 +1,7 @@
 """A GEMM without its tensors: what kernels, `explain` and stored files speak."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -34,6 +34,10 @@ MAX_ALIGNMENT: Alignment = 16
 MAX_SPLIT_K = 1024
 MAX_INVARIANT_M = 2**19  # which a kernel must reach to take such problems at all
 
+ScaleKind = Literal["row", "group", "tensor", "static"]
+"""How `quantize_a` scales `a`: per token, per 1 × 128, per tensor, or by a scale that the spec holds."""
+SCALE_KINDS: tuple[ScaleKind, ...] = get_args(ScaleKind)
+
 Size = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
 
@@ -60,10 +64,9 @@ class Operand(Frozen):
     @model_validator(mode="after")
     def _check(self) -> Self:
         own = named(self.format)
-        if self.scale not in (allowed := [*own.scalings, *[None] * own.plain]):
-            raise ValueError(
-                f"scale is {self.scale!s:.40}; for {self.format} it must be {' or '.join(map(str, allowed))}"
-            )
+        if self.scale not in own.scalings and not (own.plain and self.scale is None):
+            choices = own.scaling_words() + " or None" * own.plain if any(own.scalings) else None
+            raise ValueError(f"scale is {self.scale!s:.40}; for {self.format} it must be {choices}")
         if self.is_repacked and self.layout not in (known := dict.fromkeys(each.name for each in packings())):
             raise ValueError(f"layout is {self.layout!r:.40}; it must be {' or '.join([*LAYOUTS, *known])}")
         return self
@@ -106,7 +109,7 @@ class Problem(Frozen):
     split_k: Annotated[int, Field(ge=1, le=MAX_SPLIT_K, strict=True)] | None = None
     """K must be cut into this many parts, whose sums are added in order."""
     quantize_a: Annotated[str, AfterValidator(lambda name: quantized_named(name, "it").name)] | None = None
-    """`a` holds floats, which are quantised to this first: by `rounding`, with its default scaling."""
+    """`a` holds floats, which are quantised to this first: by `rounding`, and scaled as `a_scale` says."""
     rounding: str = DEFAULT_ROUNDING
     epilogue: Fusion | None = None
     """Takes the sum, after the scales and the bias, and then its tensors."""
@@ -117,6 +120,8 @@ class Problem(Frozen):
     """`a` arrives in chunks of so many rows, each with a flag."""
     batch_invariant: Annotated[bool, Field(strict=True)] = False
     """The order of a sum may depend on N, K, the formats and `b`, but on nothing else."""
+    a_scale: ScaleKind = "row"
+    """How `quantize_a` scales. "row" is the format's default scaling; with "static" the spec has it."""
 
     @property
     def fusions(self) -> dict[str, Fusion]:
@@ -126,8 +131,15 @@ class Problem(Frozen):
 
     @property
     def multiplied_a(self) -> Operand:
-        """`a` once `quantize_a` has been applied."""
-        return scaled(self.quantize_a) if self.quantize_a else self.a
+        """`a` once `quantize_a` has been applied.
+
+        A static scale is repeated for each row, since a row with a NaN or an infinity gets NaN in its place.
+        """
+        if not self.quantize_a:
+            return self.a
+        asked = None if self.a_scale in ("row", "static") else self.a_scale
+        scaling = named(self.quantize_a).scaling_for(asked, named(self.a.format).dtype)
+        return Operand(format=self.quantize_a, scale=scaling)
 
     @property
     def formats(self) -> FormatRow:
@@ -181,6 +193,14 @@ class Problem(Frozen):
         if self.rounding not in (DEFAULT_ROUNDING, *choices):
             why = f"it must be {' or '.join(choices)}" if choices else "only some quantize_a have a choice"
             raise ValueError(f"rounding is {self.rounding!r:.40}, but {why}")
+        if self.a_scale not in (kinds := scale_kinds(self.quantize_a)):
+            raise ValueError(
+                f"a_scale is {self.a_scale}; quantize_a={self.quantize_a} takes only {' or '.join(kinds)}"
+            )
+        if self.a_scale == "tensor" and (self.batch_invariant or self.ready_rows):
+            raise ValueError(
+                "a_scale is tensor, which depends on every row: it takes no batch_invariant or ready="
+            )
         if self.fp16_sums:
             for name, own in zip("ab", self.formats, strict=False):
                 _require(name, own, (FP16.name,), " to be summed in fp16")
@@ -237,6 +257,7 @@ class Problem(Frozen):
         options += ", batch-invariant" * self.batch_invariant
         options += f", split_k {self.split_k}" if self.split_k else ""
         options += f", a quantised to {self.quantize_a}" if self.quantize_a else ""
+        options += {"row": "", "static": " with a static scale"}.get(self.a_scale, f" per {self.a_scale}")
         options += f" by {self.rounding}" if self.rounding != DEFAULT_ROUNDING else ""
         for name, fusion in self.fusions.items():
             options += f", {name} {fusion.expression} of [{', '.join(map(str, fusion.tensors))}]"
@@ -252,6 +273,15 @@ def _require(name: str, found: str, allowed: tuple[str, ...], why: str) -> None:
 def repackings(b: Operand, layouts: Iterable[Layout]) -> list[Layout]:
     """The packings, among a kernel's layouts, that this weight can have."""
     return list(packings_for(b.format, b.scale, layouts))
+
+
+def scale_kinds(quantize_a: str | None) -> tuple[ScaleKind, ...]:
+    """The choices of `a_scale` with that format."""
+    if quantize_a is None:
+        return ("row",)
+    own = named(quantize_a)
+    has = {"row": True, "static": own.encode_scaled is not None and "row" in own.scalings}
+    return tuple(kind for kind in SCALE_KINDS if has.get(kind, kind in own.scalings))
 
 
 def scaled(name: str, scale: str | None = None) -> Operand:

@@ -12,13 +12,14 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from gemmcore._base.frozen import Frozen
 from gemmcore._problem.clauses import Access, Dim, either
-from gemmcore._problem.problem import MAX_INVARIANT_M, Problem
+from gemmcore._problem.problem import MAX_INVARIANT_M, Problem, ScaleKind
+from gemmcore._problem.scalings import check_entry, listed
 from gemmcore._problem.target import Target, arch_matches, as_target
-from gemmcore.formats._format import declared
 from gemmcore.formats._registry import FormatRow, bias_formats, can_be_dense, declared_format, is_valid_row
 
 ALLOWANCES = {
     "fp8_accumulation": "FP8 tensor cores that keep fewer bits of a sum than fp32 has",
+    "rounded_weights": "integer weights with group scales, rounded once to the activations' 16-bit type",
 }
 """The ways in which the contract lets a kernel be less exact, if it declares them; see docs/contract.md."""
 
@@ -50,9 +51,15 @@ class Support(Frozen):
     """The counts that can be forced on it; None for none."""
     a_scales: tuple[str, ...] = ()
     b_scales: tuple[str, ...] = ()
-    """The scalings that it takes, for formats with a choice, such as FP8. Parts may have any strides."""
+    """The scalings that it takes, for formats with a choice. Parts may have any strides.
+
+    An entry is "format:pattern", as in "int4:*" or "int8:group*_zero". A bare name stands for that scaling of
+    FP8 and of a plugin's format, and for int8's "row" and "tensor".
+    """
     quantizes: tuple[FormatName, ...] = ()
     """The formats of `a` that it takes with `quantize_a`, by every rounding rule."""
+    a_scale_kinds: tuple[ScaleKind, ...] = ("row",)
+    """The values of `Problem.a_scale` that it takes. `a_scales` must have the scaling that each one gives."""
     epilogues: bool = False
     fused_operands: bool = False
     """Whether it takes any element-wise function there, with tensors of any strides."""
@@ -89,14 +96,16 @@ class Support(Frozen):
 
     @model_validator(mode="after")
     def _check_scales(self) -> Self:
-        known = {scaling for each in declared.values() for scaling in each.scalings}
-        if unknown := {*self.a_scales, *self.b_scales} - known:
-            raise ValueError(f"no format has the scaling {min(unknown)!r:.40}")
+        for entry in (*self.a_scales, *self.b_scales):
+            check_entry(entry)
         for row in self.formats:
-            for name, own, scales in (("a", row[0], self.a_scales), ("b", row[1], self.b_scales)):
-                choices = [each for each in declared_format(own).scalings if each]
-                if choices and not can_be_dense(row) and not set(scales) & set(choices):
-                    raise ValueError(f"{describe_formats(row)} needs {name}_scales, of {either(choices)}")
+            for role, name in zip("ab", row, strict=False):
+                own = declared_format(name)
+                if any(own.scalings) and not can_be_dense(row) and not self.scalings(role, name):
+                    raise ValueError(
+                        f"{describe_formats(row)} needs {role}_scales, such as '{name}:*'; "
+                        f"its scalings are {own.scaling_words()}"
+                    )
         return self
 
     @model_validator(mode="after")
@@ -121,6 +130,10 @@ class Support(Frozen):
         """Whether the kernel is for that architecture."""
         return any(arch_matches(pattern, as_target(target).arch) for pattern in self.archs)
 
+    def scalings(self, role: str, format: str) -> tuple[str, ...]:
+        """The scalings of that format which it takes for "a" or "b", in the format's order."""
+        return listed(getattr(self, f"{role}_scales"), declared_format(format))
+
     def refusals(self, problem: Problem, target: Target | str) -> tuple[str, ...]:
         """Every reason why the problem is not admitted; empty if it is."""
         return tuple(self._refusals(problem, as_target(target)))
@@ -136,12 +149,12 @@ class Support(Frozen):
                 yield f"{name} is {size}; needs {dim}"
         if self.batch_dims is not None and len(problem.batch) > self.batch_dims:
             yield f"the batch is {list(problem.batch)}; takes {words['batch']}"
-        for name, scale, scales in (
-            ("a", problem.multiplied_a.scale, self.a_scales),
-            ("b", problem.b.scale, self.b_scales),
-        ):
-            if scale and scale not in scales:
-                yield f"{name} has a scale per {scale}; takes {_scales(scales)}"
+        for name, operand in (("a", problem.multiplied_a), ("b", problem.b)):
+            if operand.scale and operand.scale not in self.scalings(name, operand.format):
+                taken = self._scale_words(name, operand.format)
+                yield f"{name} has a scale per {operand.scale}; takes {taken}"
+        if problem.quantize_a and problem.a_scale not in self.a_scale_kinds:
+            yield f"a_scale is {problem.a_scale}; takes {either(self.a_scale_kinds or ['none'])}"
         if problem.quantize_a and problem.a.format not in self.quantizes:
             yield f"quantize_a is asked for, from {problem.a.format}; takes {words['quantize_a']}"
         if problem.epilogue and not self.epilogues:
@@ -165,6 +178,10 @@ class Support(Frozen):
             if problem.bias.format not in taken:
                 yield f"bias is {problem.bias.format}; needs {either(taken)}"
 
+    def _scale_words(self, role: str, format: str) -> str:
+        own = declared_format(format)
+        return _scales(tuple(each for each in getattr(self, f"{role}_scales") if listed((each,), own)))
+
     def describe(self) -> dict[str, str]:
         """Each clause in words."""
         archs = ("any" if arch == "*" else re.sub(r"\+$", " and later", arch) for arch in self.archs)
@@ -181,9 +198,10 @@ class Support(Frozen):
             "b": str(self.b),
             "out": str(self.out),
             "bias": f"{self.bias}; in {bias_words}" if self.bias else "no bias",
-            "fp32 scales of a": _scales(self.a_scales),
-            "fp32 scales of b": _scales(self.b_scales),
+            "scales of a": _scales(self.a_scales),
+            "scales of b": _scales(self.b_scales),
             "quantize_a": f"a in {either(self.quantizes)}" if self.quantizes else "no quantize_a",
+            "a_scale": either(self.a_scale_kinds) if self.quantizes and self.a_scale_kinds else "none",
             "split_k": str(self.split_k or "no forced count"),
             "fp16 sums": "on request" if self.fp16_sums else "no",
             "epilogues": "any" if self.epilogues else "none",
@@ -213,4 +231,5 @@ def _factored(rows: Iterable[FormatRow]) -> Iterator[str]:
 
 
 def _scales(scales: tuple[str, ...]) -> str:
-    return f"one per {either(scales)}" if scales else "none"
+    names, patterns = ([each for each in scales if (":" in each) is wanted] for wanted in (False, True))
+    return "; ".join([*([f"one per {either(names)}"] if names else []), *patterns]) or "none"

@@ -1,5 +1,6 @@
 """The worst-case error of a GEMM's accumulator, for any input and any order. docs/contract.md derives it."""
 
+import functools
 import math
 from collections.abc import Collection
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from gemmcore._functions.elementwise import Bound
 from gemmcore._problem.problem import Problem
 from gemmcore._reference.values import Factors, magnitude, widest_magnitude
 from gemmcore.formats._quantized import Matrix, Quantized
+from gemmcore.formats._registry import named
 
 FP32_ERROR = 2.0**-23
 """Of one operation in fp32, relative: a whole unit in the last place, since tensor cores truncate."""
@@ -34,10 +36,12 @@ FP8_CUTS = FP8_SPAN // 32 * 33
 
 
 class Arithmetic(NamedTuple):
-    """The narrow accumulators that a kernel may use for one problem, besides fp32."""
+    """The narrow arithmetic that a kernel may use for one problem, besides fp32."""
 
     fp16: bool
     fp8: bool
+    weights: torch.dtype | None = None
+    """The type to which it may round the real values of `b`."""
 
 
 class SumError(NamedTuple):
@@ -59,6 +63,14 @@ def has_fp8_allowance(problem: Problem, allowances: Collection[str]) -> bool:
     return is_fp8 and problem.out.format != "fp32" and "fp8_accumulation" in allowances
 
 
+def rounded_weights(problem: Problem, allowances: Collection[str]) -> torch.dtype | None:
+    """The type to which `b` may be rounded, if "rounded_weights" is allowed and speaks of this problem."""
+    applies = (
+        problem.formats[0] in ("bf16", "fp16") and problem.b.scale in named(problem.b.format).inexact_scalings
+    )
+    return named(problem.formats[0]).dtype if applies and "rounded_weights" in allowances else None
+
+
 def worst_case(
     factors: Factors, product: torch.Tensor, bias: torch.Tensor, arithmetic: Arithmetic
 ) -> SumError:
@@ -77,6 +89,13 @@ def worst_case(
         rest += steps * FP16_UNDERFLOW
     if arithmetic.fp8:
         rounding += FP8_CUTS * FP8_ERROR * products
+    overflows = torch.zeros_like(products, dtype=torch.bool)
+    if arithmetic.weights:
+        info = torch.finfo(arithmetic.weights)
+        subnormal, too_large = factors.product(widest_magnitude, functools.partial(_past_the_range, info))
+        rounding += info.eps / 2 * products
+        rest += info.eps / 2 * info.smallest_normal * subnormal
+        overflows = too_large > 0
     if isinstance(factors.a, Bound) or isinstance(factors.b, Bound):
         rest += products - factors.product(magnitude)
     overflows_fp16 = (products + rounding > torch.finfo(torch.float16).max) & arithmetic.fp16
@@ -88,7 +107,13 @@ def worst_case(
     largest = (1 + growth) * partial
     if isinstance(factors.a, Quantized) or isinstance(factors.b, Quantized):
         largest = largest.maximum(k * reach)  # a sum that has had only some of its scales
-    return SumError(rounding, rest, largest > torch.finfo(torch.float32).max, overflows_fp16)
+    return SumError(rounding, rest, overflows | (largest > torch.finfo(torch.float32).max), overflows_fp16)
+
+
+def _past_the_range(info: torch.finfo, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """The sum of the activations that meet a subnormal weight, and how many weights overflow."""
+    is_subnormal, is_too_large = (b > 0) & (b < info.smallest_normal), b > info.max
+    return torch.stack([a @ is_subnormal.mT.to(a), torch.ones_like(a) @ is_too_large.mT.to(a)])
 
 
 def _reach(magnitudes: torch.Tensor, operand: Matrix | Bound) -> torch.Tensor:
@@ -96,6 +121,7 @@ def _reach(magnitudes: torch.Tensor, operand: Matrix | Bound) -> torch.Tensor:
     largest = torch.nn.functional.pad(magnitudes, (0, 1), value=1).amax(-1, keepdim=True)
     if not isinstance(operand, Quantized):
         return largest
-    if operand.scale.is_floating_point() and operand.scale.numel():  # even those of codes that are all zero
-        largest = largest.clamp(min=float(operand.scale.float().abs().nan_to_num(0, 0).max()))
+    for scale in operand.parts.values():
+        if scale.is_floating_point() and scale.numel():  # even those of codes that are all zero
+            largest = largest.clamp(min=float(scale.float().abs().nan_to_num(0, 0).max()))
     return CODE_RANGE * largest

@@ -9,7 +9,7 @@ import torch
 from gemmcore._base.errors import GemmError, SpecError
 from gemmcore._problem.support import ALLOWANCES
 from gemmcore._reference import noise
-from gemmcore._reference.bounds import Arithmetic, SumError, has_fp8_allowance, worst_case
+from gemmcore._reference.bounds import Arithmetic, SumError, has_fp8_allowance, rounded_weights, worst_case
 from gemmcore._reference.fusion import Estimate, exactly
 from gemmcore._reference.oracle import after_epilogue, bias_of, half_ulp, result_dtype
 from gemmcore._reference.values import Factors, magnitude, real
@@ -87,11 +87,14 @@ def _arithmetic(spec: GemmSpec, allowances: Collection[str] | None) -> Arithmeti
     problem = spec.problem
     if allowances is None:
         # Asking for the kernel loads the plugins, so only where the answer matters.
-        name = spec.kernel or explain(spec).kernel if has_fp8_allowance(problem, ALLOWANCES) else None
+        matters = has_fp8_allowance(problem, ALLOWANCES) or rounded_weights(problem, ALLOWANCES)
+        name = spec.kernel or explain(spec).kernel if matters else None
         allowances = kernel_named(name).support.allowances if name else ()
     elif isinstance(allowances, str) or not set(allowances) <= set(ALLOWANCES):
         raise SpecError(f"allowances is {allowances!r}; it must list some of {', '.join(ALLOWANCES)}")
-    return Arithmetic(problem.fp16_sums, has_fp8_allowance(problem, allowances))
+    return Arithmetic(
+        problem.fp16_sums, has_fp8_allowance(problem, allowances), rounded_weights(problem, allowances)
+    )
 
 
 def _expected(spec: GemmSpec, sums: torch.Tensor, error: SumError | None) -> _Expected:

@@ -43,6 +43,10 @@ def tolerance(
     error = steps * bounds.FP32_ERROR * (partial + bias.abs())
     if arithmetic.fp16:
         error += WORST_ROUNDINGS * math.sqrt(math.ceil(k / bounds.FP16_STEP)) * bounds.FP16_ERROR * partial
+    if arithmetic.weights:
+        error += (
+            WORST_ROUNDINGS * torch.finfo(arithmetic.weights).eps / 2 * magnitudes.square().sum(-1).sqrt()
+        )
     if arithmetic.fp8:
         spans = [
             F.pad(each, (0, -k % bounds.FP8_SPAN)).unflatten(-1, (-1, bounds.FP8_SPAN))

@@ -1,12 +1,18 @@
 """From a kernel's `Support` to problems that it admits."""
 
+import itertools
 import math
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from gemmcore._problem.clauses import Access
-from gemmcore._problem.problem import MATRIX_LAYOUTS, MAX_ALIGNMENT, Operand, Problem, repackings, scaled
+from gemmcore._problem.problem import MATRIX_LAYOUTS, MAX_ALIGNMENT, Operand, Problem, repackings, scale_kinds
 from gemmcore._problem.support import Support
 from gemmcore.formats._registry import FormatRow, can_be_dense, named
+
+MAX_PAIRINGS = 28
+"""Up to so many, each way to scale `a` meets each of `b`. Beyond it, each meets one."""
 
 
 def plain(access: Access, name: str, preferred: str = "packed", scale: str | None = None) -> Operand:
@@ -24,13 +30,11 @@ def nearest_problem(support: Support, m: int, n: int, k: int, formats: FormatRow
     """The admitted problem nearest to these sizes, with ordinary operands and no bias."""
     formats = formats or support.formats[0]
 
-    def operand(access: Access, name: str, taken: tuple[str, ...]) -> Operand:
-        possible = [] if can_be_dense(formats) else scalings_of(name)
-        return plain(access, name, scale=min(possible, key=lambda each: each not in taken, default=None))
+    def operand(role: str, name: str) -> Operand:
+        possible = [] if can_be_dense(formats) else [*support.scalings(role, name), *scalings_of(name)]
+        return plain(getattr(support, role), name, scale=next(iter(possible), None))
 
-    a, b, out = map(
-        operand, (support.a, support.b, support.out), formats, (support.a_scales, support.b_scales, ())
-    )
+    a, b, out = operand("a", formats[0]), operand("b", formats[1]), plain(support.out, formats[2])
     m, n, k = support.m.nearest(m), support.n.nearest(n), nearest_k(support, k, formats)
     return in_admitted_packing(support, Problem(m=m, n=n, k=k, a=a, b=b, out=out))
 
@@ -56,20 +60,52 @@ def nearest_k(support: Support, k: int, formats: FormatRow) -> int:
 
 
 def scale_variants(support: Support, problem: Problem) -> Iterator[Problem]:
-    """The problem, and the same with each pair of scales that the kernel takes, and with `quantize_a`."""
+    """The problem, and the same with a sample of the scales that the kernel takes, and with `quantize_a`."""
     yield problem
     if not named(problem.out.format).dtype.is_floating_point:
         return
+    chance = random.Random(f"{problem.formats} {problem.k}")
 
-    def choices(operand: Operand, taken: tuple[str, ...]) -> list[Operand]:
-        scales = scalings_of(operand.format)
-        changed = [operand.replace(scale=each) for each in scales if each in taken] if scales else [operand]
-        return [each for each in changed if not each.is_repacked or repackings(each, [each.layout])]
+    def choices(role: str, operand: Operand) -> list[Operand]:
+        if not scalings_of(operand.format):
+            return [operand]
+        changed = {each: operand.replace(scale=each) for each in support.scalings(role, operand.format)}
+        taken = [
+            name for name, each in changed.items() if not each.is_repacked or repackings(each, [each.layout])
+        ]
+        return [changed[each] for each in sampled(taken, chance)]
 
+    of_a = [{"a": each} for each in choices("a", problem.a)] + list(_quantizations(support, problem))
+    of_b = choices("b", problem.b)
+    if len(of_a) * len(of_b) <= MAX_PAIRINGS:
+        pairs = list(itertools.product(of_b, of_a))
+    else:
+        pairs = [(of_b[i % len(of_b)], of_a[i % len(of_a)]) for i in range(max(len(of_a), len(of_b)))]
+    variants = (problem.replace(b=b, **changes) for b, changes in pairs)
+    yield from (each for each in variants if each != problem)
+
+
+def sampled(scalings: Sequence[str], chance: random.Random) -> list[str]:
+    """A few, the first among them, that have between them every word: "group32", "fp16", "zero" and so on."""
+    found = [name for name in scalings if name == scalings[0] or "_" not in name]
+    words = {name: set(name.split("_")) for name in chance.sample(scalings, len(scalings)) if "_" in name}
+    missing = {word for each in words.values() for word in each}.difference(
+        *(words.get(n, ()) for n in found)
+    )
+    while missing:
+        found.append(max(words, key=lambda name: len(words[name] & missing)))
+        missing -= words[found[-1]]
+    return found
+
+
+def _quantizations(support: Support, problem: Problem) -> Iterator[dict[str, Any]]:
+    """The changes that ask for `quantize_a`: from each type per row, and from one by each other kind."""
     name = problem.a.format
-    can_quantize = named(name).scalings and scaled(name).scale in (None, *support.a_scales)
-    for b in choices(problem.b, support.b_scales):
-        pairs = (problem.replace(a=a, b=b) for a in choices(problem.a, support.a_scales))
-        yield from (each for each in pairs if each != problem)
-        for source in support.quantizes if can_quantize else ():
-            yield problem.replace(a=plain(support.a, source), b=b, quantize_a=name)
+    if not named(name).scalings or not support.quantizes:
+        return
+    for index, kind in enumerate(each for each in scale_kinds(name) if each in support.a_scale_kinds):
+        sources = support.quantizes
+        for source in sources if kind == "row" else [sources[index % len(sources)]]:
+            changes = {"a": plain(support.a, source), "quantize_a": name, "a_scale": kind}
+            if problem.model_copy(update=changes).multiplied_a.scale in (None, *support.scalings("a", name)):
+                yield changes

@@ -14,10 +14,13 @@ from gemmcore._reference.buffers import GUARD_BYTES, place
 from gemmcore._spec.ready import Ready
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._weights.prepare import prepare_as
-from gemmcore.formats._quantized import Quantized
+from gemmcore.formats._quantized import Quantized, assembled
 from gemmcore.formats._registry import named
 
 Data = Literal["normal", "integers"]
+
+LARGEST_EXACT = 512
+"""Activations stay below this, or their sums with the smallest products would not be exact."""
 
 
 def make_spec(
@@ -60,7 +63,7 @@ def make_spec(
     rows = problem.ready_rows
     flags = torch.ones(math.ceil(m / rows), dtype=torch.int32, device=device) if rows else None
     if problem.quantize_a and data == "integers" and not problem.fused_a:
-        _make_scales_exact(tensors["a"], problem.quantize_a)
+        _make_scales_exact(tensors["a"], problem.multiplied_a)
     return GemmSpec(
         tensors["a"],
         prepare_as(tensors["b"], problem.b.layout) if problem.prepared else tensors["b"],
@@ -69,6 +72,7 @@ def make_spec(
         acc_dtype=torch.float16 if problem.fp16_sums else None,
         quantize_a=problem.quantize_a,
         rounding=problem.rounding if problem.quantize_a and named(problem.quantize_a).roundings else None,
+        a_scale=_a_scale(problem, data, device, guard_bytes),
         split_k=problem.split_k,
         batch_invariant=problem.batch_invariant,
         epilogue=tensors.get("epilogue"),
@@ -95,16 +99,29 @@ def _quantized(
             layout=layout, alignment=MAX_ALIGNMENT if is_aligned else part.dtype.itemsize
         )
         parts[part.name] = place(f"{role}.{part.name}", like, sizes, device, guard_bytes, part.dtype)
-    matrix = Quantized(codes, format=own.name, **parts)
+    scale, *others = parts.values()
+    matrix = assembled(codes, scale, own.name, operand.scale, *others)
     assert own.sample
     own.sample(matrix, data == "integers", generator)
     return matrix
 
 
-def _make_scales_exact(a: torch.Tensor, name: str) -> None:
-    """Gives each row the largest magnitude whose scale is 1. MX scales are powers of two anyway."""
-    if largest := named(name).largest:
+def _make_scales_exact(a: torch.Tensor, multiplied: Operand) -> None:
+    """Gives each row or group a largest magnitude whose scale is a power of two, as MX scales are anyway."""
+    own = named(multiplied.format)
+    if own.largest:
+        largest = own.largest if own.largest < LARGEST_EXACT else own.largest / LARGEST_EXACT
         a.clamp_(-3, 3)[..., -1:] = largest
+        if group := own.parts(multiplied.scale)[-1].k:
+            a[..., group - 1 :: group] = largest
+
+
+def _a_scale(problem: Problem, data: Data, device: torch.device, guard_bytes: int) -> Any:
+    """A static scale is so small that some values saturate."""
+    if problem.a_scale != "static":
+        return None if problem.a_scale == "row" else problem.a_scale
+    scale = place("a.scale", Operand(format="fp32", alignment=4), (), device, guard_bytes)
+    return scale.fill_(0.5 if data == "integers" else 2 / (named(problem.formats[0]).largest or 1))
 
 
 def fill(tensor: torch.Tensor, data: Data, problem: Problem, generator: torch.Generator) -> torch.Tensor:

@@ -20,6 +20,7 @@ from gemmcore.formats._registry import BUILT_IN
 Decode = Callable[[Matrix | Bound], torch.Tensor]
 
 _PIECE = 2**24  # weights widened at a time
+_INTEGER_GROUPS = {"group32": 32, "group64": 64, "group128": 128}
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
@@ -62,7 +63,7 @@ class Factors:
         a, b, problem = spec.a, unwrap(spec.b), spec.problem
         if problem.quantize_a:
             a = a.evaluated() if isinstance(a, Bound) else a
-            a = _codec.encoded(a.detach(), problem.quantize_a, problem.multiplied_a.scale, problem.rounding)
+            a = _codec.multiplied_a(a.detach(), problem, spec.a_scale)
         self.a: Matrix | Bound = a
         self.b: Matrix | Bound = b if isinstance(b, Bound) else plain(b)
 
@@ -114,19 +115,34 @@ def _fused(operand: Bound, side: int) -> torch.Tensor:
 
 
 def _decoded(matrix: Quantized) -> torch.Tensor:
-    scale = widen(matrix.scale)
+    data, scale = widen(matrix.data), widen(matrix.scale)
     if matrix.format not in BUILT_IN:
         _codec.decode(matrix.to(scale.device), values := scale.new_empty(matrix.shape))
         return values
-    if matrix.format == "mxfp4":
-        codes = torch.stack([matrix.data % 16, matrix.data // 16], -1).flatten(-2)
-        values, width = scale.new_tensor(_E2M1)[codes.to(scale.device, torch.int32)], 32
+    parts, scaling = {name: widen(each) for name, each in matrix.parts.items()}, matrix.scaling or ""
+    if matrix.format in ("mxfp4", "nvfp4", "int4"):
+        data = torch.stack([data % 16, (data / 16).floor()], -1).flatten(-2)
+    if matrix.format in ("mxfp4", "nvfp4"):
+        data = scale.new_tensor(_E2M1)[data.int()]
+
+    def spread(groups: torch.Tensor, width: int) -> torch.Tensor:
+        return groups[..., torch.arange(data.shape[-1], device=scale.device) // width]
+
+    if matrix.format in ("mxfp4", "mxfp8"):
         powers = scale.new_tensor([2.0**power for power in range(-127, 128)] + [math.nan])
-        scale = powers[scale.int()]
-    else:
-        values, width = widen(matrix.data), 128
-    if matrix.scaling in ("tensor", "row"):
-        return values * scale
-    if matrix.scaling == "block":
-        scale = scale[..., torch.arange(values.shape[-2], device=scale.device) // 128, :]
-    return values * scale[..., torch.arange(values.shape[-1], device=scale.device) // width]
+        return data * spread(powers[scale.int()], 32)
+    if matrix.format == "nvfp4":
+        return data * spread(scale, 16) * parts["global_scale"]
+    if scaling in ("tensor", "row"):
+        return data * scale
+    if scaling == "block":
+        scale = scale[..., torch.arange(data.shape[-2], device=scale.device) // 128, :]
+    if scaling in ("block", "group"):
+        return data * spread(scale, 128)
+
+    width = _INTEGER_GROUPS.get(scaling.partition("_")[0], max(1, data.shape[-1]))
+    zero = spread(parts["zero"], width) if "zero" in parts else 8 * (matrix.format == "int4")
+    values = (data - zero) * spread(scale, width)
+    if "order" in parts:
+        return torch.full_like(values, math.nan).scatter_(-1, parts["order"].long().expand_as(values), values)
+    return values

@@ -11,9 +11,8 @@ from gemmcore._base.errors import SpecError
 from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target
 from gemmcore.formats._codec import Quantizer
+from gemmcore.formats._registry import FIRST_SCALINGS
 from gemmcore.plugin._kernel import Kernel
-
-FIRST_FORMATS = ("mxfp4", "fp8_e4m3", "fp8_e4m3fnuz", "int8")
 
 _kernels: Cache[None, dict[str, Kernel]] = Cache()
 _targets: Cache[torch.device, Target] = Cache()
@@ -46,11 +45,12 @@ def target_of(device: torch.device) -> Target:
         return _targets[device]
 
 
-def quantizer_of(target: Target, format: str) -> Quantizer | None:
-    """A hook that does not ask for the format is taken to know only those of the first release."""
-    taking = None if format in FIRST_FORMATS else "format"
+def quantizer_of(target: Target, format: str, scaling: str | None) -> Quantizer | None:
+    """A hook that does not ask for the format, or the scaling, is taken to know only the first release's."""
+    first = FIRST_SCALINGS.get(format)
+    taking = "format" if first is None else None if scaling in first else "scaling"
     answers = plugins.answers(
-        "gemmcore_quantizer", lambda each: each, taking=taking, target=target, format=format
+        "gemmcore_quantizer", lambda each: each, taking=taking, target=target, format=format, scaling=scaling
     )
     return next(answers, None)
 

@@ -95,7 +95,7 @@ def layer_of(problem: Problem) -> Hashable:
     """What an entry speaks for, at M near its own. None where a call is more than a layer's GEMM."""
     if problem.batch or problem.fusions or problem.ready_rows or problem.split_k or problem.batch_invariant:
         return None
-    return problem.n, problem.k, problem.a, problem.b, problem.quantize_a
+    return problem.n, problem.k, problem.a, problem.b, problem.quantize_a, problem.a_scale
 
 
 class Table:

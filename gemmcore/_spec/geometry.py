@@ -14,7 +14,7 @@ from gemmcore._base.validation import check_choice, validated
 from gemmcore._functions.elementwise import Bound
 from gemmcore._problem.problem import Problem
 from gemmcore._spec import views as shapes
-from gemmcore._spec.operands import check_epilogue, described, named_operands, named_tensors
+from gemmcore._spec.operands import check_epilogue, described, named_operands, named_tensors, scale_kind
 from gemmcore._spec.prepared import PreparedValue, is_contiguous
 from gemmcore._spec.ready import as_ready, check_ready
 from gemmcore._spec.result import result_format, result_shape
@@ -74,6 +74,7 @@ def _checked_operands(spec: GemmSpec) -> dict[str, Fields]:
     if operands.pop("epilogue", None) is not None:
         check_epilogue(spec.epilogue)
     known = {role: described(role, operand) for role, operand in operands.items()}
+    scale_kind(spec.a_scale)
     if spec.ready is not None:
         check_ready(as_ready(spec.ready), math.prod(spec.a.shape[:-1]))
     for name, tensor in named_tensors(spec).items():
@@ -113,7 +114,7 @@ def _as_matrices(spec: GemmSpec, given: dict[str, View], shape: Shape) -> dict[s
     """Every tensor as [*batch, rows, columns], with as few batch dimensions as the strides allow."""
     operands = named_operands(spec)
     parts = _parts("a", operands["a"]) | _parts("b", operands["b"])
-    scalars = [name for name, part in parts.items() if part.is_scalar]
+    scalars = [name for name, part in parts.items() if part.is_scalar] + ["a_scale"] * ("a_scale" in given)
     fused = {role: tuple(operands[role].shape) for role in "ab" if isinstance(operands[role], Bound)}
     whole = {
         name: shapes.expand(view, fused[role_of(name)]) if role_of(name) in fused else view
@@ -154,6 +155,7 @@ def _options(spec: GemmSpec) -> Fields:
         "fp16_sums": _fp16_sums(spec),
         "split_k": spec.split_k,
         "quantize_a": spec.quantize_a,
+        "a_scale": scale_kind(spec.a_scale),
         "rounding": spec.rounding or DEFAULT_ROUNDING,
         "ready_rows": None if spec.ready is None else spec.ready[1],
         "batch_invariant": spec.batch_invariant,

@@ -1,7 +1,7 @@
 """A spec's tensors by name, and what can be said of each operand alone.
 
 A quantised operand gives "b", "b.scale" and so on for its parts, a function "b.0", "b.1" and so on, and
-`ready` gives "flags".
+`ready` gives "flags". A static scale is "a_scale".
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gemmcore._base.errors import SpecError
-from gemmcore._base.validation import check_memory
+from gemmcore._base.validation import check_choice, check_memory
 from gemmcore._functions.elementwise import Bound
 from gemmcore._spec.prepared import unwrap
 from gemmcore.formats._plain import PLAIN, check_tensor
@@ -44,6 +44,8 @@ def named_tensors(spec: GemmSpec) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     for role, operand in named_operands(spec).items():
         tensors |= tensors_of(role, operand)
+    if isinstance(spec.a_scale, torch.Tensor):
+        tensors["a_scale"] = spec.a_scale
     return tensors if spec.ready is None else tensors | {"flags": spec.ready[0]}
 
 
@@ -71,6 +73,19 @@ def described(role: str, operand: Any) -> dict[str, Any]:
     else:
         check_tensor(role, operand)
     return {"format": PLAIN[operand.dtype]}
+
+
+def scale_kind(a_scale: object) -> str:
+    """Checks a spec's `a_scale`, and gives its problem's."""
+    if not isinstance(a_scale, torch.Tensor):
+        check_choice(
+            "a_scale", a_scale, (None, "row", "group", "tensor"), ", or a tensor with a static scale"
+        )
+        return str(a_scale or "row")
+    check_memory("a_scale", a_scale)
+    if a_scale.dtype != torch.float32 or a_scale.numel() != 1:
+        raise SpecError(f"a_scale is {a_scale.dtype} {list(a_scale.shape)}; a static scale is one fp32 value")
+    return "static"
 
 
 def check_epilogue(epilogue: object) -> None:

@@ -22,6 +22,8 @@ class GemmSpec:
     out_dtype:  the result's type; by default `out`'s, or else `a`'s (int32 for int8, bf16 for a `Quantized`)
     acc_dtype:  torch.float16 allows fp16 operands to be summed in fp16, which some GPUs do twice as fast
     quantize_a: a format; the result is then that of `quantize(a, format, rounding=rounding)` in a's place
+    a_scale:    how quantize_a scales: "row" (the default), "group" (1 × 128), "tensor", or a static scale,
+                which is an fp32 tensor of one value; values then saturate
     epilogue:   a bound `elementwise` function of the sum, after the scales and the bias, in fp32
     ready:      a `Ready`, if the rows of `a` are still arriving
     split_k:    into how many parts K is cut, each summed apart; by default the kernel chooses
@@ -31,6 +33,7 @@ class GemmSpec:
 
     __slots__ = (
         "a",
+        "a_scale",
         "acc_dtype",
         "b",
         "batch_invariant",
@@ -61,6 +64,7 @@ class GemmSpec:
         epilogue: Bound | None = None,
         ready: Ready | None = None,
         batch_invariant: bool = False,
+        a_scale: str | torch.Tensor | None = None,
     ) -> None:
         self.a: Any = a  # a kernel knows from its problem what it finds here
         self.b: Any = b
@@ -75,6 +79,11 @@ class GemmSpec:
         self.epilogue = epilogue
         self.ready = ready
         self.batch_invariant = batch_invariant
+        self.a_scale: Any = a_scale
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A pickle of an earlier release lacks the fields that came later."""
+        GemmSpec.__init__(self, **state[1])
 
     @property
     def problem(self) -> Problem:
@@ -92,7 +101,7 @@ class GemmSpec:
         new.out_dtype, new.acc_dtype, new.split_k = self.out_dtype, self.acc_dtype, self.split_k
         new.quantize_a, new.rounding = self.quantize_a, self.rounding
         new.epilogue, new.ready, new.kernel = self.epilogue, self.ready, self.kernel
-        new.batch_invariant = self.batch_invariant
+        new.batch_invariant, new.a_scale = self.batch_invariant, self.a_scale
         try:
             for name in changes:
                 setattr(new, name, changes[name])

@@ -9,7 +9,7 @@ from gemmcore._dispatch.routes import execute
 from gemmcore._spec.prepared import unwrap
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._weights.flat import flattened, restored
-from gemmcore._weights.quantize import dequantize, quantize
+from gemmcore._weights.quantize import dequantize, quantize_activations
 from gemmcore.formats._quantized import Quantized
 
 Gradients = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
@@ -20,7 +20,7 @@ def remember(ctx: Any, spec: GemmSpec) -> None:
     (a, a_kind), (b, b_kind) = flattened(spec.a), flattened(unwrap(spec.b))
     ctx.save_for_backward(*a, *b)
     ctx.kinds, ctx.b_start = (a_kind, b_kind), len(a)
-    ctx.quantize_a, ctx.rounding = spec.quantize_a, spec.rounding
+    ctx.quantize_a, ctx.rounding, ctx.a_scale = spec.quantize_a, spec.rounding, spec.a_scale
     ctx.bias_shape = None if spec.bias is None else spec.bias.shape
 
 
@@ -29,7 +29,7 @@ def gradients(ctx: Any, grad: torch.Tensor, needed: Sequence[bool]) -> Gradients
     saved, (needs_a, needs_b, needs_bias) = ctx.saved_tensors, needed
     a, b = map(restored, (saved[: ctx.b_start], saved[ctx.b_start :]), ctx.kinds)
     if ctx.quantize_a and needs_b:
-        a = quantize(a, ctx.quantize_a, rounding=ctx.rounding)
+        a = quantize_activations(a, ctx.quantize_a, ctx.rounding, ctx.a_scale)
     a, b = (dequantize(each) if isinstance(each, Quantized) else each for each in (a, b))
     dtype = torch.promote_types(grad.dtype, a.dtype)
     rows, grad_rows = (a.unsqueeze(0), grad.unsqueeze(-2)) if a.dim() == 1 else (a, grad)

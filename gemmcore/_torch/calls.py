@@ -63,17 +63,20 @@ class Plan:
         b = changed("b", unwrap(source.b), lambda name, tensor: tensor.detach())
         bias = None if source.bias is None else source.bias.detach()
         self._source, self._kernel = source, kernel
+        static = [source.a_scale.detach()] if isinstance(source.a_scale, torch.Tensor) else []
         self._bound = source.replace(
-            b=Prepared._holding(b) if isinstance(source.b, Prepared) else b, bias=bias
+            b=Prepared._holding(b) if isinstance(source.b, Prepared) else b,
+            bias=bias,
+            a_scale=static[0] if static else source.a_scale,
         )
         self._key = bound_token(self._bound.replace(epilogue=None))
         # Their storage can still be freed, which the key would not show.
-        tensors = *tensors_of("b", b).values(), *([] if bias is None else [bias])
+        tensors = *tensors_of("b", b).values(), *([] if bias is None else [bias]), *static
         self._memory = tuple(each for each in tensors if each.numel())
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         source = self._source
-        options = {name: getattr(source, name) for name in OPTIONS}
+        options = {name: getattr(source, name) for name in (*OPTIONS, "a_scale")}
         state = {"_sources": (source.b, source.bias), "_epilogue": source.epilogue, "_options": options}
         return None, state | {"_kernel": self._kernel}
 

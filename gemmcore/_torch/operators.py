@@ -26,12 +26,20 @@ OPTIONS = {
     "kernel": "str?",
     "batch_invariant": "bool",
 }
+LATER_OPTIONS = {"a_scale": "str?", "static_scale": "Tensor?"}
+"""These default to None, as programs that release 0.1.0 exported do not pass them."""
 
 
 def gemm(spec: GemmSpec) -> torch.Tensor:
     """The spec's result in a new tensor, through the operator."""
     operands = *flattened(spec.a), *flattened(spec.b), spec.bias, *flattened(spec.epilogue)
-    return torch.ops.gemmcore.gemm(*operands, *[getattr(spec, name) for name in OPTIONS])  # type: ignore[no-any-return]
+    options = *[getattr(spec, name) for name in OPTIONS], *split_scale(spec.a_scale)
+    return torch.ops.gemmcore.gemm(*operands, *options)  # type: ignore[no-any-return]
+
+
+def split_scale(a_scale: Any) -> tuple[str | None, torch.Tensor | None]:
+    """An operator's argument has one type."""
+    return (None, a_scale) if isinstance(a_scale, torch.Tensor) else (a_scale, None)
 
 
 def _spec(
@@ -44,7 +52,9 @@ def _spec(
     epilogue_kind: str,
     *options: Any,
 ) -> GemmSpec:
-    given = dict(zip(OPTIONS, options, strict=True))
+    given = dict(zip(OPTIONS | LATER_OPTIONS, options, strict=False))  # torch leaves trailing defaults out
+    if (static := given.pop("static_scale", None)) is not None:
+        given["a_scale"] = static
     return GemmSpec(
         restored(a, a_kind), restored(b, b_kind), bias, epilogue=restored(epilogue, epilogue_kind), **given
     )
@@ -66,10 +76,10 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-    a, _, b, _, bias, *_ = ctx.needs_input_grad
+    a, _, b, _, bias, _, *rest = ctx.needs_input_grad
     grad_a, grad_b, grad_bias = autograd.gradients(ctx, grad, (a[0], b[0], bias))
     operands = [grad_a, *[None] * (len(a) - 1)], None, [grad_b, *[None] * (len(b) - 1)], None
-    return *operands, grad_bias, [], None, *[None] * len(OPTIONS)
+    return *operands, grad_bias, [], *[None] * len(rest)
 
 
 def _quantize(x: torch.Tensor, format: str, scaling: str | None, rounding: str) -> list[torch.Tensor]:
@@ -92,7 +102,8 @@ def _define(name: str, schema: str, real: Any, fake: Any) -> None:
 _define(
     "gemm",
     "(Tensor[] a, str a_kind, Tensor[] b, str b_kind, Tensor? bias, Tensor[] epilogue, str epilogue_kind, "
-    f"{', '.join(f'{kind} {name}' for name, kind in OPTIONS.items())}) -> Tensor",
+    f"{', '.join(f'{kind} {name}' for name, kind in OPTIONS.items())}, "
+    f"{', '.join(f'{kind} {name}=None' for name, kind in LATER_OPTIONS.items())}) -> Tensor",
     lambda *arguments: execute(_spec(*arguments)),
     _fake_gemm,
 )

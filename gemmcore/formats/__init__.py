@@ -1,6 +1,6 @@
 """Number formats, quantised matrices and packings, as data that plugins can add to."""
 
-from gemmcore.formats import fp8, int8, mxfp4
+from gemmcore.formats import fp8, int4, int8, mxfp4, mxfp8, nvfp4
 from gemmcore.formats._codec import encoded
 from gemmcore.formats._format import Format, Part
 from gemmcore.formats._packing import Packing, packings
@@ -20,9 +20,12 @@ __all__ = [
     "each_tensor",
     "encoded",
     "fp8",
+    "int4",
     "int8",
     "mxfp4",
+    "mxfp8",
     "named",
+    "nvfp4",
     "packings",
     "plain",
     "registered",

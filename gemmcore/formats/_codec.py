@@ -8,7 +8,7 @@ import torch
 
 from gemmcore.formats._format import DEFAULT_ROUNDING, Format
 from gemmcore.formats._pieces import pieces
-from gemmcore.formats._quantized import Quantized
+from gemmcore.formats._quantized import Quantized, assembled
 from gemmcore.formats._registry import named
 
 Quantizer = Callable[[torch.Tensor, Quantized, str], object]
@@ -45,6 +45,29 @@ def encoded(
             part.fill_(1)
     elif not x.is_meta:
         (quantizer or encode)(x, result, rounding)
+    return result
+
+
+def multiplied_a(a: torch.Tensor, problem: Any, a_scale: object) -> Quantized:
+    """What a problem's `quantize_a` makes of the floats, by torch's operations. `a_scale` is the spec's."""
+    if isinstance(a_scale, torch.Tensor):
+        return encoded_statically(a, problem.quantize_a, a_scale.detach())
+    return encoded(a, problem.quantize_a, problem.multiplied_a.scale, problem.rounding)
+
+
+def encoded_statically(x: torch.Tensor, format: str, scale: torch.Tensor) -> Quantized:
+    """`x` with a given fp32 scale, at which values saturate.
+
+    The result has it once for each row, as that is NaN for a row with a NaN or an infinity.
+    """
+    own = named(format)
+    assert own.encode_scaled
+    data, *parts = room_for(x, own, "row")
+    result = assembled(data, parts[0], own.name, "row", *parts[1:])
+    (factor,) = (tensor for part, tensor in result._described_parts() if part.factor)
+    factor.copy_(torch.where(x.isfinite().all(-1, keepdim=True), scale.reshape(()), torch.nan))
+    if x.numel():
+        own.encode_scaled(x, result)
     return result
 
 

@@ -17,6 +17,10 @@ Shape = tuple[int, ...]
 
 MAX_PARTS = 4
 DEFAULT_ROUNDING = "even"
+ZERO, ORDER = "zero", "order"
+"""The names of the parts that hold zero points, and the real column of each stored one."""
+WHOLE_ROW = -1
+"""The `group_size` that stands for K, as in GPTQ's configs."""
 
 declared: dict[str, Format] = {}
 """Every format that this process has made. A plugin's `Support` names one before the plugin is registered."""
@@ -102,6 +106,8 @@ class Format:
     """
     encode: Callable[[torch.Tensor, Any, str], object] | None = None
     """`encode(x, into, rounding)` fills the `Quantized` `into` from the floats `x`. It defines the bytes."""
+    encode_scaled: Callable[[torch.Tensor, Any], object] | None = None
+    """`encode_scaled(x, into)` does the same where the factor is filled in already, for static scales."""
     decode: Callable[[Any, torch.dtype], torch.Tensor] | None = None
     """`decode(matrix, dtype)` gives a new tensor of values, in fp32, fp64 or a type of `exact_in`."""
     sample: Callable[[Any, bool, torch.Generator], object] | None = None
@@ -113,6 +119,8 @@ class Format:
     """What K must be a multiple of."""
     exact_in: tuple[torch.dtype, ...] = ()
     """The 16-bit types that hold every result of `decode` exactly."""
+    inexact_scalings: frozenset[str | None] = frozenset()
+    """The scalings for which none does: integers times a float scale, which some kernels round."""
     headroom: int = 1
     """A power of two that `decode` divides by, where the largest real values would overflow fp32."""
     largest: float | None = None
@@ -183,12 +191,51 @@ class Format:
         parts = sum(math.prod(each.shape(matrix)) * each.dtype.itemsize for each in self.parts(scaling))
         return math.prod(matrix) * self.bits // 8 + parts
 
-    def scaling_for(self, scale: str | None) -> str | None:
-        """The key of `scalings` that `quantize(scale=)` means. Raises `SpecError` if there is none."""
+    def scaling_for(
+        self,
+        scale: str | None,
+        dtype: torch.dtype = torch.bfloat16,
+        group_size: int | None = None,
+        zero_point: bool = False,
+    ) -> str | None:
+        """The key of `scalings` that these options of `quantize` mean for floats of that type.
+
+        Raises `SpecError` if there is none.
+        """
         # A format with no choice has its scales in blocks along K, and answers to that word too.
         choices = ("block",) if None in self.scalings else tuple(self.scalings)
-        check_choice("scale", scale, (None, *choices), f" for {self.name}")
-        return scale if scale in self.scalings else next(iter(self.scalings))
+        if scale is not None and not (isinstance(scale, str) and scale in choices):
+            raise SpecError(f"scale is {scale!r:.80}; it must be {self.scaling_words()} for {self.name}")
+        check_choice("zero_point", zero_point, (False, True))
+        default = next(iter(self.scalings))
+        if group_size is None and not zero_point and (scale or default not in self.inexact_scalings):
+            return scale if scale in self.scalings else default
+        if scale is not None:
+            raise SpecError(f"scale={scale!r} leaves no choice of group_size or zero_point")
+        size = self.parts(default)[0].k or WHOLE_ROW if group_size is None else group_size
+        return self._in_groups(size, dtype, zero_point)
+
+    def _in_groups(self, size: int, dtype: torch.dtype, zero_point: bool) -> str | None:
+        dtype = torch.float16 if dtype == torch.float16 else torch.bfloat16
+        by_size = {
+            parts[0].k or WHOLE_ROW: scaling
+            for scaling, parts in self.scalings.items()
+            if scaling in self.inexact_scalings
+            and parts[0].dtype == dtype
+            and [each.name for each in parts[1:]] == [ZERO] * zero_point
+        }
+        if not by_size:
+            raise SpecError(
+                f"{self.name} has no choice of group_size, and no zero points; int4 and int8 have"
+            )
+        check_choice("group_size", size, tuple(by_size), f" for {self.name}")
+        return by_size[size]
+
+    def scaling_words(self) -> str:
+        """The choices of `quantize(scale=)`, short enough for a message."""
+        own = [repr(each or "block") for each in self.scalings if each not in self.inexact_scalings]
+        many = [each for each in self.scalings if each in self.inexact_scalings]
+        return " or ".join([*own, f"one of {len(many)} from {many[0]!r} to {many[-1]!r}"] if many else own)
 
     def rounding_for(self, rounding: str | None) -> str:
         """The rule that `quantize(rounding=)` means. Raises `SpecError` if there is none."""

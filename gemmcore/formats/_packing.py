@@ -29,15 +29,19 @@ class Packing:
     """
 
     name: str
-    """The layout's name. Packings of different formats may share one."""
+    """The layout's name. Packings of different formats or scalings may share one."""
     format: str
     groups: Mapping[str, tuple[int, int]]
     """For "data" and each part that it rearranges: the multiples to which N and K are padded, with zeros.
 
-    The first is also the rows of a group. Other parts stay as they are.
+    The first is also the rows of a group. Other parts stay as they are. A part that a scaling lacks, such as
+    zero points, is left out.
     """
     pack: Callable[..., Sequence[torch.Tensor]]
-    """Takes those tensors, padded, contiguous and 2-D, and returns each as [groups, elements]."""
+    """Takes those tensors, padded, contiguous and 2-D, and returns each as [groups, elements].
+
+    One that it has moved into the data has no elements.
+    """
     unpack: Callable[..., Sequence[torch.Tensor]]
     """Undoes `pack`, for any number of whole groups."""
     _: KW_ONLY
@@ -57,17 +61,18 @@ class Packing:
                 raise SpecError(
                     f"the packing {self.name} takes the scaling {scaling!r}, which {own.name} lacks"
                 )
-            self._check_groups(self.tensors(scaling))
-        _declared.add(self.name)
-
-    def _check_groups(self, tensors: dict[str, Part]) -> None:
-        if "data" not in self.groups or not self.groups.keys() <= tensors.keys():
+            self._check_groups(scaling)
+        known = dict.fromkeys(name for scaling in self.scalings for name in self.tensors(scaling))
+        if "data" not in self.groups or not self.groups.keys() <= known.keys():
             raise SpecError(
                 f"the packing {self.name} has groups for {list(self.groups)}; "
-                f"it needs 'data', and may have any of {list(tensors)[1:]}"
+                f"it needs 'data', and may have any of {list(known)[1:]}"
             )
-        for name, (rows, k) in self.groups.items():
-            part = tensors[name]
+        _declared.add(self.name)
+
+    def _check_groups(self, scaling: str | None) -> None:
+        for name, (rows, k) in self.groups_of(scaling).items():
+            part = self.tensors(scaling)[name]
             if part.rows is None or min(rows, k) < 1 or rows % part.rows or k % (part.k or 1):
                 raise SpecError(
                     f"the packing {self.name} has groups of {rows} × {k} for {name}, "
@@ -81,6 +86,11 @@ class Packing:
             each.name: each
             for each in (Part("data", own.dtype, 1, own.values_per_element), *own.parts(scaling))
         }
+
+    def groups_of(self, scaling: str | None) -> dict[str, tuple[int, int]]:
+        """`groups`, for the tensors that a matrix with this scaling has."""
+        tensors = self.tensors(scaling)
+        return {name: group for name, group in self.groups.items() if name in tensors}
 
     def padded_shape(self, part: Part, n: int, k: int) -> tuple[int, ...]:
         """The shape of one tensor of an N × K weight, as `pack` is handed it."""
@@ -106,11 +116,14 @@ def packings() -> tuple[Packing, ...]:
     with LOCK:
         plugins.loaded()
         if None not in _registered:
-            found = plugins.collected(
-                "gemmcore_packings", Packing, lambda each: f"{each.name} of {each.format}"
-            )
+            found = plugins.collected("gemmcore_packings", Packing, _title)
             _registered.put(None, tuple(found.values()))
         return _registered[None]
+
+
+def _title(packing: Packing) -> str:
+    scalings = ", ".join(filter(None, packing.scalings))
+    return f"{packing.name} of {packing.format}" + (f" ({scalings})" if scalings else "")
 
 
 def packings_for(

@@ -18,9 +18,12 @@ class Quantized:
 
     format        data                       scale
     mxfp4         uint8 [..., N, K / 2]      uint8 [..., N, K / 32]; or torch's FP4 and E8M0 types
+    mxfp8         E4M3 [..., N, K]           the same
+    nvfp4         uint8 [..., N, K / 2]      E4M3 [..., N, K / 16]; and an fp32 `global_scale`
+    int4          uint8 [..., N, K / 2]      bf16, fp16 or fp32 [..., N, groups]; and maybe `zero` and `order`
     fp8_*, int8   that type, [..., N, K]     fp32, with a shape that says what shares one; see `scaling`
 
-    A format with further parts, such as zero points, takes them as keywords.
+    Further parts are keywords. int8 can have int4's too; docs/formats.md has their meanings.
     """
 
     __slots__ = ("_data", "_format", "_others", "_scale", "_scaling")
@@ -73,6 +76,8 @@ class Quantized:
         "row"     [..., N, 1]: per channel, or per token
         "block"   [..., ⌈N / 128⌉, ⌈K / 128⌉]
         "group"   [..., N, ⌈K / 128⌉]
+
+        Integers in groups have such names as "group128_bf16", "group32_fp16_zero_ordered" and "row_bf16".
         """
         return self._scaling
 
@@ -174,36 +179,42 @@ def _indexed(part: Part, tensor: torch.Tensor, index: tuple[Any, ...], shape: Sh
     return tensor[..., torch.arange(shape[-2], device=tensor.device)[index[-1]] // part.rows, :]
 
 
-def _typed(name: str, tensor: torch.Tensor, wanted: Format | Part, own: Format) -> torch.Tensor:
-    dtype, alias = wanted.dtype, wanted.dtype_alias
-    if tensor.dtype not in (dtype, alias):
-        raise SpecError(
-            f"{name} is {tensor.dtype}; {own.name} needs {dtype}{f' or {alias}' if alias else ''}"
-        )
-    return tensor.view(dtype) if tensor.dtype == alias else tensor
+def _has_type(tensor: torch.Tensor, wanted: Format | Part) -> bool:
+    return tensor.dtype in (wanted.dtype, wanted.dtype_alias)
+
+
+def _typed(name: str, tensor: torch.Tensor, own: Format, *choices: Format | Part) -> torch.Tensor:
+    for wanted in choices:
+        if _has_type(tensor, wanted):
+            return tensor if tensor.dtype == wanted.dtype else tensor.view(wanted.dtype)
+    dtypes = dict.fromkeys(str(t) for each in choices for t in (each.dtype, each.dtype_alias) if t)
+    raise SpecError(f"{name} is {tensor.dtype}; {own.name} needs {' or '.join(dtypes)}")
 
 
 def _fitted(
     given: dict[str, torch.Tensor], shape: Shape, own: Format
 ) -> tuple[str | None, tuple[torch.Tensor, ...]]:
-    """The first scaling whose parts have these names and shapes. Where two fit, they mean the same."""
-    options = {
-        key: parts for key, parts in own.scalings.items() if {each.name for each in parts} == set(given)
-    }
+    """The first scaling whose parts have these names, shapes and types. Where two fit, they mean the same."""
+    options = [(key, parts) for key, parts in own.scalings.items() if {p.name for p in parts} == set(given)]
     if not options:
         wanted = dict.fromkeys(str([each.name for each in parts]) for parts in own.scalings.values())
         raise SpecError(f"the parts are {list(given)}; {own.name} needs {' or '.join(wanted)}")
+    typed = [each for each in options if all(_has_type(given[part.name], part) for part in each[1])]
+    if not typed:
+        for place, part in enumerate(options[0][1]):
+            _typed(part.name, given[part.name], own, *[parts[place] for _, parts in options])
+    whole = [each for each in typed if not shape[-1] % (each[1][0].k or 1)]
     for leniency in range(_MOST_LENIENT + 1):
-        for scaling, parts in options.items():
+        for scaling, parts in whole + typed:  # a short last group is the last resort
             tensors = [_shaped(part, given[part.name], shape, leniency) for part in parts]
             fitting = [(part, each) for part, each in zip(parts, tensors, strict=True) if each is not None]
             if len(fitting) == len(parts):
-                return scaling, tuple([_typed(part.name, each, part, own) for part, each in fitting])
+                return scaling, tuple([_typed(part.name, each, own, part) for part, each in fitting])
     found = " and ".join(f"{name} has shape {list(each.shape)}" for name, each in given.items())
     choices = (
         " and ".join(str(list(part.shape(shape))) for part in parts)
         + (f" (per {scaling})" if scaling else "")
-        for scaling, parts in options.items()
+        for scaling, parts in typed or options
     )
     raise SpecError(f"{found}; {own.name} of shape {list(shape)} needs {' or '.join(choices)}")
 

@@ -6,14 +6,27 @@ from gemmcore._base.errors import SpecError
 from gemmcore.formats._format import Format, declared
 from gemmcore.formats._plain import BF16, DENSE, FLOATS, FP16, FP32, INT32
 from gemmcore.formats.fp8 import E4M3, E4M3_FNUZ
+from gemmcore.formats.int4 import INT4
 from gemmcore.formats.int8 import INT8
 from gemmcore.formats.mxfp4 import MXFP4
+from gemmcore.formats.mxfp8 import MXFP8
+from gemmcore.formats.nvfp4 import NVFP4
 
 FormatRow = tuple[str, str, str]
 """The names of the formats of a, b and the result."""
 
-BUILT_IN = {each.name: each for each in (FP16, BF16, FP32, INT8, INT32, MXFP4, E4M3, E4M3_FNUZ)}
+BUILT_IN = {
+    each.name: each for each in (FP16, BF16, FP32, INT8, INT32, MXFP4, E4M3, E4M3_FNUZ, INT4, NVFP4, MXFP8)
+}
 _BY_ANY_NAME = {name: each for each in BUILT_IN.values() for name in (each.name, *each.short_names)}
+
+FIRST_SCALINGS: dict[str, tuple[str | None, ...]] = {
+    MXFP4.name: (None,),
+    E4M3.name: ("row", "tensor", "group", "block"),
+    E4M3_FNUZ.name: ("row", "tensor", "group", "block"),
+    INT8.name: ("row", "tensor"),
+}
+"""What release 0.1.0 had. Plugins that were written for it must be handed no other."""
 
 _registered: Cache[None, dict[str, Format]] = Cache()
 

@@ -51,13 +51,14 @@ class Repacked(Quantized):
         else:
             name, scaling, tensors = PLAIN[matrix.dtype], None, {"data": matrix}
         packing, (*batch, n, k) = packing_named(layout, name, scaling), matrix.shape
+        parts = packing.tensors(scaling)
 
         def padded(part: Part) -> torch.Tensor:
             tensor, (rows, columns) = tensors[part.name], packing.padded_shape(part, n, k)
             padding = 0, columns - tensor.shape[-1], 0, rows - tensor.shape[-2]
             return F.pad(tensor, padding).flatten(0, -2).contiguous()
 
-        given = {each: padded(packing.tensors(scaling)[each]) for each in packing.groups}
+        given = {each: padded(parts[each]) for each in packing.groups_of(scaling)}
         for each, packed in zip(given, packing.pack(*given.values()), strict=True):
             groups = -(-n // packing.groups[each][0])
             if packed.dim() != 2 or len(packed) != math.prod(batch) * groups:
@@ -66,6 +67,7 @@ class Repacked(Quantized):
                     f"it must be [{math.prod(batch) * groups}, elements], a row for each group"
                 )
             tensors[each] = packed.unflatten(0, (*batch, groups))
+        tensors |= {each: tensors[each].reshape(()) for each, part in parts.items() if part.is_scalar}
         tensors.setdefault("scale", tensors["data"].new_empty((*tensors["data"].shape[:-1], 0)))
         return cls(list(tensors.values()), layout, name, scaling, range(n), k)
 
@@ -107,8 +109,8 @@ class Repacked(Quantized):
         for name, part in parts.items():
             if height := packing.groups.get(name, (part.rows,))[0]:
                 tensors[name] = tensors[name][..., rows.start // height : -(-rows.stop // height), :]
-        unpacked = packing.unpack(*(tensors[name].flatten(0, -2) for name in packing.groups))
-        for name, each in zip(packing.groups, unpacked, strict=True):
+        packed = {name: tensors[name].flatten(0, -2) for name in packing.groups_of(self._scaling)}
+        for name, each in zip(packed, packing.unpack(*packed.values()), strict=True):
             height, width = parts[name].shape((len(rows), self._k))
             tensors[name] = each.unflatten(0, (*batch, -1))[..., :height, :width]
         return list(tensors.values())

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from gemmcore.formats._format import Part
+from gemmcore.formats._grouped import divided
 from gemmcore.formats._pieces import pieces
 
 SCALE_BLOCK = 128
@@ -25,18 +26,21 @@ EXACT_IN = (torch.bfloat16, torch.float16)
 SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
 
 
-def scaled_pieces(
-    x: torch.Tensor, into: Any, limit: float, scale_of_zeros: float
-) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Fills in the scales. Then yields, for each piece: x in fp32, its scales, and where its codes go."""
+def fill_scales(x: torch.Tensor, into: Any, limit: float, scale_of_zeros: float) -> None:
+    """So that the largest magnitude under each scale gets the code `limit`."""
     (part,) = SCALINGS[into.scaling]
-    into.scale.copy_(_scale_for(_largest(x, part), limit, scale_of_zeros))
+    into.scale.copy_(scale_for(largest_of(x, part), limit, scale_of_zeros))
+
+
+def scaled_pieces(x: torch.Tensor, into: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """For each piece: x in fp32, its scales, and where its codes go."""
+    (part,) = SCALINGS[into.scaling]
     for index in pieces(x.shape, part.rows or 1):
         piece = into[index]
         yield x[index].float(), part.for_each_value(piece.scale, piece.shape), piece.data
 
 
-def _largest(x: torch.Tensor, part: Part) -> torch.Tensor:
+def largest_of(x: torch.Tensor, part: Part) -> torch.Tensor:
     """The largest magnitude among the values that share each scale."""
     if part.is_scalar:
         return torch.stack([x[index].abs().amax() for index in pieces(x.shape)]).amax()
@@ -48,11 +52,10 @@ def _largest(x: torch.Tensor, part: Part) -> torch.Tensor:
     return of_groups(largest.mT, part.rows).mT if part.rows and part.rows > 1 else largest
 
 
-def _scale_for(largest: torch.Tensor, limit: float, scale_of_zeros: float) -> torch.Tensor:
+def scale_for(largest: torch.Tensor, limit: float, scale_of_zeros: float) -> torch.Tensor:
     """Rounded to x's type, as torchao's is; unless it is a subnormal there, and would lose its digits."""
     wide = largest.float()
-    # By a tensor: torch may turn division by a number into multiplication by its reciprocal.
-    exact = wide / torch.full_like(wide, limit)
+    exact = divided(wide, limit)
     is_normal = exact >= torch.finfo(largest.dtype).smallest_normal
     scale = torch.where(is_normal, exact.to(largest.dtype).float(), exact.clamp(min=SMALLEST_SCALE))
     return torch.where(wide.isfinite(), torch.where(wide > 0, scale, scale_of_zeros), torch.nan)
@@ -63,14 +66,22 @@ def decode(matrix: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def sample(into: Any, exact: bool, generator: torch.Generator) -> None:
-    def integers(shape: torch.Size, low: int, high: int) -> torch.Tensor:
-        return torch.randint(low, high + 1, shape, generator=generator, device=into.device, dtype=torch.int16)
-
-    if exact:  # sums of 128 such products fit even the 14 bits of FP8 tensor cores
-        into.data.copy_(integers(into.shape, -7, 7))
-        into.scale.copy_((1 << integers(into.scale.shape, 0, 2)) / 2)
+    sample_codes(into, exact, generator)
+    if exact:
+        into.scale.copy_((1 << _integers(into.scale, 0, 2, generator)) / 2)
     else:
-        into.data.copy_(
-            (40 * torch.randn(into.shape, generator=generator, device=into.device)).clamp_(-127, 127)
-        )
         into.scale.uniform_(1 / 80, 1 / 20, generator=generator)
+
+
+def sample_codes(into: Any, exact: bool, generator: torch.Generator) -> None:
+    if exact:  # sums of 128 such products fit even the 14 bits of FP8 tensor cores
+        into.data.copy_(_integers(into.data, -7, 7, generator))
+    else:
+        normal = torch.randn(into.shape, generator=generator, device=into.device)
+        into.data.copy_((40 * normal).clamp_(-127, 127))
+
+
+def _integers(like: torch.Tensor, low: int, high: int, generator: torch.Generator) -> torch.Tensor:
+    return torch.randint(
+        low, high + 1, like.shape, generator=generator, device=like.device, dtype=torch.int16
+    )

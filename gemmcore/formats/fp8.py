@@ -11,8 +11,13 @@ __all__ = ["E4M3", "E4M3_FNUZ"]
 
 
 def _encode(x: torch.Tensor, into: Any, rounding: str) -> None:
+    _scaled.fill_scales(x, into, torch.finfo(into.data.dtype).max, scale_of_zeros=1)
+    _encode_scaled(x, into)
+
+
+def _encode_scaled(x: torch.Tensor, into: Any) -> None:
     limit = torch.finfo(into.data.dtype).max
-    for values, scale, codes in _scaled.scaled_pieces(x, into, limit, scale_of_zeros=1):
+    for values, scale, codes in _scaled.scaled_pieces(x, into):
         codes.copy_((values / scale).clamp_(-limit, limit).nan_to_num_(0))
 
 
@@ -23,6 +28,7 @@ def _dialect(name: str, dtype: torch.dtype, summary: str, *short_names: str) -> 
         dtype,
         scalings=_scaled.SCALINGS,
         encode=_encode,
+        encode_scaled=_encode_scaled,
         decode=_scaled.decode,
         sample=_scaled.sample,
         exact_in=_scaled.EXACT_IN,

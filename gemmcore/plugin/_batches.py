@@ -7,6 +7,7 @@ import torch
 from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target
 from gemmcore._spec.spec import GemmSpec
+from gemmcore.formats._codec import multiplied_a
 from gemmcore.plugin._kernel import Launch
 
 
@@ -20,6 +21,12 @@ def by_members(
     build: Callable[[Problem, Target], Launch], dims: int, problem: Problem, target: Target
 ) -> Launch:
     """Extend a `build` for so many batch dimensions to any: the others get a launch for each index."""
+    if problem.a_scale == "tensor" and problem.batch[dims:]:  # which is one for all members
+        after = problem.replace(a=problem.multiplied_a, quantize_a=None, a_scale="row")
+        multiply = by_members(build, dims, after, target)
+        return lambda spec, out: multiply(
+            spec.replace(a=multiplied_a(spec.a, problem, None), quantize_a=None, a_scale=None), out
+        )
     launch = build(member(problem, dims), target)
     for _ in problem.batch[dims:]:
         launch = _for_each_index(launch)

@@ -44,8 +44,11 @@ def gemmcore_select(problem: Problem, target: Target, candidates: list[Kernel]) 
 
 
 @hookspec(firstresult=True)
-def gemmcore_quantizer(target: Target, format: str) -> Quantizer | None:
-    """A faster way for `quantize` to the format of that name on this hardware, or None."""
+def gemmcore_quantizer(target: Target, format: str, scaling: str | None) -> Quantizer | None:
+    """A faster way for `quantize` to that format and scaling on this hardware, or None.
+
+    A hook that takes no `scaling` is asked about int8 only for "row" and "tensor".
+    """
 
 
 @hookspec(firstresult=True)

@@ -51,7 +51,7 @@ def rows_alone(subject: Subject) -> None:
     for row in rows.values():
         for sizes in ((2100, 4096, 2048), (1100, 136, 7168), (300, 1001, 1001)):
             for problem in scale_variants(subject.support, subject.problem(*sizes, row)):
-                if problem.a.scale != "block":  # whose rows share scales, and so depend on each other
+                if problem.a.scale != "block" and problem.a_scale != "tensor":  # rows that share scales
                     _check(subject, problem, TOKENS)
 
 

@@ -5,7 +5,7 @@ import random
 from collections.abc import Hashable, Iterator
 
 from gemmcore import Access, Kernel, Operand, Problem, Support, Target
-from gemmcore._problem.problem import LAYOUTS, MATRIX_LAYOUTS, repackings
+from gemmcore._problem.problem import LAYOUTS, MATRIX_LAYOUTS, SCALE_KINDS, repackings
 from gemmcore._problem.target import as_target
 from gemmcore._reference.problems import nearest_k, nearest_problem, scale_variants, scalings_of, valid_k
 from gemmcore.formats import FLOATS, named, registered
@@ -68,9 +68,9 @@ def operand_problems(subject: Subject) -> Iterator[Problem]:
         yield problem.replace(bias=None)
         if formats in subject.support.formats:
             yield from (with_operand(problem, "bias", format=name) for name in bias_formats(formats[2]))
-    scalings = tuple({each for name in registered() for each in scalings_of(name)})
+    scalings = tuple(f"{name}:*" for name in registered() if scalings_of(name))
     anything = subject.support.model_copy(
-        update={"a_scales": scalings, "b_scales": scalings, "quantizes": FLOATS}
+        update={"a_scales": scalings, "b_scales": scalings, "quantizes": FLOATS, "a_scale_kinds": SCALE_KINDS}
     )
     for formats in {row[:2]: row for row in subject.support.formats if row[2] != "int32"}.values():
         yield from scale_variants(anything, subject.problem(133, 137, 272, formats))

@@ -161,7 +161,7 @@ def zeros(*shape, dtype=torch.uint8):
         (lambda: quantize(torch.ones(4, 48), "mxfp4"), "K = 48"),
         (lambda: quantize(torch.ones(4, 32), "mxfp4", scale="row"), "'row'.*for mxfp4"),
         (lambda: quantize(torch.ones(4, 32), "mxfp4", rounding="up"), "'up'.*rceil"),
-        (lambda: quantize(torch.ones(4, 32), "int8", scale="block"), "'block'.*for int8"),
+        (lambda: quantize(torch.ones(4, 32), "int8", scale="tile"), "'tile'.*for int8"),
         (lambda: quantize(torch.ones(4, 32), "fp8_e4m3", rounding="even"), "fp8_e4m3, which has no choice"),
         (lambda: quantize(zeros(4, 32), "int8"), "uint8.*must be float16"),
         (lambda: dequantize(torch.ones(4, 32)), "must be a Quantized"),

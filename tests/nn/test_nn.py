@@ -66,7 +66,7 @@ def test_the_filter_hooks_and_layers_that_do_something_else():
         ({"format": "mxfp4"}, "cannot convert 1: x has K = 40"),
         ({"quantize_a": "mxfp4"}, "cannot convert 1: K is 40"),
         ({"format": "fp4"}, "format is 'fp4'"),
-        ({"format": "int8", "scale": "block"}, "scale is 'block'"),
+        ({"format": "int8", "scale": "tile"}, "scale is 'tile'"),
         ({"scale": "row"}, "with no format"),
         ({"filter": "lm_head"}, "filter is 'lm_head'"),
     ],

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gemmcore._base.errors import LaunchError, summarise
 from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target
+from gemmcore._reference.bounds import has_wmma_allowance
 from gemmcore._reference.buffers import Snapshot
 from gemmcore._reference.judging import ConformanceError, check_result
 from gemmcore._reference.problems import nearest_k, plain
@@ -81,7 +82,8 @@ def try_out(
         ) from error
     try:
         snapshot.check()
-        if problem.fusions:  # exp and its kin need not give the same bits
+        # Neither exp and its kin nor RDNA3's sums need give the same bits.
+        if problem.fusions or has_wmma_allowance(problem, kernel.support.allowances):
             check_result(
                 found, made.replace(kernel=kernel.name), exact=not (problem.fused_a or problem.fused_b)
             )

@@ -20,6 +20,7 @@ from gemmcore.formats._registry import FormatRow, bias_formats, can_be_dense, de
 ALLOWANCES = {
     "fp8_accumulation": "FP8 tensor cores that keep fewer bits of a sum than fp32 has",
     "rounded_weights": "integer weights with group scales, rounded once to the activations' 16-bit type",
+    "wmma_accumulation": "RDNA3's WMMA, which is not exact on small integers and flushes bf16 subnormals",
 }
 """The ways in which the contract lets a kernel be less exact, if it declares them; see docs/contract.md."""
 

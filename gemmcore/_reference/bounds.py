@@ -34,6 +34,13 @@ FP8_SPAN = 128
 FP8_CUTS = FP8_SPAN // 32 * 33
 """In one span. An instruction cuts 32 of its 33 terms (all but the largest), and then their sum."""
 
+WMMA_ERROR = 2.0**-24
+"""RDNA3's WMMA takes a term up to this much of the largest too large or too small."""
+WMMA_TERMS = 1.5
+"""For each value of k: it adds two products and the accumulator at a time."""
+FP32_FLUSH = 2.0**-126
+"""What is lost where a subnormal sum is flushed, at the most."""
+
 
 class Arithmetic(NamedTuple):
     """The narrow arithmetic that a kernel may use for one problem, besides fp32."""
@@ -42,6 +49,7 @@ class Arithmetic(NamedTuple):
     fp8: bool
     weights: torch.dtype | None = None
     """The type to which it may round the real values of `b`."""
+    wmma: bool = False
 
 
 class SumError(NamedTuple):
@@ -61,6 +69,12 @@ def has_fp8_allowance(problem: Problem, allowances: Collection[str]) -> bool:
     """Whether "fp8_accumulation" is among the allowances, and speaks of this problem."""
     is_fp8 = all(name.startswith("fp8") for name in problem.formats[:2])
     return is_fp8 and problem.out.format != "fp32" and "fp8_accumulation" in allowances
+
+
+def has_wmma_allowance(problem: Problem, allowances: Collection[str]) -> bool:
+    """Whether "wmma_accumulation" is among the allowances, and the products are not summed as integers."""
+    is_grouped = problem.b.scale in named(problem.b.format).inexact_scalings
+    return "wmma_accumulation" in allowances and (problem.formats[:2] != ("int8", "int8") or is_grouped)
 
 
 def rounded_weights(problem: Problem, allowances: Collection[str]) -> torch.dtype | None:
@@ -89,6 +103,9 @@ def worst_case(
         rest += steps * FP16_UNDERFLOW
     if arithmetic.fp8:
         rounding += FP8_CUTS * FP8_ERROR * products
+    if arithmetic.wmma:
+        rounding += WMMA_TERMS * (k + 1) * WMMA_ERROR * products
+        rest += k * FP32_FLUSH * reach + factors.product(widest_magnitude, _flushed)
     overflows = torch.zeros_like(products, dtype=torch.bool)
     if arithmetic.weights:
         info = torch.finfo(arithmetic.weights)
@@ -108,6 +125,11 @@ def worst_case(
     if isinstance(factors.a, Quantized) or isinstance(factors.b, Quantized):
         largest = largest.maximum(k * reach)  # a sum that has had only some of its scales
     return SumError(rounding, rest, overflows | (largest > torch.finfo(torch.float32).max), overflows_fp16)
+
+
+def _flushed(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """The sum of the products in which a magnitude may be a subnormal's of bf16."""
+    return (a * (a <= FP32_FLUSH)) @ b.mT + a @ (b * (b <= FP32_FLUSH)).mT
 
 
 def _past_the_range(info: torch.finfo, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

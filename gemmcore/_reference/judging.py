@@ -9,7 +9,14 @@ import torch
 from gemmcore._base.errors import GemmError, SpecError
 from gemmcore._problem.support import ALLOWANCES
 from gemmcore._reference import noise
-from gemmcore._reference.bounds import Arithmetic, SumError, has_fp8_allowance, rounded_weights, worst_case
+from gemmcore._reference.bounds import (
+    Arithmetic,
+    SumError,
+    has_fp8_allowance,
+    has_wmma_allowance,
+    rounded_weights,
+    worst_case,
+)
 from gemmcore._reference.fusion import Estimate, exactly
 from gemmcore._reference.oracle import after_epilogue, bias_of, half_ulp, result_dtype
 from gemmcore._reference.values import Factors, magnitude, real
@@ -54,7 +61,8 @@ def check_result(
 
     Every element must lie within `error_bound`, and far nearer if its products have random signs.
 
-    exact:      compare for equality; for operands whose sums fp32 holds exactly, in any order
+    exact:      compare for equality; for operands whose sums fp32 holds exactly, in any order.
+                With "wmma_accumulation" no sum is exact, and this changes nothing.
     allowances: those to grant; by default, what the kernel that `spec` pins or would get declares
     """
     dtype, factors, bias = result_dtype(spec), Factors(spec), bias_of(spec)
@@ -67,13 +75,14 @@ def check_result(
     found = result.detach().to(product.device)
     if not dtype.is_floating_point:
         return _check_equal(found, (product + bias).long().int())  # wraps, as int32 sums do
-    if exact:
+    arithmetic = _arithmetic(spec, allowances)
+    if exact and not arithmetic.wmma:
         sums = product.float() + bias.float()
         if not spec.epilogue:
             return _check_equal(found, sums.to(dtype))
         return _check_within(found, _expected(spec, sums.double(), None))
 
-    arithmetic, sums = _arithmetic(spec, allowances), product + bias
+    sums = product + bias
     error = worst_case(factors, product, bias, arithmetic)
     share = _check_within(found, expected := _expected(spec, sums, error))
     if spec.problem.k and len((suspects := _suspects(found, expected))[0]):
@@ -86,14 +95,15 @@ def check_result(
 def _arithmetic(spec: GemmSpec, allowances: Collection[str] | None) -> Arithmetic:
     problem = spec.problem
     if allowances is None:
-        # Asking for the kernel loads the plugins, so only where the answer matters.
-        matters = has_fp8_allowance(problem, ALLOWANCES) or rounded_weights(problem, ALLOWANCES)
-        name = spec.kernel or explain(spec).kernel if matters else None
+        name = spec.kernel or explain(spec).kernel
         allowances = kernel_named(name).support.allowances if name else ()
     elif isinstance(allowances, str) or not set(allowances) <= set(ALLOWANCES):
         raise SpecError(f"allowances is {allowances!r}; it must list some of {', '.join(ALLOWANCES)}")
     return Arithmetic(
-        problem.fp16_sums, has_fp8_allowance(problem, allowances), rounded_weights(problem, allowances)
+        problem.fp16_sums,
+        has_fp8_allowance(problem, allowances),
+        rounded_weights(problem, allowances),
+        has_wmma_allowance(problem, allowances),
     )
 
 

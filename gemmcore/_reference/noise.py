@@ -47,6 +47,8 @@ def tolerance(
         error += (
             WORST_ROUNDINGS * torch.finfo(arithmetic.weights).eps / 2 * magnitudes.square().sum(-1).sqrt()
         )
+    if arithmetic.wmma:  # its errors all pull towards zero, so none cancel
+        error += bounds.WMMA_TERMS * (k + 1) * bounds.WMMA_ERROR * partial
     if arithmetic.fp8:
         spans = [
             F.pad(each, (0, -k % bounds.FP8_SPAN)).unflatten(-1, (-1, bounds.FP8_SPAN))

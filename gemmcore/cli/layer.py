@@ -10,10 +10,8 @@ import torch
 
 from gemmcore import BackendUnavailableError, GemmError, SpecError
 from gemmcore._base.errors import summarise
-from gemmcore._weights.checkpoints.files import opened
+from gemmcore._weights.checkpoints.files import INDEX, checkpoint_of
 from gemmcore.formats import FLOATS, PLAIN
-
-INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -71,8 +69,8 @@ def _files(model: str, layer: int) -> list[Path]:
 
 
 def _read(files: list[Path], layer: int) -> dict[str, torch.Tensor]:
-    with opened(*files) as checkpoint:
-        return {name: checkpoint.read(name) for name in _in_layer(checkpoint.homes, layer)}
+    checkpoint = checkpoint_of(*files)
+    return {name: checkpoint.read(name) for name in _in_layer(checkpoint.homes, layer)}
 
 
 def _in_layer(names: Iterable[str], layer: int) -> list[str]:

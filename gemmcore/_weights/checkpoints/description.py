@@ -5,34 +5,35 @@
 
 `layout` is None for a module that stays in floats. Otherwise:
 
-    layout.recipe           format, group_size, zero_point, act_order, quantize_a, a_scale; and
-                            `activations.unmet`, if the checkpoint's activation recipe is not one that we run
-    layout.tensors          {"qweight": Stored, ...}: each has `shape(n, k)`, `dtypes`, `optional`, `aliases`,
-                            and `cut("n")` and `cut("k")`, which say how a shard is taken
-    layout.read(tensors)    {"qweight": tensor, ...} to Loaded(weight, a_scale, smoothing)
+    layout.recipe           the format, its groups, and how the activations are quantised
+    layout.tensors          {"qweight": Stored, ...}: each has `shape(n, k)`, `dtypes` and `aliases`
+    layout.read(tensors)    {"qweight": tensor, ...} to Loaded(weight, a_scale, smoothing, activations)
 
 Give `read` every tensor of the module but its bias, as the file has it, and it refuses those that it does not
-know. It works on any device, and on the meta device tells the weight's parts. The simplest way to shard is to
-read the whole layer and cut the `Quantized`, which also serves for act-order.
+know. It works on any device, and on the meta device tells the weight's parts. To shard a layer, read all of
+it and cut the `Quantized`.
 
 Modules have the names that the files have. So ask for each expert, as "...experts.3.up_proj", or for a stack
-that is stored as one, as "...experts.gate_up_proj"; `read` also takes tensors that were stacked later.
+that is stored as one, as "...experts.gate_up_proj".
 
 Whatever cannot be honoured is a `SpecError` that names it: from `describe` if it concerns the whole
 checkpoint, and from `layout` or `read` if it concerns one layer.
 """
 
-import json
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from gemmcore._base.errors import SpecError
+from gemmcore._weights.checkpoints.files import json_in, until_changed
 from gemmcore._weights.checkpoints.layout import Layout
 from gemmcore._weights.checkpoints.producers import READERS, UNSUPPORTED, Reader
 
-CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "prob_scale", "kv_scale", "k_zero_point", "v_zero_point")
+CACHE_SCALES = (
+    *("k_scale", "v_scale", "q_scale", "prob_scale", "kv_scale", "output_scale"),
+    *("k_zero_point", "v_zero_point", "output_zero_point"),
+)
 """The last words of tensors that belong to a quantised KV cache. They do not bear on any weight."""
 
 
@@ -93,11 +94,28 @@ CONFIG_FILES = ("config.json", "hf_quant_config.json", "quantize_config.json", "
 
 def config_in(folder: Path) -> Mapping[str, Any] | None:
     """The `quantization_config` of a folder, from whichever file has it."""
-    for name in CONFIG_FILES:
-        if not (file := folder / name).is_file():
-            continue
+    return _config_among(*_config_files(folder))
+
+
+def description_in(folder: Path, keys: Collection[str] = ()) -> Description | None:
+    """The checkpoint in a folder, or None if no file there says that it is quantised."""
+    found = _described(*_config_files(folder))
+    return found and replace(found, keys=keys)
+
+
+def _config_files(folder: Path) -> list[Path]:
+    return [folder / name for name in CONFIG_FILES if (folder / name).is_file()]
+
+
+@until_changed
+def _described(*files: Path) -> Description | None:
+    return None if (config := _config_among(*files)) is None else describe(config)
+
+
+def _config_among(*files: Path) -> Mapping[str, Any] | None:
+    for file in files:
         found = json_in(file)
-        if name != CONFIG_FILES[0]:
+        if file.name != CONFIG_FILES[0]:
             return found
         for place in (found, found.get("text_config")):
             if isinstance(place, dict) and (
@@ -105,19 +123,3 @@ def config_in(folder: Path) -> Mapping[str, Any] | None:
             ):
                 return config  # type: ignore[no-any-return]
     return None
-
-
-def description_in(folder: Path, keys: Collection[str] = ()) -> Description | None:
-    """The checkpoint in a folder, or None if no file there says that it is quantised."""
-    return None if (config := config_in(folder)) is None else describe(config, keys)
-
-
-def json_in(file: Path) -> dict[str, Any]:
-    """The object in a JSON file."""
-    try:
-        found = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise SpecError(f"cannot read {file}: {error}") from None
-    if not isinstance(found, dict):
-        raise SpecError(f"{file} must hold a JSON object")
-    return found

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from gemmcore._base.errors import SpecError
+from gemmcore._weights.checkpoints import words
 from gemmcore.formats import Quantized, named
 
 Role = Literal[
@@ -28,7 +29,7 @@ WIDEST_GROUP = 128
 
 
 class Cut(NamedTuple):
-    """A dimension of a stored tensor that runs along N or K. A shard's edges are multiples of `step`."""
+    """A dimension of a stored tensor that runs along N or K."""
 
     along: Literal["n", "k"]
     step: int = 1
@@ -45,7 +46,7 @@ class Stored:
 
     role: Role
     dims: tuple[Cut | int, ...]
-    """For each dimension, how it follows N or K; or its size, if every shard needs all of it."""
+    """For each dimension, how it follows N or K; or its size, if it follows neither."""
     dtypes: tuple[torch.dtype, ...] = FLOAT_TYPES
     """The types that files have, the usual one first. Keep the file's: a cast would change the values."""
     unpack: Callable[[torch.Tensor], torch.Tensor] = _as_it_is
@@ -119,6 +120,7 @@ class Loaded(NamedTuple):
     """The static scale of the activations: fp32, one value for each expert, which multiplies their codes."""
     smoothing: torch.Tensor | None = None
     """[..., K], in the order of x's columns. It is applied before the activations are quantised."""
+    activations: Activations = Activations()
 
 
 @dataclass(frozen=True)
@@ -128,15 +130,13 @@ class Layout:
     recipe: Recipe
     tensors: Mapping[str, Stored]
     """By their names within the module, such as "qweight". The codes come first."""
-    separator: str = "."
-    """What joins the module's name to a tensor's in the file: gpt-oss has `down_proj_blocks`."""
 
     def name_of(self, name: str) -> str | None:
         """The key of `tensors` for a name in a file, which may be an alias."""
         return next((own for own, each in self.tensors.items() if name in (own, *each.aliases)), None)
 
     def read(self, tensors: Mapping[str, torch.Tensor]) -> Loaded:
-        """A layer's weight, from all its tensors but the bias. They may be a shard, or a stack of experts.
+        """A layer's weight, from all its tensors but the bias. They may be a stack of experts.
 
         Raises `SpecError` naming a tensor that is unknown, missing, or of another shape or type.
         """
@@ -150,7 +150,8 @@ class Layout:
             if stored.role == "zeros" and not value.is_meta and value.any():
                 raise SpecError(f"{name} is not zero, but the layer is symmetric")
             parts[stored.role] = value
-        return Loaded(_weight(self.recipe, parts, shape), _static(parts), parts.get("smoothing"))
+        weight = _weight(self.recipe, parts, shape)
+        return Loaded(weight, _static(parts), parts.get("smoothing"), self.recipe.activations)
 
     def _by_own_names(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         found: dict[str, torch.Tensor] = {}
@@ -176,8 +177,10 @@ class Layout:
         n, k = data.shape[n_dim] * n_step, data.shape[k_dim] * k_step
         for name, size in found.items():
             if self.tensors[name].role == "size" and size.numel() and not size.is_meta:
-                whole = int(size.flatten()[-1])
-                k = whole if k - k_step < whole < k else k
+                said = size.flatten()[-2:].tolist()
+                if said[0] != n or not k - k_step < said[-1] <= k:
+                    raise SpecError(f"{name} is {said}, but the codes are those of a weight of {[n, k]}")
+                k = said[-1]
         return *data.shape[: data.dim() - len(codes.dims)], n, k
 
 
@@ -251,10 +254,7 @@ def _order(groups: torch.Tensor, recipe: Recipe) -> torch.Tensor | None:
         return None
     sorted_groups, order = groups.long().sort(stable=True)
     if not torch.equal(sorted_groups, in_order):
-        raise SpecError(
-            f"g_idx does not give {recipe.group_size or k} columns to each group; "
-            "a weight with act-order cannot be cut along K before it is read"
-        )
+        raise SpecError(f"g_idx does not give {recipe.group_size or k} columns to each group")
     return order.unsqueeze(-2)
 
 
@@ -262,5 +262,4 @@ def _gathered(data: torch.Tensor, order: torch.Tensor, bits: int) -> torch.Tenso
     """The codes, with their columns in that order."""
     if bits == 8:
         return data.take_along_dim(order.long(), -1)
-    codes = torch.stack([data & 15, data >> 4], -1).flatten(-2).take_along_dim(order.long(), -1)
-    return codes[..., 0::2] | codes[..., 1::2] << 4
+    return words.codes(words.nibbles(data).take_along_dim(order.long(), -1), bits)

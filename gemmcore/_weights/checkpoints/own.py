@@ -20,7 +20,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from gemmcore._base.errors import SpecError, summarise
 from gemmcore._base.files import WriteError, replacing
 from gemmcore._spec.prepared import unwrap
-from gemmcore._weights.checkpoints.files import Checkpoint
+from gemmcore._weights.checkpoints.files import Checkpoint, header_of, until_changed
 from gemmcore._weights.prepare import Prepared
 from gemmcore.formats import PLAIN, Matrix, Quantized, assembled, named, plain
 from gemmcore.formats._plain import check_tensor
@@ -78,61 +78,62 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, Matrix | Pr
 
 
 def _record(name: str, matrix: Quantized) -> Record:
-    key = name if _is_weight(name) else f"{name}.weight"
+    key = _data_key(name)
     parts = {part: f"{key}_{part}" for part in matrix.parts}
     return Record(format=matrix.format, scaling=matrix.scaling, data=key, parts=parts)
+
+
+def _data_key(name: str) -> str:
+    return name if _is_weight(name) else f"{name}.weight"
 
 
 def _is_weight(key: str) -> bool:
     return key.rpartition(".")[2] == "weight"
 
 
-class Contents:
-    """What `save_weights` wrote among a checkpoint's files."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._versions: dict[Path, str] = {}
-        self._records: list[tuple[str, Record]] = []
-        for file, handle in checkpoint.files.items():
-            metadata = handle.metadata() or {}
-            if VERSION_KEY in metadata:
-                self._versions[file] = metadata[VERSION_KEY]
-                self._records += _table(file, metadata).items()
-
-    def key_of(self, name: str) -> str | None:
-        """The key of the weight that was saved under exactly this name, if one was."""
-        keys = {record.data for saved, record in self._records if saved == name}
-        if self._checkpoint.homes.get(name) in self._versions:
-            keys.add(name)
-        if len(keys) > 1:
-            raise SpecError(f"two files in {self._checkpoint.source} have a weight {name!r}; name one file")
-        return keys.pop() if keys else None
-
-    def read(self, key: str) -> Matrix | None:
-        """The weight whose data has this key, or None if it is for the producers' readers."""
-        if record := next((record for _, record in self._records if record.data == key), None):
-            with self._checkpoint.blaming(key):
-                return _quantized(self._checkpoint, record)
-        if (version := self._versions.get(self._checkpoint.homes[key])) is None:
-            return None
-        tensor = self._checkpoint.read(key)
-        may_be_codes = version != VERSION and _is_weight(key) and not tensor.is_floating_point()
-        return tensor if tensor.dtype in PLAIN and not may_be_codes else None
+def key_of(checkpoint: Checkpoint, name: str) -> str | None:
+    """The key of the weight that `save_weights` wrote under exactly this name, if it did."""
+    keys = {name} if name in checkpoint.homes and _version(checkpoint, name) else set()
+    if (key := _data_key(name)) in checkpoint.homes and key in (table := _table(checkpoint, key)):
+        keys |= {key} if table[key][0] == name else set()
+    if len(keys) > 1:
+        raise SpecError(f"two files in {checkpoint.source} have a weight {name!r}; name one file")
+    return keys.pop() if keys else None
 
 
-def _table(file: Path, metadata: Mapping[str, str]) -> dict[str, Record]:
-    version = metadata[VERSION_KEY]
-    if version == "1":
-        return {}
-    if version != VERSION:
+def read(checkpoint: Checkpoint, key: str) -> Matrix | None:
+    """The weight whose data has this key, or None if it is for the producers' readers."""
+    if (version := _version(checkpoint, key)) is None:
+        return None
+    if key in (table := _table(checkpoint, key)):
+        with checkpoint.blaming(key):
+            return _quantized(checkpoint, table[key][1])
+    dtype = checkpoint.meta(key).dtype
+    may_be_codes = version != VERSION and _is_weight(key) and not dtype.is_floating_point
+    return checkpoint.read(key) if dtype in PLAIN and not may_be_codes else None
+
+
+def _version(checkpoint: Checkpoint, key: str) -> str | None:
+    return header_of(checkpoint.homes[key]).metadata.get(VERSION_KEY)
+
+
+def _table(checkpoint: Checkpoint, key: str) -> dict[str, tuple[str, Record]]:
+    """The names and records of the file that has this key, by the keys of their data."""
+    return _table_of(checkpoint.homes[key]) if _version(checkpoint, key) not in (None, "1") else {}
+
+
+@until_changed
+def _table_of(file: Path) -> dict[str, tuple[str, Record]]:
+    metadata = header_of(file).metadata
+    if (version := metadata[VERSION_KEY]) != VERSION:
         raise SpecError(f"{file} has version {version!r} of gemmcore's layout; update gemmcore")
     try:
-        return _TABLE.validate_json(metadata.get(TABLE_KEY, ""))
+        table = _TABLE.validate_json(metadata.get(TABLE_KEY, ""))
     except ValidationError:
         raise SpecError(
             f"{file} has version {version!r} of gemmcore's layout, but its table of weights is damaged"
         ) from None
+    return {record.data: (name, record) for name, record in table.items()}
 
 
 def _quantized(checkpoint: Checkpoint, record: Record) -> Quantized:
@@ -143,7 +144,7 @@ def _quantized(checkpoint: Checkpoint, record: Record) -> Quantized:
             f"it was saved with the scaling {record.scaling!r} and the parts {list(record.parts)}, "
             f"which {own.name} does not have here; install the plugin's version that saved it"
         )
-    if missing := {record.data, *record.parts.values()} - checkpoint.homes.keys():
+    if missing := [key for key in record.parts.values() if key not in checkpoint.homes]:
         raise SpecError(f"the tensor {min(missing)} is missing")
     parts = {name: checkpoint.read(key) for name, key in record.parts.items()}
     found = Quantized(checkpoint.read(record.data), format=own.name, **parts)

@@ -1,93 +1,132 @@
-"""Other tools' layouts of a weight, each with its reader. The tensors' types tell the format."""
+"""The layouts that a layer's tensors show by their names, types and shapes, where there is no config.
 
-import difflib
-from collections.abc import Callable
+Only what has one meaning is read. No recipe for the activations is inferred, so their scales are passed over.
+"""
+
+from collections.abc import Mapping
 
 import torch
 
 from gemmcore._base.errors import SpecError
-from gemmcore._weights.checkpoints.files import Checkpoint
-from gemmcore.formats import FLOATS, PLAIN, Matrix, Quantized, fp8, int8, mxfp4
+from gemmcore._weights.checkpoints import words
+from gemmcore._weights.checkpoints.layout import FLOAT_TYPES, Layout, Loaded, Recipe
+from gemmcore._weights.checkpoints.producers import awq, common, compressed_tensors, gpt_oss, modelopt
+from gemmcore.formats import Quantized, fp8, named
 
-Reader = Callable[[torch.Tensor, torch.Tensor], Quantized]
-"""Makes a weight of its codes and its scales."""
+Tensors = Mapping[str, torch.Tensor]
 
-# These producers' convention. Only here do bytes stand for MXFP4.
-_FORMATS = {
-    dtype: each
-    for each in (mxfp4.MXFP4, fp8.E4M3, fp8.E4M3_FNUZ, int8.INT8)
-    for dtype in (each.dtype, each.dtype_alias)
-    if dtype
-}
-# With one of these after its key, a weight does not mean stored value × scale.
-_UNREAD = ("_zero_point", "_scale_2", "_global_scale", "_g_idx")
+_OF_ACTIVATIONS = (*common.STATIC_NAMES, "input_global_scale", "input_zero_point", "input_scale_ub")
+_OUR_PARTS = {"weight_zero": "zero", "weight_order": "order", "weight_global_scale": "global_scale"}
+"""As the state dict of a `gemmcore.nn.Linear` has them."""
+_E8M0 = (torch.uint8, torch.float8_e8m0fnu)
+_FP8 = {each.dtype: each.name for each in (fp8.E4M3, fp8.E4M3_FNUZ)}
+_NEEDS_CONFIG = "so it needs the quantization_config of its folder"
 
 
-def _codes_and_scales(data: torch.Tensor, scale: torch.Tensor) -> Quantized:
-    """Quark's and compressed-tensors' layout, which is ours, save that fp32 scales may come in 16 bits."""
-    if (own := _FORMATS.get(data.dtype)) is None:
-        raise SpecError(f"data is {data.dtype}; with a scale it must be {' or '.join(map(str, _FORMATS))}")
-    widens = own.parts(own.scaling_for(None))[0].factor and PLAIN.get(scale.dtype) in FLOATS
-    return Quantized(data, scale.float() if widens else scale, own.name)
+def read(tensors: Tensors) -> Loaded:
+    """A layer's weight, from all its tensors but the bias."""
+    tensors = {name: each for name, each in tensors.items() if name not in _OF_ACTIVATIONS}
+    if layout := _producers_layout(tensors):
+        return layout.read(tensors)
+    smoothing = tensors.pop("pre_quant_scale", None)
+    return Loaded(_codes_and_scales(tensors), smoothing=smoothing)
 
 
-def _deepseek(data: torch.Tensor, scale: torch.Tensor) -> Quantized:
-    """Block FP8. In spite of its name, `scale_inv` multiplies."""
+def _producers_layout(tensors: Tensors) -> Layout | None:
+    if "qweight" in tensors:
+        return _awq(tensors)
+    if "blocks" in tensors and tensors["blocks"].dim() > tensors.get("scales", tensors["blocks"]).dim():
+        return gpt_oss.LAYOUT
+    if "weight_scale_2" in tensors:
+        return modelopt.layout(Recipe("nvfp4", common.NVFP4_BLOCK))
+    if (packed := tensors.get("weight_packed")) is None:
+        return None
+    if "weight_global_scale" in tensors:
+        return compressed_tensors.layout(Recipe("nvfp4", common.NVFP4_BLOCK), "nvfp4-pack-quantized")
+    return _packed_integers(tensors) if packed.dtype in words.WORDS else None
+
+
+def _awq(tensors: Tensors) -> Layout:
+    """AWQ packs along N, and GPTQ along K."""
+    codes, scales = tensors["qweight"], tensors.get("scales")
+    per_word = words.WORD_BITS // awq.BITS
+    if scales is None or not codes.dim() == scales.dim() == 2 or scales.shape[1] != per_word * codes.shape[1]:
+        raise SpecError(f"GPTQ's tensors do not show what their zero points mean, {_NEEDS_CONFIG}")
+    return awq.layout(awq.BITS, _group_size(len(codes), len(scales)))
+
+
+def _packed_integers(tensors: Tensors) -> Layout:
+    size, scale = tensors.get("weight_shape"), tensors.get("weight_scale")
+    if size is None or size.numel() != 2 or scale is None or scale.dim() != 2:
+        raise SpecError(
+            f"weight_packed has no weight_shape and weight_scale to show its width, {_NEEDS_CONFIG}"
+        )
+    k = max(1, int(size.flatten()[1]))
+    bits = words.WORD_BITS * tensors["weight_packed"].shape[-1] // k
+    recipe = common.integer_recipe(
+        bits, _group_size(k, scale.shape[1]), zero_point="weight_zero_point" in tensors
+    )
+    return compressed_tensors.layout(recipe, compressed_tensors.PACKED)
+
+
+def _group_size(k: int, groups: int) -> int:
+    if not groups or k % groups:
+        raise SpecError(f"{groups} groups do not divide K = {k}, {_NEEDS_CONFIG}")
+    return k // groups if groups > 1 else -1
+
+
+def _codes_and_scales(tensors: dict[str, torch.Tensor]) -> Quantized:
+    """Codes [N, K] and scales that multiply them: Quark's, DeepSeek's, and our layers'."""
+    may_be_ours = "weight" in tensors
+    data = next(
+        (tensors.pop(name) for name in ("weight", "weight_packed", "blocks") if name in tensors), None
+    )
+    scales = {name: tensors.pop(name) for name in (*common.SCALE_NAMES, "scales") if name in tensors}
+    parts = {part: tensors.pop(name) for name, part in _OUR_PARTS.items() if name in tensors}
+    if (zeros := tensors.pop("weight_zero_point", None)) is not None and zeros.float().any():
+        raise SpecError(f"weight_zero_point is not zero, {_NEEDS_CONFIG}")
+    if unknown := tensors.keys() - {"weight_shape"}:
+        raise SpecError(f"gemmcore does not read a weight that has {', '.join(sorted(unknown))}")
+    if data is None or len(scales) != 1:
+        raise SpecError("quantised data needs one tensor of scales, such as weight_scale")
+    ((name, scale),) = scales.items()
+    if scale.dim() == data.dim() + 2 and scale.shape[-1] == scale.shape[-3] == 1:
+        scale = scale[..., 0, :, 0]  # ModelOpt's blocks
+    format = _format(data, scale, may_be_ours)
+    if format in _FP8.values() or (format == "int8" and not parts and _has_no_groups(data, scale)):
+        scale = common.float_scale(scale).float() if scale.dtype in FLOAT_TYPES + _E8M0 else scale
+    if name == "weight_scale_inv" and format in _FP8.values() and scale.numel() > 1:
+        _check_blocks(data, scale)
+    if named(format).bits == 4:
+        data = data.view(torch.uint8)
+    return Quantized(data, scale, format, **parts)
+
+
+def _format(data: torch.Tensor, scale: torch.Tensor, may_be_ours: bool) -> str:
+    def fits(values_in_a_byte: int) -> bool:
+        k = data.shape[-1] * values_in_a_byte if data.dim() else 0
+        return scale.dtype in _E8M0 and scale.shape == (*data.shape[:-1], k / common.MX_BLOCK)
+
+    if data.dtype in _FP8:
+        return "mxfp8" if fits(1) else _FP8[data.dtype]
+    if data.dtype == torch.int8:
+        return "mxfp4" if fits(2) else "int8"
+    if data.dtype not in (torch.uint8, torch.float4_e2m1fn_x2):
+        raise SpecError(f"data is {data.dtype}; with a scale it must be E4M3, int8, or pairs of 4-bit codes")
+    if may_be_ours and scale.dtype == torch.float8_e4m3fn:
+        return "nvfp4"
+    if may_be_ours and scale.dtype in FLOAT_TYPES and data.dtype == torch.uint8:
+        return "int4"
+    return "mxfp4"
+
+
+def _has_no_groups(data: torch.Tensor, scale: torch.Tensor) -> bool:
+    return scale.shape[:-1] != data.shape[:-1] or scale.shape[-1:] in ((), (1,))
+
+
+def _check_blocks(data: torch.Tensor, scale: torch.Tensor) -> None:
     (part,) = fp8.E4M3.parts("block")
     if scale.shape != (wanted := part.shape(data.shape)):
         raise SpecError(
             f"scale has shape {list(scale.shape)}; blocks of {part.rows} × {part.k} need {list(wanted)}"
         )
-    return _codes_and_scales(data, scale)
-
-
-def _gpt_oss(data: torch.Tensor, scale: torch.Tensor) -> Quantized:
-    """MXFP4 in which each block's bytes have a dimension of their own: [..., N, K / 32, 16]."""
-    (block_bytes,) = mxfp4.MXFP4.data_shape([mxfp4.MXFP4.k_multiple])
-    in_blocks = data.dim() == scale.dim() + 1 > 1 and data.shape[-1] == block_bytes
-    return _codes_and_scales(data.flatten(-2) if in_blocks else data, scale)
-
-
-# What follows a layer's name in the key of the codes; and then in that of the scales, with the reader.
-_LAYOUTS: dict[str, dict[str, Reader]] = {
-    ".weight_packed": {".weight_scale": _codes_and_scales},
-    ".weight": {".weight_scale": _codes_and_scales, ".weight_scale_inv": _deepseek},
-    "_blocks": {"_scales": _gpt_oss},
-    ".blocks": {".scales": _gpt_oss},  # its original release
-    "": {"_scale": _codes_and_scales, "_scale_inv": _deepseek},  # a tensor with a name of its own
-}
-
-
-def find(checkpoint: Checkpoint, name: str) -> str:
-    """The key of a weight's data, from that key or the name of its layer."""
-    if name in checkpoint.homes:
-        return name
-    given = f".{name}".rstrip(".")  # with a leading dot, a bare "weight" belongs to the layer ""
-    stems = [given, *(given.removesuffix(suffix) for suffix in _LAYOUTS)]
-    for suffix in sorted(_LAYOUTS, key=len, reverse=True):
-        for stem in stems:
-            if (key := (stem + suffix)[1:]) in checkpoint.homes:
-                return key
-    near = ", ".join(difflib.get_close_matches(name, list(checkpoint.homes), cutoff=0))
-    raise SpecError(f"{checkpoint.source} has no weight {name!r}; the nearest names are {near or 'none'}")
-
-
-def read(checkpoint: Checkpoint, key: str) -> Matrix:
-    """The weight whose data has this key, by the layout that the keys beside it show."""
-    for ending in _UNREAD:
-        if (other := key.removesuffix("_packed") + ending) in checkpoint.homes:
-            raise SpecError(
-                f"{checkpoint.source} has {other}, so {key} is in a format that gemmcore does not read"
-            )
-    suffix = max((each for each in _LAYOUTS if f".{key}".endswith(each)), key=len)
-    layouts = {
-        (f".{key}".removesuffix(suffix) + each)[1:]: reader for each, reader in _LAYOUTS[suffix].items()
-    }
-    scales = [each for each in layouts if each in checkpoint.homes]
-    data = checkpoint.read(key)
-    if not scales and data.dtype in PLAIN and not key.endswith("_packed"):
-        return data
-    with checkpoint.blaming(key, *scales):
-        if len(scales) != 1:
-            raise SpecError(f"{data.dtype} data needs one tensor of scales, such as weight_scale")
-        return layouts[scales[0]](data, checkpoint.read(scales[0]))

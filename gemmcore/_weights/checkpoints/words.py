@@ -8,8 +8,12 @@ WORDS = (torch.int32,)
 
 def fields(words: torch.Tensor, bits: int) -> torch.Tensor:
     """The fields of the words, each in a uint8, in their order along the last dimension."""
-    data = _bytes(words)
-    return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
+    return _bytes(words) if bits == 8 else nibbles(_bytes(words))
+
+
+def nibbles(data: torch.Tensor) -> torch.Tensor:
+    """The halves of bytes, the low one first."""
+    return torch.stack([data & 15, data >> 4], -1).flatten(-2)
 
 
 def interleaved_fields(words: torch.Tensor, bits: int) -> torch.Tensor:

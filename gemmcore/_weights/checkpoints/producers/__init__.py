@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gemmcore._weights.checkpoints.producers.auto_round import AutoRound
 from gemmcore._weights.checkpoints.producers.awq import Awq
 from gemmcore._weights.checkpoints.producers.common import Reader
 from gemmcore._weights.checkpoints.producers.compressed_tensors import CompressedTensors
@@ -10,17 +11,21 @@ from gemmcore._weights.checkpoints.producers.fp8 import Fp8
 from gemmcore._weights.checkpoints.producers.gpt_oss import GptOss
 from gemmcore._weights.checkpoints.producers.gptq import Gptq
 from gemmcore._weights.checkpoints.producers.modelopt import ModelOpt
+from gemmcore._weights.checkpoints.producers.quark import Quark
 
 __all__ = ["READERS", "UNSUPPORTED", "Reader"]
 
 READERS: dict[str, Callable[[Mapping[str, Any]], Reader]] = {
+    "auto-round": AutoRound.of,
     "awq": Awq.of,
     "compressed-tensors": CompressedTensors.of,
+    "fbgemm_fp8": Fp8.of,
     "fp8": Fp8.of,
     "gptq": Gptq.of,
     "modelopt": ModelOpt.of,
     "mxfp4": GptOss.of,
     "mxfp8": Fp8.of,
+    "quark": Quark.of,
 }
 """By `quant_method`."""
 

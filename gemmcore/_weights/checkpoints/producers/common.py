@@ -118,7 +118,8 @@ def _e8m0(scale: torch.Tensor) -> torch.Tensor:
     return _as_bytes(powers)
 
 
-def _float_scale(scale: torch.Tensor) -> torch.Tensor:
+def float_scale(scale: torch.Tensor) -> torch.Tensor:
+    """Floats, from those or from E8M0 bytes."""
     return scale if scale.dtype in FLOAT_TYPES else scale.view(torch.float8_e8m0fnu).float()
 
 
@@ -128,8 +129,8 @@ _FP4_PAIRS = Stored(
 )
 _BYTES = {"fp8_e4m3": torch.float8_e4m3fn, "mxfp8": torch.float8_e4m3fn, "int8": torch.int8}
 _BYTES["fp8_e4m3fnuz"] = torch.float8_e4m3fnuz
-_SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale", "qscale_weight")
-_STATIC_NAMES = ("input_scale", "activation_scale", "qscale_act")
+SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale", "qscale_weight")
+STATIC_NAMES = ("input_scale", "activation_scale", "qscale_act", "input_scale_2")
 
 SMOOTHING = {"pre_quant_scale": Stored("smoothing", (Cut("k"),), optional=True)}
 
@@ -141,22 +142,34 @@ def codes_and_scales(recipe: Recipe, data: str = "weight", scale: str = "weight_
     elif recipe.format == "nvfp4":
         scales = Stored("scale", recipe.scale_dims, (torch.float8_e4m3fn,))
     else:
-        scales = Stored("scale", recipe.scale_dims, FLOAT_TYPES + _E8M0, _float_scale)
+        scales = Stored("scale", recipe.scale_dims, FLOAT_TYPES + _E8M0, float_scale)
     codes = _FP4_PAIRS
     if recipe.format in _BYTES:
         codes = Stored("data", (Cut("n"), Cut("k")), (_BYTES[recipe.format],))
     return {
         data: codes,
-        scale: replace(scales, aliases=tuple(each for each in _SCALE_NAMES if each != scale)),
+        scale: replace(scales, aliases=tuple(each for each in SCALE_NAMES if each != scale)),
     }
 
 
 def static_scale(recipe: Recipe, name: str = "input_scale") -> dict[str, Stored]:
     """The scale of the activations. Some files have one that their recipe does not use."""
-    aliases = tuple(each for each in _STATIC_NAMES if each != name)
+    aliases = tuple(each for each in STATIC_NAMES if each != name)
     if recipe.a_scale == "static":
         return {name: Stored("a_scale", (), aliases=aliases)}
     return {name: Stored("unused", (), optional=True, aliases=aliases)}
+
+
+def must_be_zero(dims: tuple[Cut | int, ...] = ()) -> Stored:
+    """The zero point that some files have for a symmetric scheme."""
+    dtypes = (torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn, *FLOAT_TYPES)
+    return Stored("zeros", dims, dtypes, torch.Tensor.float, optional=True)
+
+
+def input_zero_point(recipe: Recipe) -> dict[str, Stored]:
+    """That of the activations. It means nothing if they stay as they are."""
+    stored = must_be_zero()
+    return {"input_zero_point": stored if recipe.quantize_a else replace(stored, role="unused")}
 
 
 def transposed(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,26 +16,24 @@ from pydantic import model_validator
 from gemmcore._base.errors import SpecError
 from gemmcore._weights.checkpoints import words
 from gemmcore._weights.checkpoints.layout import (
-    FLOAT_TYPES,
     WIDEST_GROUP,
     Activations,
     Cut,
     Layout,
     Recipe,
-    Role,
     Stored,
 )
 from gemmcore._weights.checkpoints.producers import common
+from gemmcore.formats import named
 
-_PACKED = "pack-quantized"
+PACKED = "pack-quantized"
 _UNPACKED = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
-_FORMATS = (_PACKED, *_UNPACKED, "nvfp4-pack-quantized", "mxfp4-pack-quantized")
+_FORMATS = (PACKED, *_UNPACKED, "nvfp4-pack-quantized", "mxfp4-pack-quantized")
 _MICROSCALED = {
     (4, common.NVFP4_BLOCK): "nvfp4",
     (4, common.MX_BLOCK): "mxfp4",
     (8, common.MX_BLOCK): "mxfp8",
 }
-_ZERO_TYPES = (torch.int8, torch.uint8, torch.int32, torch.float8_e4m3fn, *FLOAT_TYPES)
 
 
 class Scheme(common.Settings):
@@ -103,7 +101,7 @@ class CompressedTensors(common.Reader):
             return None
         if (stored := group.format or self.format) not in _FORMATS:
             raise SpecError(f"format is {stored!r:.40}; gemmcore reads {', '.join(_FORMATS)}")
-        return _layout(_recipe(group.weights, _activations(group)), group.weights.num_bits, stored)
+        return layout(_recipe(group.weights, _activations(group)), stored)
 
 
 _FUSED_TRANSFORMS = {"weight_input", "weight_output"}
@@ -167,11 +165,13 @@ def _inputs(scheme: Scheme) -> Activations:
     return common.unmet(f"activations to {scheme}")
 
 
-def _layout(recipe: Recipe, bits: int, stored: str) -> Layout:
+def layout(recipe: Recipe, stored: str) -> Layout:
+    """The tensors of a recipe in one of the config's formats."""
+    bits = named(recipe.format).bits
     tensors = common.codes_and_scales(recipe, "weight" if stored in _UNPACKED else "weight_packed")
-    zeros = Stored("zeros", recipe.scale_dims, _ZERO_TYPES, torch.Tensor.float, optional=True)
+    zeros = common.must_be_zero(recipe.scale_dims)
     if recipe.format.startswith("int"):
-        tensors[next(iter(tensors))], zero_points = _integers(recipe, bits, packed=stored == _PACKED)
+        tensors[next(iter(tensors))], zero_points = _integers(recipe, bits, packed=stored == PACKED)
         zeros = zero_points if recipe.zero_point else zeros
         columns = (Cut("k"),), (torch.int32, torch.int64)
         tensors["weight_g_idx"] = Stored("groups", *columns, optional=not recipe.act_order)
@@ -183,9 +183,7 @@ def _layout(recipe: Recipe, bits: int, stored: str) -> Layout:
         tensors["input_global_scale"] = Stored("a_scale", (), unpack=_reciprocal)
     else:
         tensors |= common.static_scale(recipe)
-    role: Role = "zeros" if recipe.quantize_a else "unused"
-    tensors["input_zero_point"] = Stored(role, (), _ZERO_TYPES, torch.Tensor.float, optional=True)
-    return Layout(recipe, tensors)
+    return Layout(recipe, tensors | common.input_zero_point(recipe))
 
 
 def _integers(recipe: Recipe, bits: int, packed: bool) -> tuple[Stored, Stored]:

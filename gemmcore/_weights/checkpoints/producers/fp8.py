@@ -1,4 +1,4 @@
-"""The FP8 of DeepSeek, transformers and AutoFP8: per tensor, in blocks, or MXFP8 as blocks of 1 × 32."""
+"""The FP8 of DeepSeek, transformers, AutoFP8 and FBGEMM: per tensor, channel or block, or as MXFP8."""
 
 import re
 from collections.abc import Sequence
@@ -30,6 +30,9 @@ class Fp8(common.Reader):
         return Layout(recipe, common.codes_and_scales(recipe, scale=scale) | common.static_scale(recipe))
 
     def _recipe(self, name: str) -> Recipe:
+        if self.quant_method == "fbgemm_fp8":
+            note = "gemmcore does not limit the activations' scales (activation_scale_ub)"
+            return common.fp8_recipe(1, None, Activations("fp8_e4m3", "row", note))
         is_mx = self.quant_method == "mxfp8"
         rows, size = self.weight_block_size or ((1, common.MX_BLOCK) if is_mx else (None, None))
         if size == common.MX_BLOCK and (is_mx or self.scale_fmt == "ue8m0"):

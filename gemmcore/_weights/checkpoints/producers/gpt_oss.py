@@ -22,7 +22,7 @@ _TENSORS = common.codes_and_scales(_RECIPE, "blocks", "scales")
 _BLOCKS = replace(
     _TENSORS["blocks"], dims=(Cut("n"), Cut("k", common.MX_BLOCK), common.MX_BLOCK // 2), unpack=_merged
 )
-LAYOUT = Layout(_RECIPE, _TENSORS | {"blocks": _BLOCKS}, separator="_")
+LAYOUT = Layout(_RECIPE, _TENSORS | {"blocks": _BLOCKS})
 
 
 class GptOss(common.Reader):

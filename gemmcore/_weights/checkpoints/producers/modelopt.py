@@ -69,6 +69,11 @@ def _layout(algorithm: Algorithm) -> Layout:
         raise SpecError(
             f"group_size is {algorithm.group_size}; {algorithm.quant_algo} needs {recipe.group_size}"
         )
+    return layout(recipe)
+
+
+def layout(recipe: Recipe) -> Layout:
+    """ModelOpt's tensors."""
     tensors = common.codes_and_scales(recipe) | common.static_scale(recipe) | common.SMOOTHING
     if recipe.format == "nvfp4":
         tensors["weight_scale_2"] = Stored("global_scale", ())

@@ -75,10 +75,10 @@ class Layers:
 
     def is_plain(self, key: str) -> bool:
         """Whether a tensor means just what it holds."""
-        if self.checkpoint.meta(key).dtype not in PLAIN or key.endswith(("_packed", "qweight")):
+        if (dtype := self.checkpoint.meta(key).dtype) not in PLAIN or key.endswith(("_packed", "qweight")):
             return False
         beside = self.keys_of(layer_of(key)).keys() - {"weight"}
-        return not any(name.startswith("weight_s") or _changes_any_weight(name) for name in beside)
+        return not any(map(_changes_floats, beside)) if dtype.is_floating_point else not beside
 
     def load(self, layer: str) -> Loaded:
         """A quantised layer. Raises `SpecError` naming any tensor or setting that cannot be honoured."""
@@ -112,6 +112,8 @@ def _joined(layer: str, ending: str) -> str:
     return layer + ending if layer else ending.removeprefix(".")
 
 
-def _changes_any_weight(name: str) -> bool:
-    """A child module's tensors have a dot in their names, and concern that child."""
-    return name.endswith(_CHANGE_ANY_WEIGHT) and name.count(".") <= name.count("weight")
+def _changes_floats(name: str) -> bool:
+    if name.removeprefix("weight") in _BESIDE_A_STACK:
+        return True
+    is_a_childs = name.count(".") > name.count("weight")
+    return name.endswith(_CHANGE_ANY_WEIGHT) and not is_a_childs

@@ -18,7 +18,7 @@ from gemmcore._base.errors import (
 )
 from gemmcore._base.plugins import hookimpl, register, unregister
 from gemmcore._base.version import __version__ as __version__
-from gemmcore._functions.elementwise import Bound, Elementwise, elementwise
+from gemmcore._functions.elementwise import Bound, Elementwise, Gated, elementwise, gated
 from gemmcore._problem.clauses import Access, Dim
 from gemmcore._problem.explanation import Explanation
 from gemmcore._problem.problem import Operand, Problem
@@ -29,8 +29,8 @@ from gemmcore._selection.explain import explain
 from gemmcore._selection.registry import kernels
 from gemmcore._selection.tuning import load_tuning
 from gemmcore._spec.ready import Ready
-from gemmcore._spec.spec import GemmSpec
-from gemmcore._torch.calls import Plan, linear, matmul, plan, run
+from gemmcore._spec.spec import GemmSpec, MoeSpec
+from gemmcore._torch.calls import Plan, linear, matmul, moe, plan, run
 from gemmcore._weights.aiter import from_aiter, prepare_aiter, to_aiter
 from gemmcore._weights.checkpoints import load_weight, save_weights
 from gemmcore._weights.prepare import Prepared, prepare
@@ -46,12 +46,14 @@ __all__ = [
     "Dim",
     "Elementwise",
     "Explanation",
+    "Gated",
     "GemmError",
     "GemmSpec",
     "GemmWarning",
     "Kernel",
     "Launch",
     "LaunchError",
+    "MoeSpec",
     "Operand",
     "Plan",
     "Prepared",
@@ -68,12 +70,14 @@ __all__ = [
     "explain",
     "formats",
     "from_aiter",
+    "gated",
     "hookimpl",
     "kernels",
     "linear",
     "load_tuning",
     "load_weight",
     "matmul",
+    "moe",
     "nn",
     "plan",
     "plugin",

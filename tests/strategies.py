@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import gemmcore
 from gemmcore import Bound, Operand, Problem, Quantized
-from gemmcore._problem.problem import Fusion, scale_kinds
+from gemmcore._problem.problem import Fusion
+from gemmcore._problem.rules import scale_kinds
 from gemmcore._reference.buffers import poison
 from gemmcore._reference.problems import scalings_of, valid_k
 from gemmcore._selection.registry import target_of

@@ -6,7 +6,7 @@ import torch
 
 from gemmcore._spec.geometry import Geometry
 from gemmcore._spec.operands import changed
-from gemmcore._spec.prepared import contiguous_copy
+from gemmcore._spec.prepared import contiguous_copy, unwrap
 from gemmcore._spec.ready import Ready
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._spec.views import View, role_of
@@ -26,6 +26,8 @@ def adapted(launch: Launch, kernel: Kernel, geometry: Geometry, spec: GemmSpec) 
         launch = _on_views(launch, geometry.views)
     if geometry.copies:
         launch = _on_copies(launch, geometry.copies)
+    if problem.moe and (problem.prepared or problem.moe.prepared):
+        return _both_unprepared(launch)
     return _unprepared(launch) if problem.prepared else launch
 
 
@@ -49,6 +51,13 @@ def _in_usual_spelling(launch: Launch, quantize_a: str | None) -> Launch:
 
 def _unprepared(launch: Launch) -> Launch:
     return lambda spec, out: launch(spec.replace(b=spec.b._matrix), out)
+
+
+def _both_unprepared(launch: Launch) -> Launch:
+    def launch_on_matrices(spec: Any, out: torch.Tensor) -> object:
+        return launch(spec.replace(b=unwrap(spec.b), down=unwrap(spec.down)), out)
+
+    return launch_on_matrices
 
 
 def _on_views(launch: Launch, views: dict[str, View]) -> Launch:

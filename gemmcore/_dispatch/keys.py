@@ -29,7 +29,7 @@ def signature(operand: Any) -> tuple[object, ...]:
             return kind, signature(operand._matrix)
         if isinstance(operand, Quantized):
             return _of_quantized(operand)
-        if kind is Bound:
+        if isinstance(operand, Bound):
             return operand.function, *map(signature, operand.tensors)
     address = operand.data_ptr()
     return (
@@ -79,7 +79,14 @@ def bound_key(spec: GemmSpec) -> tuple[object, ...]:
         type(spec.kernel),
         spec.epilogue is not None and signature(spec.epilogue),
         spec.ready is not None and _of_ready(spec.ready),
+        spec.offsets is not None and signature(spec.offsets),
+        spec._is_moe and _of_moe(spec),
     )
+
+
+def _of_moe(spec: Any) -> tuple[object, ...]:
+    bias = spec.down_bias is not None and signature(spec.down_bias)
+    return signature(spec.down), bias, signature(spec.expert_ids), signature(spec.expert_weights)
 
 
 def _of_ready(given: object) -> tuple[object, ...]:

@@ -15,6 +15,7 @@ from gemmcore._base.validation import check_storage
 from gemmcore._dispatch.adapters import adapted
 from gemmcore._dispatch.building import build_best, launch_failed, may_fall_back
 from gemmcore._dispatch.keys import bound_key, signature
+from gemmcore._dispatch.slow_paths import warn_if_slow
 from gemmcore._selection.registry import kernel_named
 from gemmcore._spec.geometry import measure
 from gemmcore._spec.operands import named_tensors
@@ -55,6 +56,8 @@ class Route:
         self.launch = adapted(launch, self.kernel, geometry, spec)
         self.substitute: Route | None = None
         _log(self.problem, device, self.kernel.name)
+        if spec.kernel is None:
+            warn_if_slow(self.problem, device, self.kernel)
 
 
 _routes: Cache[Hashable, Route] = Cache()

@@ -14,7 +14,7 @@ from gemmcore._problem.target import Target
 from gemmcore._reference.bounds import has_wmma_allowance
 from gemmcore._reference.buffers import Snapshot
 from gemmcore._reference.judging import ConformanceError, check_result
-from gemmcore._reference.problems import nearest_k, plain
+from gemmcore._reference.problems import nearest_size, plain
 from gemmcore._reference.specs import make_spec
 from gemmcore._selection import trust
 from gemmcore._selection.registry import kernel_named
@@ -23,6 +23,7 @@ from gemmcore.plugin._kernel import Kernel, Launch
 
 # Large enough to use every lane and several tiles, and odd enough to leave the last ones partly filled.
 SIZES = {"k": 1157, "n": 133, "m": 13}
+FEW_GROUPS = (5, 17, 65)
 
 
 def settings_are_default() -> bool:
@@ -68,10 +69,12 @@ def try_out(
     """`trust.PASSED`, or what went wrong."""
     problem = small_problem(kernel, like, target)
     made = make_spec(problem, device, data="integers")
-    spec, found = made.replace(b=unwrap(made.b)), made.out
+    weights = {role: unwrap(getattr(made, role)) for role in ("b", "down") if hasattr(made, role)}
+    spec, found = made.replace(**weights), made.out
     assert found is not None
     expected, snapshot, launch = torch.empty_like(found), Snapshot(made), build(kernel, problem)
-    build(kernel_named(trust.REFERENCE), problem)(spec, expected)
+    if not problem.fusions:
+        build(kernel_named(trust.REFERENCE), problem)(spec, expected)
     try:
         launch(spec, found)
     except torch.OutOfMemoryError:
@@ -113,14 +116,14 @@ def small_problem(kernel: Kernel, like: Problem, target: Target) -> Problem:
         return True
 
     change(batch=tuple(min(size, 3) for size in like.batch))
+    if like.groups:
+        fewer = (kernel.support.groups.nearest(count) for count in FEW_GROUPS if count < like.groups)
+        # A config may go by the rows of one group, or by those of all.
+        any(change(groups=e, m=m) for e in fewer for m in (max(1, like.m * e // like.groups), like.m))
     if kernel.support.bias and not like.bias:
         change(bias=plain(kernel.support.bias, like.out.format, "vector"))
     for name, ideal in SIZES.items():
-        dim, size = getattr(kernel.support, name), max(1, getattr(problem, name))
+        size = max(1, getattr(problem, name))
         steps = (round(ideal * (size / ideal) ** (share / 16)) for share in range(16))
-        sizes = (
-            nearest_k(kernel.support, step, like.formats) if name == "k" else dim.nearest(step)
-            for step in steps
-        )
-        any(change(**{name: each}) for each in sizes)
+        any(change(**{name: nearest_size(kernel.support, like, name, step)}) for step in steps)
     return problem

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from gemmcore._base.errors import SpecError
-from gemmcore._base.validation import check_memory
-from gemmcore._functions.expression import Expression, Kinks
+from gemmcore._base.validation import check_choice, check_memory
+from gemmcore._functions.expression import Expression, Kinks, Step
 from gemmcore.formats._plain import FLOATS, PLAIN
 
 
@@ -86,15 +86,19 @@ class Bound:
 
     def applied(self, sums: torch.Tensor) -> torch.Tensor:
         """Its values as the epilogue of these sums, by torch's operations, in fp32."""
-        return self._in_fp32(sums, *self.tensors).expand(sums.shape)
+        inputs = self.function.expression.split(sums)
+        return self._in_fp32(*inputs, *self.tensors).expand(inputs[0].shape)
 
     def _in_fp32(self, *inputs: torch.Tensor) -> torch.Tensor:
         return self.function.expression.evaluate(inputs, self.function._kinks)
 
     def _check(self, role: str) -> None:
-        wanted = self.function.expression.inputs - (role == "epilogue")
-        if len(self.tensors) != wanted:
-            why = ", as its first argument is the sum" * (role == "epilogue")
+        expression = self.function.expression
+        if expression.gated and role in ("a", "b"):
+            raise SpecError(f"{role} is a gated function, which can only be an epilogue")
+        sums = 0 if role in ("a", "b") else expression.sums
+        if len(self.tensors) != (wanted := expression.inputs - sums):
+            why = ("", ", as its first argument is the sum", ", as its first two arguments are sums")[sums]
             raise SpecError(
                 f"{role} is bound to {len(self.tensors)} tensors; its function needs {wanted}{why}"
             )
@@ -104,11 +108,11 @@ class Bound:
                 raise SpecError(
                     f"tensor {index} of {role} is {tensor.dtype}; it must be float16, bfloat16 or float32"
                 )
-            if role != "epilogue" and tensor.dtype != self.dtype:
+            if not sums and tensor.dtype != self.dtype:
                 raise SpecError(
                     f"{role} is bound to {self.dtype} and {tensor.dtype}; an operand has one type"
                 )
-        if role != "epilogue":
+        if not sums:
             try:
                 _ = self.shape
             except RuntimeError:
@@ -121,8 +125,38 @@ class Bound:
         return f"{self.function}.bind({len(self.tensors)} tensors)"
 
 
+class Gated(Bound):
+    """A traced function of gate and up, which `gated` returns. It is an epilogue as it is, or once bound."""
+
+    __slots__ = ()
+
+    def bind(self, *tensors: torch.Tensor) -> Bound:
+        """Give it a tensor for each argument after the first two. They broadcast to the result."""
+        return Bound(self.function, tensors)
+
+
 def elementwise(function: Callable[..., Any]) -> Elementwise:
     """Trace a small function of tensors, once. It is evaluated in fp32, inside the kernels."""
     from gemmcore._functions.tracing import trace
 
     return Elementwise(*trace(function))
+
+
+def gated(function: Callable[..., Any], *, interleaved: bool = False) -> Gated:
+    """Trace an epilogue of two sums, such as SwiGLU: `lambda gate, up: F.silu(gate) * up`.
+
+    The gate is the first half of `b`'s rows, and up the second; or with `interleaved`, the even and the odd
+    ones. The bias has all N values, and the result has N / 2 columns.
+    """
+    from gemmcore._functions.tracing import trace
+
+    check_choice("interleaved", interleaved, (False, True))
+    expression, kinks = trace(function)
+    if expression.inputs < 2:
+        raise SpecError("the function has one argument; a gated one takes gate and up, and then any tensors")
+    return Gated(Elementwise(expression.replace(gated="interleaved" if interleaved else "halves"), kinks), ())
+
+
+_SWIGLU_STEPS = Step(op="silu", of=(0,)), Step(op="mul", of=(2, 1))
+SWIGLU = Gated(Elementwise(Expression(inputs=2, steps=_SWIGLU_STEPS, gated="halves")), ())
+"""What `gated` makes of SwiGLU. It is written out, as importing gemmcore must not load the tracer."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 import torch
 import torch.nn.functional as F
@@ -48,6 +48,9 @@ UNARY: dict[str, Callable[..., torch.Tensor]] = {
 FUNCTIONS = BINARY | UNARY
 LARGEST = torch.finfo(torch.float32).max
 
+Gating = Literal["halves", "interleaved"]
+"""Which rows of `b` are the gate's, and which the up projection's: its two halves, or the even and odd."""
+GATINGS: tuple[Gating, ...] = get_args(Gating)
 
 Kinks = tuple[tuple[int, str, tuple[int | None, ...]], ...]
 """The values that stand for torch's relu, abs or clamp: each one's number, that name, and its arguments.
@@ -71,9 +74,25 @@ class Expression(Frozen):
 
     inputs: Annotated[int, Field(ge=1, le=MAX_INPUTS, strict=True)] = 1
     steps: Annotated[tuple[Step, ...], Field(max_length=MAX_STEPS)] = ()
+    gated: Gating | None = None
+    """If it is a gated epilogue, whose first two inputs are sums: where their rows lie in `b`."""
+
+    @property
+    def sums(self) -> int:
+        """How many of its inputs are sums, when it is an epilogue."""
+        return 2 if self.gated else 1
+
+    def split(self, sums: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Its first inputs as an epilogue, as views of a GEMM's N columns."""
+        if self.gated == "interleaved":
+            return sums[..., 0::2], sums[..., 1::2]
+        half = sums.shape[-1] // 2
+        return (sums[..., :half], sums[..., half:]) if self.gated else (sums,)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.inputs < self.sums:
+            raise ValueError("a gated function needs two inputs, the gate and the up projection")
         for number, step in enumerate(self.steps, self.inputs):
             count = 2 * (step.op in BINARY) + (step.op in UNARY)
             if len(step.of) != count or max(step.of, default=0) >= number:
@@ -110,4 +129,5 @@ class Expression(Frozen):
         return [None if each is None else constants[each] if as_numbers else values[each] for each in numbers]
 
     def __str__(self) -> str:
-        return f"f({self.inputs} inputs: {' '.join(step.op for step in self.steps if step.of)})"
+        name = f"gated ({self.gated}) " if self.gated else ""
+        return f"{name}f({self.inputs} inputs: {' '.join(step.op for step in self.steps if step.of)})"

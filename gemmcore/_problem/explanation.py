@@ -29,6 +29,8 @@ class Explanation:
     """For every other kernel, all the reasons why it is not used."""
     verified: str = ""
     """How far the chosen kernel has been verified on this architecture."""
+    scratch_bytes: int | None = None
+    """The most device memory that the call takes besides its result, if the kernel says."""
 
     def describe(self, *, all_kernels: bool = False) -> str:
         """A table of verdicts: the chosen kernel, those that could run, then the nearest misses.
@@ -49,6 +51,8 @@ class Explanation:
         rows = [("kernel", "verdict")]
         if self.kernel is not None:
             rows.append((self.kernel, f"chosen: {self.verified}"))
+        if self.scratch_bytes:
+            rows.append(("", f"takes up to {self.scratch_bytes:,} bytes of scratch memory"))
         for name in sorted((name for name in self.refusals if name not in hidden), key=distance):
             rows += [("" if index else name, reason) for index, reason in enumerate(self.refusals[name])]
 

@@ -6,12 +6,13 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import AfterValidator, Field, model_validator
 
 from gemmcore._base.frozen import Frozen
-from gemmcore._functions.expression import Expression
+from gemmcore._functions.expression import Expression, Gating
+from gemmcore._problem import rules
+from gemmcore._problem.rules import MAX_INVARIANT_M as MAX_INVARIANT_M
+from gemmcore._problem.rules import ScaleKind
 from gemmcore.formats._format import DEFAULT_ROUNDING
 from gemmcore.formats._packing import STRIDED_LAYOUTS, packings, packings_for
-from gemmcore.formats._plain import DENSE, FLOATS, FP16, INT32
-from gemmcore.formats._registry import FormatRow, bias_formats, can_be_dense, named, quantized_named
-from gemmcore.formats.int8 import INT8
+from gemmcore.formats._registry import FormatRow, can_be_dense, named, quantized_named
 
 Layout = str
 """How a matrix lies in memory: the first of these that applies, or the name of a prepared weight's packing.
@@ -20,7 +21,8 @@ packed:  contiguous, batch dimensions included
 row:     each row contiguous, with any leading dimension and batch strides
 column:  each column contiguous, likewise
 strided: anything else, broadcasts included
-vector:  for a bias or an epilogue: N contiguous values that every row shares
+vector:  for a bias or an epilogue: N contiguous values that every row shares; with groups, a contiguous
+         [E, N] bias
 """
 LAYOUTS: tuple[Layout, ...] = STRIDED_LAYOUTS
 """The layouts that are not packings."""
@@ -32,11 +34,10 @@ MAX_ALIGNMENT: Alignment = 16
 """The most bytes of alignment that a problem records, and that a kernel can ask for."""
 
 MAX_SPLIT_K = 1024
-MAX_INVARIANT_M = 2**19  # which a kernel must reach to take such problems at all
 
-ScaleKind = Literal["row", "group", "tensor", "static"]
-"""How `quantize_a` scales `a`: per token, per 1 × 128, per tensor, or by a scale that the spec holds."""
-SCALE_KINDS: tuple[ScaleKind, ...] = get_args(ScaleKind)
+Kind = Literal["gemm", "grouped", "moe"]
+"""A GEMM or a batch of them; a grouped GEMM, with `offsets=`; or a whole layer of experts."""
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 Size = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
@@ -88,8 +89,22 @@ class Fusion(Frozen):
     tensors: tuple[Operand, ...] = ()
 
 
+class Moe(Frozen):
+    """What a layer of experts has besides its first GEMM: the routing, and the second weight."""
+
+    top_k: Size
+    down: Operand = Operand()
+    """[E, H, I]."""
+    down_bias: Operand | None = None
+    prepared: bool = False
+    """Whether `down` came through `prepare`."""
+    ids: Literal["int32", "int64"] = "int32"
+    weights: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The types of the ids and of the routing weights. Both are contiguous."""
+
+
 class Problem(Frozen):
-    """out[*batch, m, n] = a[*batch, m, k] @ b[*batch, n, k].T + bias."""
+    """out[*batch, m, n] = a[*batch, m, k] @ b[*batch, n, k].T + bias; or a grouped GEMM, or a MoE layer."""
 
     version: Literal[1] = 1
     """The version of this JSON format."""
@@ -122,6 +137,35 @@ class Problem(Frozen):
     """The order of a sum may depend on N, K, the formats and `b`, but on nothing else."""
     a_scale: ScaleKind = "row"
     """How `quantize_a` scales. "row" is the format's default scaling; with "static" the spec has it."""
+    groups: Size | None = None
+    """`b` is [groups, n, k] and the bias [groups, n]; each takes a run of rows, whose end the spec has."""
+    moe: Moe | None = None
+    """It is a layer of `groups` experts: `a` is x, `b` gate_up, the epilogue the activation, `out` [m, k]."""
+
+    @property
+    def kind(self) -> Kind:
+        """Whether it is a "gemm", a "grouped" one, or a "moe" layer."""
+        return "moe" if self.moe else "gemm" if self.groups is None else "grouped"
+
+    @property
+    def gated(self) -> Gating | None:
+        """Where gate and up lie in `b`, if the epilogue takes those two sums."""
+        return self.epilogue.expression.gated if self.epilogue else None
+
+    @property
+    def out_n(self) -> int:
+        """The columns of the result: N, or half of that if it is gated; for a MoE layer, K."""
+        return self.k if self.moe else self.n // 2 if self.gated else self.n
+
+    @property
+    def stages(self) -> tuple[Self, ...]:
+        """A MoE layer's two grouped GEMMs, with a row for each id. Any other problem is its only stage."""
+        if not (moe := self.moe):
+            return (self,)
+        rows = Operand(format=self.a.format)
+        first = self.model_copy(update={"m": self.m * moe.top_k, "a": rows, "out": rows, "moe": None})
+        down = {"b": moe.down, "bias": moe.down_bias, "prepared": moe.prepared, "epilogue": None}
+        return first, first.model_copy(update={"n": self.k, "k": first.out_n} | down)
 
     @property
     def fusions(self) -> dict[str, Fusion]:
@@ -149,7 +193,7 @@ class Problem(Frozen):
     @property
     def is_empty(self) -> bool:
         """Whether the result has no elements."""
-        return 0 in (self.m, self.n, *self.batch)
+        return 0 in (self.m, self.out_n, *self.batch)
 
     @property
     def is_quantized(self) -> bool:
@@ -164,95 +208,17 @@ class Problem(Frozen):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self._check_formats()
-        self._check_options()
-        self._check_fusions()
-        self._check_layouts()
+        rules.check(self)
         return self
-
-    def _check_formats(self) -> None:
-        a, b, out = self.formats
-        if self.quantize_a:
-            _require("a", self.a.format, FLOATS, " for quantize_a")
-        if self.is_quantized:
-            for name, operand in (("a", self.a), ("b", self.b)):
-                if not operand.is_quantized:
-                    _require(name, operand.format, FLOATS, ", or a Quantized, as the other operand is one")
-            for name in (a, b):
-                named(name).check_k(self.k)
-        else:
-            _require("a", a, DENSE, ", or a Quantized")
-            _require("b", b, (a,), f", as a is {a}")
-        counts = a == INT8.name and not self.is_quantized
-        _require("the result", out, (INT32.name, *FLOATS) if counts else FLOATS, f" for {a} operands")
-        if self.bias is not None:
-            _require("bias", self.bias.format, bias_formats(out), f" for a {out} result")
-
-    def _check_options(self) -> None:
-        choices = named(self.quantize_a).roundings if self.quantize_a else ()
-        if self.rounding not in (DEFAULT_ROUNDING, *choices):
-            why = f"it must be {' or '.join(choices)}" if choices else "only some quantize_a have a choice"
-            raise ValueError(f"rounding is {self.rounding!r:.40}, but {why}")
-        if self.a_scale not in (kinds := scale_kinds(self.quantize_a)):
-            raise ValueError(
-                f"a_scale is {self.a_scale}; quantize_a={self.quantize_a} takes only {' or '.join(kinds)}"
-            )
-        if self.a_scale == "tensor" and (self.batch_invariant or self.ready_rows):
-            raise ValueError(
-                "a_scale is tensor, which depends on every row: it takes no batch_invariant or ready="
-            )
-        if self.fp16_sums:
-            for name, own in zip("ab", self.formats, strict=False):
-                _require(name, own, (FP16.name,), " to be summed in fp16")
-        if self.batch_invariant and (self.split_k or self.ready_rows):
-            raise ValueError(
-                "batch_invariant takes no split_k and no ready=: the kernel must choose the order"
-            )
-        if self.batch_invariant and self.m > MAX_INVARIANT_M:
-            raise ValueError(f"M is {self.m}; batch_invariant takes at most {MAX_INVARIANT_M} rows in a call")
-
-    def _check_layouts(self) -> None:
-        for name, operand in self.operands.items():
-            if operand.layout == "vector" and name != "bias":
-                raise ValueError(f"{name} has the layout 'vector', which only a bias can have")
-            if operand.is_repacked and not (
-                name == "b" and self.prepared and repackings(operand, [operand.layout])
-            ):
-                raise ValueError(
-                    f"{name} is {operand}; only a prepared b has that layout, and not in every format"
-                )
-            if operand.alignment < named(operand.format).dtype.itemsize:
-                raise ValueError(f"{name} is aligned to {operand.alignment} bytes, less than one element")
-
-    def _check_fusions(self) -> None:
-        if self.epilogue:
-            _require("the result", self.out.format, FLOATS, " for an epilogue; give out_dtype")
-        if self.fused_b and self.prepared:
-            raise ValueError("a fused b cannot be prepared")
-        if self.ready_rows and self.batch:
-            raise ValueError("ready= takes no batch: b must be one matrix, and a's rows evenly spaced")
-        if self.ready_rows and self.split_k:
-            raise ValueError("ready= takes no split_k, whose blocks might leave no room for the producer")
-        for name, fusion in self.fusions.items():
-            if len(fusion.tensors) != fusion.expression.inputs - (name == "epilogue"):
-                raise ValueError(
-                    f"{name} has {len(fusion.tensors)} tensors, which does not suit its function"
-                )
-            for each in fusion.tensors:
-                _require(f"a tensor of {name}", each.format, FLOATS, "")
-                if name != "epilogue":
-                    _require(
-                        f"a tensor of {name}", each.format, (self.operands[name].format,), f", as {name} is"
-                    )
-                if (
-                    each.layout not in (LAYOUTS if name == "epilogue" else MATRIX_LAYOUTS)
-                    or each.alignment < named(each.format).dtype.itemsize
-                ):
-                    raise ValueError(f"a tensor of {name} cannot be {each}")
 
     def __str__(self) -> str:
         batch = f"batch {'×'.join(map(str, self.batch))}, " if self.batch else ""
+        batch += f"{self.groups} groups, " * (self.kind == "grouped")
         operands = ", ".join(f"{name} {operand}" for name, operand in self.operands.items())
+        if moe := self.moe:
+            batch = f"top {moe.top_k} of {self.groups} experts, "
+            operands += f", down {moe.down}" + f", down_bias {moe.down_bias}" * bool(moe.down_bias)
+            operands += f", {moe.ids} ids, {moe.weights} routing weights"
         options = ", prepared" * self.prepared + ", fp16 sums" * self.fp16_sums
         options += ", batch-invariant" * self.batch_invariant
         options += f", split_k {self.split_k}" if self.split_k else ""
@@ -265,23 +231,9 @@ class Problem(Frozen):
         return f"{batch}M={self.m} N={self.n} K={self.k} ({operands}{options})"
 
 
-def _require(name: str, found: str, allowed: tuple[str, ...], why: str) -> None:
-    if found not in allowed:
-        raise ValueError(f"{name} is {found} ({named(found).dtype}); it must be {' or '.join(allowed)}{why}")
-
-
 def repackings(b: Operand, layouts: Iterable[Layout]) -> list[Layout]:
     """The packings, among a kernel's layouts, that this weight can have."""
     return list(packings_for(b.format, b.scale, layouts))
-
-
-def scale_kinds(quantize_a: str | None) -> tuple[ScaleKind, ...]:
-    """The choices of `a_scale` with that format."""
-    if quantize_a is None:
-        return ("row",)
-    own = named(quantize_a)
-    has = {"row": True, "static": own.encode_scaled is not None and "row" in own.scalings}
-    return tuple(kind for kind in SCALE_KINDS if has.get(kind, kind in own.scalings))
 
 
 def scaled(name: str, scale: str | None = None) -> Operand:

@@ -11,8 +11,10 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from gemmcore._base.frozen import Frozen
+from gemmcore._functions.expression import Gating
 from gemmcore._problem.clauses import Access, Dim, either
-from gemmcore._problem.problem import MAX_INVARIANT_M, Problem, ScaleKind
+from gemmcore._problem.problem import Kind, Problem
+from gemmcore._problem.rules import MAX_INVARIANT_M, ScaleKind
 from gemmcore._problem.scalings import check_entry, listed
 from gemmcore._problem.target import Target, arch_matches, as_target
 from gemmcore.formats._registry import FormatRow, bias_formats, can_be_dense, declared_format, is_valid_row
@@ -23,6 +25,8 @@ ALLOWANCES = {
     "wmma_accumulation": "RDNA3's WMMA, which is not exact on small integers and flushes bf16 subnormals",
 }
 """The ways in which the contract lets a kernel be less exact, if it declares them; see docs/contract.md."""
+
+_KIND_WORDS = {"gemm": "a plain GEMM", "grouped": "a grouped GEMM", "moe": "a MoE layer"}
 
 FormatName = Annotated[str, AfterValidator(lambda name: declared_format(name).name)]
 
@@ -70,6 +74,16 @@ class Support(Frozen):
     """Whether it can keep to one order of the sum. It must then take whatever a change of M can bring."""
     allowances: tuple[str, ...] = ()
     """The allowances that it needs, from `gemmcore.plugin.ALLOWANCES`. It is judged with no other."""
+    gated: tuple[Gating, ...] = ()
+    """The ways in which it takes any gated epilogue: "halves", "interleaved". N is the rows of `b`."""
+    kinds: tuple[Kind, ...] = Field(default=("gemm",), min_length=1)
+    """The kinds of problem that it takes: "gemm", "grouped" and "moe".
+
+    For a MoE layer `m`, `a` and `out` speak of the tokens, and the other clauses of both its `stages`.
+    """
+    groups: Dim = Dim()
+    top_k: Dim = Dim()
+    """The numbers of groups or experts, and of experts for each token."""
 
     @field_validator("bias", mode="before")
     @classmethod
@@ -112,18 +126,17 @@ class Support(Frozen):
     @model_validator(mode="after")
     def _check_invariance(self) -> Self:
         """Or another M could get another kernel."""
-        takes_all = (
-            self.m.admits(1)
-            and self.m.admits(MAX_INVARIANT_M)
-            and self.batch_dims is None
+        takes_any_view = (
+            self.batch_dims is None
             and {"packed", "row"} <= set(self.a.layouts)
             and self.out == Access.any()
             and self.bias in (None, Access.any())
         )
-        if self.batch_invariant and not takes_all:
+        takes_any_m = self.m.admits(1) and self.m.admits(MAX_INVARIANT_M)
+        if self.batch_invariant and not (takes_any_m and (takes_any_view or "gemm" not in self.kinds)):
             raise ValueError(
-                f"batch_invariant needs M from 1 to {MAX_INVARIANT_M}, batch_dims=None, a packed or in rows, "
-                "and Access.any() for out and for any bias"
+                f"batch_invariant needs M from 1 to {MAX_INVARIANT_M}; and for a plain GEMM batch_dims=None, "
+                "a packed or in rows, and Access.any() for out and for any bias"
             )
         return self
 
@@ -143,6 +156,20 @@ class Support(Frozen):
         words = _words(self)
         if not self.runs_on(target):
             yield f"the architecture is {target.arch}; needs {words['architectures']}"
+        if problem.kind not in self.kinds:
+            yield f"this is {_KIND_WORDS[problem.kind]}; takes {words['kinds']}"
+        if problem.groups and not self.groups.admits(problem.groups):
+            yield f"E is {problem.groups}; needs {self.groups}"
+        if problem.moe and not self.top_k.admits(problem.moe.top_k):
+            yield f"top_k is {problem.moe.top_k}; needs {self.top_k}"
+        yield from (first := list(self._gemm_refusals(problem, words)))
+        if problem.moe:
+            second = problem.stages[1].model_copy(update={"m": problem.m})
+            yield from (
+                f"for down, {each}" for each in self._gemm_refusals(second, words) if each not in first
+            )
+
+    def _gemm_refusals(self, problem: Problem, words: dict[str, str]) -> Iterator[str]:
         if problem.formats not in self.formats:
             yield f"the formats are {describe_formats(problem.formats)}; needs {words['formats']}"
         for name, dim, size in (("M", self.m, problem.m), ("N", self.n, problem.n), ("K", self.k, problem.k)):
@@ -158,7 +185,9 @@ class Support(Frozen):
             yield f"a_scale is {problem.a_scale}; takes {either(self.a_scale_kinds or ['none'])}"
         if problem.quantize_a and problem.a.format not in self.quantizes:
             yield f"quantize_a is asked for, from {problem.a.format}; takes {words['quantize_a']}"
-        if problem.epilogue and not self.epilogues:
+        if problem.gated and problem.gated not in self.gated:
+            yield f"takes no gated epilogue ({problem.gated})"
+        if problem.epilogue and not problem.gated and not self.epilogues:
             yield "takes no epilogue"
         if (problem.fused_a or problem.fused_b) and not self.fused_operands:
             yield "takes no fused operands"
@@ -190,10 +219,13 @@ class Support(Frozen):
         bias_words = either(["the result's format", *self.bias_formats])
         return {
             "architectures": either(archs),
+            "kinds": either(_KIND_WORDS[kind] for kind in self.kinds),
             "formats": "; ".join(_factored(self.formats)),
             "M": str(self.m),
             "N": str(self.n),
             "K": str(self.k),
+            **({"E": str(self.groups)} if self.kinds != ("gemm",) else {}),
+            **({"top_k": str(self.top_k)} if "moe" in self.kinds else {}),
             "batch": batch.get(self.batch_dims, f"up to {self.batch_dims} batch dimensions"),
             "a": str(self.a),
             "b": str(self.b),
@@ -206,6 +238,7 @@ class Support(Frozen):
             "split_k": str(self.split_k or "no forced count"),
             "fp16 sums": "on request" if self.fp16_sums else "no",
             "epilogues": "any" if self.epilogues else "none",
+            "gated epilogues": either(self.gated or ["none"]),
             "fused operands": "any" if self.fused_operands else "none",
             "ready": "waits for its flags" if self.ready else "no",
             "batch-invariant": "on request" if self.batch_invariant else "no",

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gemmcore._problem.clauses import Access
-from gemmcore._problem.problem import MATRIX_LAYOUTS, MAX_ALIGNMENT, Operand, Problem, repackings, scale_kinds
+from gemmcore._problem.problem import MATRIX_LAYOUTS, MAX_ALIGNMENT, Operand, Problem, repackings
+from gemmcore._problem.rules import scale_kinds
 from gemmcore._problem.support import Support
 from gemmcore.formats._registry import FormatRow, can_be_dense, named
 
@@ -57,6 +58,32 @@ def nearest_k(support: Support, k: int, formats: FormatRow) -> int:
     step, k = math.lcm(support.k.multiple_of, valid_k(1, formats)), support.k.nearest(k)
     above = k + -k % step
     return above if support.k.admits(above) or k < step else k - k % step
+
+
+def nearest_size(support: Support, like: Problem, name: str, size: int) -> int:
+    """For "m", "n" or "k": the nearest size that the kernel admits, and that such a problem can have."""
+    dim, pairs = getattr(support, name), 2 if like.gated else 1
+    step, least = 1, 0
+    if name == "k":
+        step = valid_k(1, like.formats)
+        if like.moe:  # H is the second GEMM's N too
+            step, least = math.lcm(step, support.n.multiple_of), support.n.min
+    elif name == "n":
+        step = pairs
+        if like.moe:  # and I its K
+            down = valid_k(1, (like.formats[0], like.moe.down.format, like.out.format))
+            step, least = pairs * math.lcm(down, support.k.multiple_of), pairs * support.k.min
+    step = math.lcm(step, dim.multiple_of)
+    size = -(-max(size, least, dim.min) // step) * step
+    return size if dim.max is None else min(size, dim.max // step * step)
+
+
+def sized(support: Support, like: Problem, m: int, n: int, k: int) -> Problem:
+    """The same problem, as near to these sizes as the kernel admits."""
+    sizes = {"m": m, "n": n, "k": k}
+    return like.model_copy(
+        update={name: nearest_size(support, like, name, each) for name, each in sizes.items()}
+    )
 
 
 def scale_variants(support: Support, problem: Problem) -> Iterator[Problem]:

@@ -1,12 +1,14 @@
 """Says which kernel would run, and why no other would."""
 
+import dataclasses
+
 from gemmcore._base.devices import resolve_device
 from gemmcore._base.errors import SpecError
 from gemmcore._problem.explanation import Explanation
 from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target, as_target
 from gemmcore._selection.choice import select
-from gemmcore._selection.registry import target_of
+from gemmcore._selection.registry import kernel_named, target_of
 from gemmcore._spec.spec import GemmSpec
 
 
@@ -22,6 +24,7 @@ def explain(spec: GemmSpec | Problem, target: Target | str | None = None) -> Exp
         problem, pinned, device = spec, None, None
     else:
         raise SpecError(f"explain takes a GemmSpec or a Problem, not a {type(spec).__name__}")
-    if target is not None:
-        return select(problem, as_target(target), pinned, here=False)
-    return select(problem, target_of(device or resolve_device()), pinned, here=True)
+    where = target_of(device or resolve_device()) if target is None else as_target(target)
+    found = select(problem, where, pinned, here=target is None)
+    scratch = kernel_named(found.kernel).scratch if found.kernel and not problem.is_empty else None
+    return dataclasses.replace(found, scratch_bytes=scratch(problem, where)) if scratch else found

@@ -93,9 +93,20 @@ def _earlier(path: Path, like: Tuning) -> tuple[tuple[Entry, ...], dict[str, Any
 
 def layer_of(problem: Problem) -> Hashable:
     """What an entry speaks for, at M near its own. None where a call is more than a layer's GEMM."""
-    if problem.batch or problem.fusions or problem.ready_rows or problem.split_k or problem.batch_invariant:
+    is_fused = problem.fused_a or problem.fused_b or (problem.epilogue and not (problem.gated or problem.moe))
+    if problem.batch or is_fused or problem.ready_rows or problem.split_k or problem.batch_invariant:
         return None
-    return problem.n, problem.k, problem.a, problem.b, problem.quantize_a, problem.a_scale
+    experts = problem.groups, problem.moe and (problem.moe.top_k, problem.moe.down)
+    return (
+        problem.n,
+        problem.k,
+        problem.a,
+        problem.b,
+        problem.quantize_a,
+        problem.a_scale,
+        problem.gated,
+        experts,
+    )
 
 
 class Table:

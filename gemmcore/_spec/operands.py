@@ -1,7 +1,7 @@
 """A spec's tensors by name, and what can be said of each operand alone.
 
 A quantised operand gives "b", "b.scale" and so on for its parts, a function "b.0", "b.1" and so on, and
-`ready` gives "flags". A static scale is "a_scale".
+`ready` gives "flags". Any other tensor has the name of its field.
 """
 
 from __future__ import annotations
@@ -26,9 +26,20 @@ Change = Callable[[str, torch.Tensor], torch.Tensor]
 """Takes a tensor's name, and the tensor."""
 
 
-def named_operands(spec: GemmSpec) -> dict[str, Any]:
+def named_operands(spec: Any) -> dict[str, Any]:
+    """The matrices and functions."""
+    needed = {"a": spec.a, "b": unwrap(spec.b)}
     optional = {"bias": spec.bias, "out": spec.out, "epilogue": spec.epilogue}
-    return {"a": spec.a, "b": unwrap(spec.b)} | {name: t for name, t in optional.items() if t is not None}
+    if spec._is_moe:
+        needed["down"], optional["down_bias"] = unwrap(spec.down), spec.down_bias
+    return needed | {name: each for name, each in optional.items() if each is not None}
+
+
+def routing(spec: Any) -> dict[str, torch.Tensor]:
+    """The tensors that say which expert takes which rows."""
+    if spec._is_moe:
+        return {"expert_ids": spec.expert_ids, "expert_weights": spec.expert_weights}
+    return {} if spec.offsets is None else {"offsets": spec.offsets}
 
 
 def tensors_of(role: str, operand: Any) -> dict[str, torch.Tensor]:
@@ -46,6 +57,7 @@ def named_tensors(spec: GemmSpec) -> dict[str, torch.Tensor]:
         tensors |= tensors_of(role, operand)
     if isinstance(spec.a_scale, torch.Tensor):
         tensors["a_scale"] = spec.a_scale
+    tensors |= routing(spec)
     return tensors if spec.ready is None else tensors | {"flags": spec.ready[0]}
 
 
@@ -63,7 +75,7 @@ def described(role: str, operand: Any) -> dict[str, Any]:
         for name, tensor in tensors_of(role, operand).items():
             check_memory(name, tensor)
         return {"format": operand.format, "scale": operand.scaling, "layout": operand.layout}
-    if isinstance(operand, Quantized) and role in ("a", "b"):
+    if isinstance(operand, Quantized) and role in ("a", "b", "down"):
         Quantized(
             operand.data, format=operand.format, **operand.parts
         )  # they may have been reshaped in place
@@ -75,20 +87,27 @@ def described(role: str, operand: Any) -> dict[str, Any]:
     return {"format": PLAIN[operand.dtype]}
 
 
-def scale_kind(a_scale: object) -> str:
+def scale_kind(spec: GemmSpec) -> str:
     """Checks a spec's `a_scale`, and gives its problem's."""
+    a_scale = spec.a_scale
     if not isinstance(a_scale, torch.Tensor):
         check_choice(
             "a_scale", a_scale, (None, "row", "group", "tensor"), ", or a tensor with a static scale"
         )
         return str(a_scale or "row")
     check_memory("a_scale", a_scale)
-    if a_scale.dtype != torch.float32 or a_scale.numel() != 1:
-        raise SpecError(f"a_scale is {a_scale.dtype} {list(a_scale.shape)}; a static scale is one fp32 value")
+    if a_scale.dtype != torch.float32 or not 1 <= a_scale.numel() <= 1 + spec._is_moe:
+        two = ", or two: for x, and for the activation's result" * spec._is_moe
+        raise SpecError(
+            f"a_scale is {a_scale.dtype} {list(a_scale.shape)}; a static scale is one fp32 value{two}"
+        )
     return "static"
 
 
 def check_epilogue(epilogue: object) -> None:
     if not isinstance(epilogue, Bound):
-        raise SpecError(f"epilogue is {epilogue!r:.60}; it must be elementwise(function).bind(*tensors)")
+        raise SpecError(
+            f"epilogue is {epilogue!r:.60}; it must be elementwise(function).bind(*tensors), "
+            "or gated(function)"
+        )
     epilogue._check("epilogue")

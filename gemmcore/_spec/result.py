@@ -37,7 +37,11 @@ def result_format(spec: GemmSpec) -> str:
     return PLAIN[result_dtype(spec)]
 
 
-def result_shape(shapes: dict[str, list[int]]) -> Shape:
+def is_gated(spec: GemmSpec) -> bool:
+    return spec.epilogue is not None and spec.epilogue.function.expression.gated is not None
+
+
+def result_shape(shapes: dict[str, list[int]], gated: bool) -> Shape:
     a, b = shapes["a"], shapes["b"]
     if not a:
         raise SpecError("a has shape []; it must be [..., M, K] or [K]")
@@ -49,10 +53,14 @@ def result_shape(shapes: dict[str, list[int]]) -> Shape:
     batch = _broadcast_shapes(a[:-2], b[:-2])
     if batch is None:
         raise SpecError(f"the batch dimensions of a, {a[:-2]}, and of b, {b[:-2]}, do not broadcast")
-    result = [*batch, *a[-2:-1], b[-2]]
+    if gated and b[-2] % 2:
+        raise SpecError(f"b has N = {b[-2]} rows; a gated epilogue needs an even number, for gate and up")
+    sums = [*batch, *a[-2:-1], b[-2]]
+    result = [*sums[:-1], b[-2] // 2] if gated else sums
     for name, shape in shapes.items():
-        if role_of(name) in ("bias", "epilogue") and _broadcast_shapes(shape, result) != result:
-            raise SpecError(f"{name} has shape {shape}, which does not broadcast to the result's {result}")
+        whose, wanted = ("the sums'", sums) if gated and name == "bias" else ("the result's", result)
+        if role_of(name) in ("bias", "epilogue") and _broadcast_shapes(shape, wanted) != wanted:
+            raise SpecError(f"{name} has shape {shape}, which does not broadcast to {whose} {wanted}")
     if shapes.get("out", result) != result:
         raise SpecError(f"out has shape {shapes['out']} but the result has shape {result}")
     return tuple(result)

@@ -26,15 +26,16 @@ def role_of(name: str) -> str:
     return name.partition(".")[0]
 
 
-def broadcast(given: dict[str, View], result_shape: Shape, vector: bool) -> dict[str, View]:
-    """Every operand as [*batch, rows, columns], with one batch shape."""
+def broadcast(given: dict[str, View], result_shape: Shape, n: int, vector: bool) -> dict[str, View]:
+    """Every operand as [*batch, rows, columns], with one batch shape. The bias has `n` columns."""
     batch = result_shape[: -1 if vector else -2]
     views = {}
     for name, view in given.items():
         if role_of(name) == "b":
             views[name] = expand(view, batch + view.shape[-2:])
             continue
-        shape, strides = expand(view, batch + view.shape[-2:] if role_of(name) == "a" else result_shape)
+        own = (*result_shape[:-1], n) if name == "bias" else result_shape
+        shape, strides = expand(view, batch + view.shape[-2:] if role_of(name) == "a" else own)
         if vector:
             shape, strides = (*batch, 1, shape[-1]), (*strides[:-1], 0, strides[-1])
         views[name] = View(shape, strides)

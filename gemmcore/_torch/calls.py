@@ -8,13 +8,13 @@ from gemmcore._base.errors import SpecError
 from gemmcore._base.validation import check_storage
 from gemmcore._dispatch.keys import LOW_ADDRESS, bound_token
 from gemmcore._dispatch.routes import check_spec, execute, route_for
-from gemmcore._functions.elementwise import Bound
+from gemmcore._functions.elementwise import SWIGLU, Bound, Elementwise
 from gemmcore._spec.operands import changed, tensors_of
 from gemmcore._spec.prepared import unwrap
 from gemmcore._spec.ready import Ready
-from gemmcore._spec.spec import GemmSpec
+from gemmcore._spec.spec import GemmSpec, MoeSpec
 from gemmcore._torch.operators import OPTIONS
-from gemmcore._torch.tracked import execute_tracked, is_tracked
+from gemmcore._torch.tracked import execute_tracked, is_layer_tracked, is_tracked
 from gemmcore._weights.prepare import Prepared
 from gemmcore.formats._plain import check_tensor
 from gemmcore.formats._quantized import Matrix
@@ -22,8 +22,11 @@ from gemmcore.formats._quantized import Matrix
 
 def run(spec: GemmSpec) -> torch.Tensor:
     """Multiply, on the operands' device and its current stream. Returns `spec.out`, or a new tensor."""
-    if not isinstance(spec, GemmSpec):
-        check_spec(spec)
+    if type(spec) is not GemmSpec:
+        if isinstance(spec, MoeSpec):
+            return execute_tracked(spec) if is_layer_tracked(spec) else execute(spec)
+        if not isinstance(spec, GemmSpec):
+            check_spec(spec)
     if is_tracked(spec.a, spec.b, spec.bias, spec.out, spec.epilogue):
         return execute_tracked(spec)
     return execute(spec)
@@ -48,12 +51,56 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return run(GemmSpec(a, b.mT))
 
 
+def moe(
+    x: torch.Tensor,
+    gate_up: Matrix | Prepared,
+    down: Matrix | Prepared,
+    expert_ids: torch.Tensor,
+    expert_weights: torch.Tensor,
+    *,
+    activation: Bound | Elementwise = SWIGLU,
+    gate_up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+    quantize_a: str | None = None,
+    a_scale: str | torch.Tensor | None = None,
+    batch_invariant: bool = False,
+) -> torch.Tensor:
+    """A whole mixture-of-experts (MoE) layer: for each token, the weighted sum of its experts' results.
+
+    x:              [T, H]; the result has its shape and type
+    gate_up, down:  [E, 2I, H] and [E, H, I], dense, quantised or prepared; up to 1024 experts
+    expert_ids:     int32 or int64 [T, k], with k up to 16. An id outside [0, E) adds nothing
+    expert_weights: floats [T, k]
+    activation:     a `gated` function, by default SwiGLU; or an `elementwise` one, and then gate_up has I rows
+    gate_up_bias, down_bias: [E, 2I] and [E, H]
+    quantize_a, a_scale: as in `GemmSpec`, for both GEMMs. A static scale has one value, or one for each GEMM
+
+    It never waits for the host, so a graph replays rightly with new routing.
+    """
+    spec = MoeSpec(
+        x,
+        gate_up,
+        down,
+        expert_ids,
+        expert_weights,
+        activation=activation,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        quantize_a=quantize_a,
+        a_scale=a_scale,
+        batch_invariant=batch_invariant,
+    )
+    return execute_tracked(spec) if is_layer_tracked(spec) else execute(spec)
+
+
 class Plan:
     """A spec's `b`, bias and options, bound and ready for any `a`. See `plan`."""
 
     __slots__ = ("_bound", "_kernel", "_key", "_memory", "_source")
 
     def __init__(self, spec: GemmSpec) -> None:
+        if isinstance(spec, MoeSpec):
+            raise SpecError("plan takes no MoeSpec, whose routing changes with each call; use gemmcore.moe")
         route = route_for(spec)
         out_dtype = route.dtype if spec.out is not None else spec.out_dtype
         self._bind(spec.replace(a=None, out=None, out_dtype=out_dtype, ready=None), route.kernel.name)
@@ -61,22 +108,20 @@ class Plan:
     def _bind(self, source: GemmSpec, kernel: str) -> None:
         # Aliases share the memory, but nobody else can change their shapes, so their key stays true.
         b = changed("b", unwrap(source.b), lambda name, tensor: tensor.detach())
-        bias = None if source.bias is None else source.bias.detach()
+        others = {name: getattr(source, name) for name in ("bias", "a_scale", "offsets")}
+        aliases = {name: each.detach() for name, each in others.items() if isinstance(each, torch.Tensor)}
         self._source, self._kernel = source, kernel
-        static = [source.a_scale.detach()] if isinstance(source.a_scale, torch.Tensor) else []
         self._bound = source.replace(
-            b=Prepared._holding(b) if isinstance(source.b, Prepared) else b,
-            bias=bias,
-            a_scale=static[0] if static else source.a_scale,
+            b=Prepared._holding(b) if isinstance(source.b, Prepared) else b, **aliases
         )
         self._key = bound_token(self._bound.replace(epilogue=None))
         # Their storage can still be freed, which the key would not show.
-        tensors = *tensors_of("b", b).values(), *([] if bias is None else [bias]), *static
+        tensors = *tensors_of("b", b).values(), *aliases.values()
         self._memory = tuple(each for each in tensors if each.numel())
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         source = self._source
-        options = {name: getattr(source, name) for name in (*OPTIONS, "a_scale")}
+        options = {name: getattr(source, name) for name in (*OPTIONS, "a_scale", "offsets")}
         state = {"_sources": (source.b, source.bias), "_epilogue": source.epilogue, "_options": options}
         return None, state | {"_kernel": self._kernel}
 
@@ -113,5 +158,5 @@ class Plan:
 
 
 def plan(spec: GemmSpec) -> Plan:
-    """Compile now, and bind the memory of `b` and the bias. The result is called as `step(a, out=None)`."""
+    """Compile now, and bind the memory of `b`, the bias and any offsets. Call it as `step(a, out=None)`."""
     return Plan(spec)

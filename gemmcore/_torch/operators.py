@@ -7,8 +7,8 @@ import torch
 
 from gemmcore._base.errors import SpecError
 from gemmcore._dispatch.routes import execute
-from gemmcore._spec.result import result_dtype
-from gemmcore._spec.spec import GemmSpec
+from gemmcore._spec.result import is_gated, result_dtype
+from gemmcore._spec.spec import GemmSpec, MoeSpec
 from gemmcore._torch import autograd
 from gemmcore._weights.flat import flattened, restored
 from gemmcore._weights.quantize import decode, encode
@@ -26,14 +26,16 @@ OPTIONS = {
     "kernel": "str?",
     "batch_invariant": "bool",
 }
-LATER_OPTIONS = {"a_scale": "str?", "static_scale": "Tensor?"}
+LATER_OPTIONS = {"a_scale": "str?", "static_scale": "Tensor?", "offsets": "Tensor?"}
 """These default to None, as programs that release 0.1.0 exported do not pass them."""
 
 
 def gemm(spec: GemmSpec) -> torch.Tensor:
     """The spec's result in a new tensor, through the operator."""
+    if isinstance(spec, MoeSpec):
+        return _moe(spec)
     operands = *flattened(spec.a), *flattened(spec.b), spec.bias, *flattened(spec.epilogue)
-    options = *[getattr(spec, name) for name in OPTIONS], *split_scale(spec.a_scale)
+    options = *[getattr(spec, name) for name in OPTIONS], *split_scale(spec.a_scale), spec.offsets
     return torch.ops.gemmcore.gemm(*operands, *options)  # type: ignore[no-any-return]
 
 
@@ -64,7 +66,8 @@ def _fake_gemm(*arguments: Any) -> torch.Tensor:
     """It checks nothing: the real call then names the cause, in an error that torch does not wrap."""
     spec = _spec(*arguments)
     a, b = spec.a.shape, spec.b.shape
-    shape = *torch.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[-2:-1]
+    batch = torch.broadcast_shapes(a[:-2], b[:-2]) if spec.offsets is None else ()
+    shape = *batch, *a[-2:-1], *(n // 2 if is_gated(spec) else n for n in b[-2:-1])
     return torch.empty(shape, dtype=result_dtype(spec), device=spec.a.device)
 
 
@@ -80,6 +83,33 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
     grad_a, grad_b, grad_bias = autograd.gradients(ctx, grad, (a[0], b[0], bias))
     operands = [grad_a, *[None] * (len(a) - 1)], None, [grad_b, *[None] * (len(b) - 1)], None
     return *operands, grad_bias, [], *[None] * len(rest)
+
+
+def _moe(spec: MoeSpec) -> torch.Tensor:
+    weights = *flattened(spec.b), *flattened(spec.down), spec.bias, spec.down_bias
+    routing = spec.expert_ids, spec.expert_weights, *flattened(spec.epilogue)
+    options = spec.quantize_a, *split_scale(spec.a_scale), spec.batch_invariant, spec.kernel
+    return torch.ops.gemmcore.moe(spec.a, *weights, *routing, *options)  # type: ignore[no-any-return]
+
+
+def _run_moe(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    gate_up, down, (gate_up_bias, down_bias, ids, weights) = arguments[:2], arguments[2:4], arguments[4:8]
+    activation, (quantize_a, a_scale, static_scale, batch_invariant, kernel) = arguments[8:10], arguments[10:]
+    spec = MoeSpec(
+        x,
+        restored(*gate_up),
+        restored(*down),
+        ids,
+        weights,
+        activation=restored(*activation),
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        quantize_a=quantize_a,
+        a_scale=a_scale if static_scale is None else static_scale,
+        batch_invariant=batch_invariant,
+        kernel=kernel,
+    )
+    return execute(spec)
 
 
 def _quantize(x: torch.Tensor, format: str, scaling: str | None, rounding: str) -> list[torch.Tensor]:
@@ -108,6 +138,20 @@ _define(
     _fake_gemm,
 )
 torch.library.register_autograd("gemmcore::gemm", _backward, setup_context=_remember, lib=_library)
+_define(
+    "moe",
+    "(Tensor x, Tensor[] gate_up, str gate_up_kind, Tensor[] down, str down_kind, Tensor? gate_up_bias, "
+    "Tensor? down_bias, Tensor expert_ids, Tensor expert_weights, Tensor[] activation, str activation_kind, "
+    "str? quantize_a, str? a_scale, Tensor? static_scale, bool batch_invariant, str? kernel) -> Tensor",
+    _run_moe,
+    lambda x, *others: x.new_empty(x.shape),
+)
+_define(
+    "grouped_outer_sums",
+    "(Tensor left, Tensor right, Tensor offsets) -> Tensor",
+    autograd.grouped_outer_sums,
+    lambda left, right, offsets: left.new_empty((offsets.shape[0], left.shape[1], right.shape[1])),
+)
 _QUANTIZE = "(Tensor x, str format, str? scaling, str rounding)"
 _define("quantize_parts", f"{_QUANTIZE} -> Tensor[]", _quantize, _fake_quantize)
 # Programs that release 0.1.0 exported call this one, which has room for only one part.

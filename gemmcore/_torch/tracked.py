@@ -1,5 +1,6 @@
 """Calls that autograd, torch.compile, a tracer or a dispatch mode may be watching."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,16 +16,18 @@ from gemmcore._base.errors import SpecError
 from gemmcore._base.tracers import is_intercepted
 from gemmcore._dispatch.routes import check_spec, execute, route_for
 from gemmcore._functions.elementwise import Bound
-from gemmcore._spec.operands import named_tensors
+from gemmcore._spec.operands import named_operands, named_tensors, routing
 from gemmcore._spec.prepared import unwrap
 from gemmcore._spec.ready import as_ready, wait_on_host
 from gemmcore._spec.result import result_dtype
-from gemmcore._spec.spec import GemmSpec
+from gemmcore._spec.spec import GemmSpec, MoeSpec
 from gemmcore._torch import operators
 from gemmcore._torch.autograd import Recorded
 from gemmcore._weights.flat import flattened
 from gemmcore.formats._plain import PLAIN
 from gemmcore.formats._quantized import Quantized
+from gemmcore.plugin._groups import group_ends
+from gemmcore.plugin._moe import layer_sums
 
 
 def is_tracked(a: object, b: Any, bias: object, out: object, epilogue: object) -> bool:
@@ -38,6 +41,13 @@ def is_tracked(a: object, b: Any, bias: object, out: object, epilogue: object) -
             if operand is not None and getattr(operand, "requires_grad", False) is True:
                 return True
     return forward_ad._current_level >= 0
+
+
+def is_layer_tracked(spec: MoeSpec) -> bool:
+    """The same for all of a MoE layer's tensors."""
+    return is_tracked(spec.a, spec.b, spec.bias, spec.out, spec.expert_weights) or (
+        is_grad_enabled() and is_tracked(None, spec.down, spec.down_bias, None, None)
+    )
 
 
 def execute_tracked(spec: GemmSpec) -> torch.Tensor:
@@ -55,11 +65,12 @@ def execute_tracked(spec: GemmSpec) -> torch.Tensor:
 
 def _fits_a_graph(spec: GemmSpec) -> bool:
     """A compiler may copy an input before its rows have come. A malformed spec needs the eager checks."""
-    tensors = [
-        each for operand in (spec.a, spec.b, spec.bias, spec.epilogue) for each in flattened(operand)[0]
-    ]
+    tensors = [each for operand in named_operands(spec).values() for each in flattened(operand)[0]]
+    tensors += routing(spec).values()
     if spec.ready is not None or not all(isinstance(each, torch.Tensor) for each in tensors):
         return False
+    if spec._is_moe:
+        return isinstance(spec.a, torch.Tensor) and isinstance(spec.epilogue, Bound)
     return isinstance(spec.a, Quantized) or getattr(spec.a, "dtype", None) in PLAIN
 
 
@@ -102,11 +113,18 @@ def _records_gradients(spec: GemmSpec) -> bool:
         )
     if spec.quantize_a and getattr(spec.a, "requires_grad", False):
         raise SpecError("a requires grad, but quantize_a has no gradient; use torch.no_grad(), or detach a")
+    if spec._is_moe and spec.quantize_a and ("b" in names or "bias" in names):
+        raise SpecError(
+            "gate_up or its bias requires grad, but quantize_a has no gradient; use torch.no_grad()"
+        )
     return len(names) > 0
 
 
 def _unfused(spec: GemmSpec, multiply: Callable[[GemmSpec], torch.Tensor]) -> torch.Tensor:
     """The same numbers from steps that autograd knows, since it would have to keep their results anyway."""
+    if isinstance(spec, MoeSpec):
+        each = functools.partial(_unfused, multiply=multiply)
+        return layer_sums(spec.replace(kernel=None), each).to(spec.a.dtype)
     if spec.ready is not None:
         wait_on_host(as_ready(spec.ready))
     a, b = (each.evaluated() if isinstance(each, Bound) else each for each in (spec.a, spec.b))
@@ -114,4 +132,8 @@ def _unfused(spec: GemmSpec, multiply: Callable[[GemmSpec], torch.Tensor]) -> to
     if spec.epilogue is None:
         return multiply(plain)
     sums = multiply(plain.replace(out_dtype=torch.float32, kernel=None))
-    return spec.epilogue.applied(sums).to(result_dtype(spec))
+    result = spec.epilogue.applied(sums).to(result_dtype(spec))
+    if spec.offsets is None:
+        return result
+    rows = torch.arange(sums.shape[0], device=sums.device).unsqueeze(1)
+    return result.masked_fill(rows >= group_ends(spec.offsets, sums.shape[0])[-1], 0)

@@ -1,5 +1,7 @@
 """`prepare`, and its choice of a weight's layout."""
 
+import itertools
+
 import torch
 from torch._compile import _disable_dynamo
 
@@ -7,6 +9,7 @@ from gemmcore._base.devices import is_capturing, made_current, synchronize
 from gemmcore._base.errors import SpecError
 from gemmcore._base.validation import check_memory
 from gemmcore._problem.problem import LAYOUTS, MAX_ALIGNMENT, Layout, Operand, Problem, repackings
+from gemmcore._problem.rules import MAX_GROUPS
 from gemmcore._problem.target import Target
 from gemmcore._selection import registry, trust
 from gemmcore._selection.choice import select
@@ -48,6 +51,18 @@ class Prepared(PreparedValue):
         is_dense = isinstance(matrix, Repacked) and not named(matrix.format).is_quantized(matrix.scaling)
         return Prepared((plain(matrix) if is_dense else matrix).to(device=device), is_dense)
 
+    def __getitem__(self, expert: int | slice) -> "Prepared":
+        """One expert of [E, N, K], or some. It shares this one's memory, unless that is not aligned."""
+        if len(self.shape) < 3 or not isinstance(expert, int | slice):
+            raise SpecError(
+                f"index is {expert!r}, for a prepared weight of shape {list(self.shape)}; "
+                "only the E of [E, N, K] can be indexed, by an integer or a slice"
+            )
+        matrix = self._matrix[expert]
+        if all(map(is_contiguous, tensors_of("weight", matrix).values())):
+            return Prepared._holding(matrix)
+        return prepare_as(matrix, matrix.layout if isinstance(matrix, Repacked) else "packed")
+
     def __reduce__(self) -> tuple[object, ...]:
         return prepare, (plain(self._matrix),)
 
@@ -80,10 +95,17 @@ def prepare_as(weight: Matrix, layout: Layout) -> Prepared:
 
 def as_prepared(problem: Problem, target: Target) -> Problem:
     """What a problem becomes on that hardware once its weight has come through `prepare`."""
-    b = problem.b.replace(layout="packed", alignment=MAX_ALIGNMENT)
-    if b.is_quantized:
-        b = b.replace(layout=_wanted_layout(problem.n, problem.k, b, target, here=False))
-    return problem.replace(prepared=True, b=b)
+
+    def weight_of(stage: Problem) -> Operand:
+        b = stage.b.replace(layout="packed", alignment=MAX_ALIGNMENT)
+        if not b.is_quantized:
+            return b
+        return b.replace(layout=_wanted_layout(stage.groups, stage.n, stage.k, b, target, here=False))
+
+    b, *down = map(weight_of, problem.stages)
+    return problem.replace(
+        prepared=True, b=b, moe=problem.moe and problem.moe.replace(prepared=True, down=down[0])
+    )
 
 
 def _laid_out(weight: Matrix, layout: Layout) -> Matrix:
@@ -105,20 +127,23 @@ def _best_layout(weight: Matrix, many_tokens: bool) -> Layout:
         may_repack = many_tokens and not weight.requires_grad  # a copy would get no gradient
     if not (may_repack and weight.shape.numel()):
         return "packed"
-    return _wanted_layout(weight.shape[-2], weight.shape[-1], b, registry.target_of(weight.device), here=True)
+    *batch, n, k = weight.shape
+    groups = batch[0] if len(batch) == 1 and batch[0] <= MAX_GROUPS else None
+    return _wanted_layout(groups, n, k, b, registry.target_of(weight.device), here=True)
 
 
-def _wanted_layout(n: int, k: int, b: Operand, target: Target, *, here: bool) -> Layout:
+def _wanted_layout(groups: int | None, n: int, k: int, b: Operand, target: Target, *, here: bool) -> Layout:
     """A packing, if the kernel that would take this weight with many tokens asks for one.
 
-    Where only the torch backend takes many tokens, the kernel for one token has the say.
+    Where only the torch backend takes many tokens, the kernel for one token has the say. A weight that
+    could be a layer's experts goes by the kernels for grouped GEMMs, if any takes it.
     """
     suitable = [name for name, each in packings_for(b.format, b.scale).items() if each.suits(n, k, b.scale)]
     a = Operand(format=BF16.name if b.is_quantized else b.format)
     out = Operand(format=default_result(a.format, quantized=False))
-    for m in (MANY_TOKENS, 1) if suitable else ():
+    for count, m in itertools.product(dict.fromkeys((groups, None)), (MANY_TOKENS, 1)) if suitable else ():
         problems = (
-            Problem(m=m, n=n, k=k, a=a, b=b.replace(layout=layout), out=out, prepared=True)
+            Problem(m=m, n=n, k=k, a=a, b=b.replace(layout=layout), out=out, prepared=True, groups=count)
             for layout in ("packed", *suitable)
         )
         names = (select(problem, target, None, here=here).kernel for problem in problems)

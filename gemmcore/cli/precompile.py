@@ -116,6 +116,6 @@ def _jobs(problems: list[Problem], target: Target) -> ahead.Jobs:
         weights: set[Any] = {(each.b.format, each.b.scale) for each in problems if each.b.is_quantized}
         like = torch.empty(128, 128, device="meta")
         for name, scaling in weights:
-            if quantizer := quantizer_of(target, name):  # with which `convert` makes them
+            if quantizer := quantizer_of(target, name, scaling):  # with which `convert` makes them
                 quantizer(like, gemmcore.quantize(like, name, scale=scaling), "even")
     return jobs

@@ -65,7 +65,7 @@ def problem_from_flags(
         "n": n,
         "k": k,
         "batch": () if batch in (None, 1) else (batch,),
-        "a": {"format": a.name, "scale": _per_token(a, a_scale)},
+        "a": {"format": a.name, "scale": a.for_single_rows(a_scale)},
         "b": {"format": b.name, "scale": b_scale},
         "quantize_a": formats.quantize_a and parse_format(formats.quantize_a).name,
         "out": {"format": out},
@@ -81,15 +81,6 @@ def _has_choice(own: Format) -> bool:
 
 def _scaling(own: Format, asked: str | None) -> str | None:
     return asked or own.scaling_for(None) if _has_choice(own) else None
-
-
-def _per_token(own: Format, scaling: str | None) -> str | None:
-    """Activations share no scale among a block of rows: the scaling like this one, but for single rows."""
-    wanted = [(part.rows and 1, part.k) for part in own.parts(scaling)]
-    for other in (scaling, *own.scalings):
-        if [(part.rows, part.k) for part in own.parts(other)] == wanted:
-            return other
-    return scaling
 
 
 def model_problems(

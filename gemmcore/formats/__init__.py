@@ -5,7 +5,7 @@ from gemmcore.formats._codec import encoded
 from gemmcore.formats._format import Format, Part
 from gemmcore.formats._packing import Packing, packings
 from gemmcore.formats._plain import FLOATS, PLAIN
-from gemmcore.formats._quantized import Matrix, Quantized, assembled, each_tensor, plain, stored
+from gemmcore.formats._quantized import Matrix, Quantized, assembled, each_tensor, gathered, plain, stored
 from gemmcore.formats._registry import named, registered
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "each_tensor",
     "encoded",
     "fp8",
+    "gathered",
     "int4",
     "int8",
     "mxfp4",

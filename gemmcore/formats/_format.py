@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -181,6 +181,11 @@ class Format:
     def parts(self, scaling: str | None) -> tuple[Part, ...]:
         """The parts of a matrix with this scaling. A bare tensor has none."""
         return self.scalings.get(scaling, ())
+
+    def for_single_rows(self, scaling: str | None) -> str | None:
+        """The scaling like this one in which no block of rows shares a value: "group" for "block"."""
+        wanted = tuple(replace(part, rows=part.rows and 1) for part in self.parts(scaling))
+        return next((each for each in (scaling, *self.scalings) if self.parts(each) == wanted), scaling)
 
     def data_shape(self, matrix: Sequence[int]) -> Shape:
         """The shape of the codes of a matrix of that shape."""

@@ -160,6 +160,28 @@ def each_tensor(change: Callable[[torch.Tensor], torch.Tensor], matrix: Matrix) 
     return matrix._rebuilt(*map(change, matrix.tensors)) if isinstance(matrix, Quantized) else change(matrix)
 
 
+def gathered(matrix: Matrix, index: torch.Tensor) -> Matrix:
+    """`matrix[index]` for a tensor of indices on its device: copies of some members of a batch, or of rows."""
+
+    def taken(tensor: torch.Tensor, index: torch.Tensor = index) -> torch.Tensor:
+        """As bytes, since not every device can index FP8."""
+        return tensor.view(torch.uint8)[index].view(tensor.dtype) if tensor.itemsize == 1 else tensor[index]
+
+    if not isinstance(matrix, Quantized):
+        return taken(matrix)
+    if len(matrix.shape) > 2:
+        return each_tensor(lambda each: taken(each) if each.dim() > 2 else each, matrix)
+
+    def of_rows(part: Part, tensor: torch.Tensor) -> torch.Tensor:
+        if part.rows is None:
+            return tensor.reshape(()) if part.is_scalar else tensor.expand(*index.shape[:-1], -1, -1)
+        return taken(tensor, index // part.rows)
+
+    scale, *others = (of_rows(part, tensor) for part, tensor in matrix._described_parts())
+    scaling = named(matrix.format).for_single_rows(matrix.scaling)
+    return assembled(taken(matrix.data), scale, matrix.format, scaling, *others)
+
+
 def stored(matrix: Matrix) -> torch.Tensor:
     """The codes of a `Quantized`, or a bare tensor itself."""
     return matrix._data if isinstance(matrix, Quantized) else matrix

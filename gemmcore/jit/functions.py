@@ -4,7 +4,7 @@ import functools
 import struct
 from typing import NamedTuple
 
-from gemmcore._functions.expression import Expression
+from gemmcore._functions.expression import Expression, Gating
 from gemmcore._problem.problem import Problem
 from gemmcore.jit.sources import read_source
 
@@ -26,14 +26,23 @@ class Functions(NamedTuple):
             )
         )
 
+    @property
+    def gated(self) -> Gating | None:
+        """Where gate and up lie in `b`, if the epilogue takes those two sums."""
+        return self.epilogue.gated if self.epilogue else None
+
     def counts(self) -> tuple[int, ...]:
         """How many tensors each is bound to."""
-        epilogue, a, b = (each.inputs if each else 0 for each in self)
-        return max(0, epilogue - 1), a, b
+        a, b = (each.inputs if each else 0 for each in (self.a, self.b))
+        return self.epilogue.inputs - self.epilogue.sums if self.epilogue else 0, a, b
 
     @functools.lru_cache(256)  # noqa: B019 (they are small values)
     def source(self) -> str:
-        """Three types, each with `kTensors` and `of(values)`. Only numbers and our own names are written."""
+        """Three types, each with `kTensors` and `of(values)`. Only numbers and our own names are written.
+
+        An epilogue's values are `kSums` sums and then its tensors'. Two sums are gate and up, whose rows of
+        `b` are neighbours if `kInterleaved`, and N / 2 apart if not.
+        """
         names = "EpilogueFunction", "FunctionA", "FunctionB"
         return read_source("gemmcore.jit", "elementwise.h") + "".join(
             map(_function, names, self, self.counts())
@@ -57,5 +66,7 @@ def _function(name: str, expression: Expression | None, tensors: int) -> str:
         f"struct {name} {{\n"
         f"  static constexpr bool kIsGiven = {int(expression is not None)};\n"
         f"  static constexpr int kTensors = {tensors};\n"
+        f"  static constexpr int kSums = {given.sums};\n"
+        f"  static constexpr bool kInterleaved = {int(given.gated == 'interleaved')};\n"
         f"  static ELEMENTWISE of(const float* x) {{\n{body}    return v{len(values) - 1};\n  }}\n}};\n"
     )

@@ -3,8 +3,9 @@
 from gemmcore._base.errors import LaunchRefused
 from gemmcore._base.locks import fork_safe_lock
 from gemmcore._base.overlap import extent
-from gemmcore._functions.expression import Expression, Step
-from gemmcore._problem.problem import LAYOUTS, MATRIX_LAYOUTS, MAX_ALIGNMENT, SCALE_KINDS, Fusion
+from gemmcore._functions.expression import GATINGS, Expression, Step
+from gemmcore._problem.problem import KINDS, LAYOUTS, MATRIX_LAYOUTS, MAX_ALIGNMENT, Fusion, Moe
+from gemmcore._problem.rules import SCALE_KINDS
 from gemmcore._problem.support import ALLOWANCES
 from gemmcore._problem.target import arch_matches
 from gemmcore._spec.prepared import contiguous_copy
@@ -12,10 +13,14 @@ from gemmcore._spec.ready import consumers, first_tile_row, wait_on_host
 from gemmcore.formats._codec import Quantizer, multiplied_a
 from gemmcore.formats._registry import FormatRow, own_or_fp32, valid_rows
 from gemmcore.plugin._batches import by_members, member
+from gemmcore.plugin._groups import GroupTiles, group_ends, group_tiles
+from gemmcore.plugin._moe import by_grouped_gemms, grouped_gemms_scratch
 from gemmcore.plugin._tokens import token_bucket, token_buckets
 
 __all__ = [
     "ALLOWANCES",
+    "GATINGS",
+    "KINDS",
     "LAYOUTS",
     "MATRIX_LAYOUTS",
     "MAX_ALIGNMENT",
@@ -23,16 +28,22 @@ __all__ = [
     "Expression",
     "FormatRow",
     "Fusion",
+    "GroupTiles",
     "LaunchRefused",
+    "Moe",
     "Quantizer",
     "Step",
     "arch_matches",
+    "by_grouped_gemms",
     "by_members",
     "consumers",
     "contiguous_copy",
     "extent",
     "first_tile_row",
     "fork_safe_lock",
+    "group_ends",
+    "group_tiles",
+    "grouped_gemms_scratch",
     "member",
     "multiplied_a",
     "own_or_fp32",

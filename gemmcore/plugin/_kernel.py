@@ -77,6 +77,8 @@ class Kernel:
 
     If the kernel of the highest priority has one, then the least estimate of all that admit the problem wins.
     """
+    scratch: Callable[[Problem, Target], int] | None = None
+    """The most bytes of device memory that a launch takes besides its result. `explain` reports it."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and re.fullmatch(r"\w[\w.-]{0,99}", self.name, re.ASCII)):

@@ -5,7 +5,8 @@ import random
 from collections.abc import Hashable, Iterator
 
 from gemmcore import Access, Kernel, Operand, Problem, Support, Target
-from gemmcore._problem.problem import LAYOUTS, MATRIX_LAYOUTS, SCALE_KINDS, repackings
+from gemmcore._problem.problem import LAYOUTS, MATRIX_LAYOUTS, repackings
+from gemmcore._problem.rules import SCALE_KINDS
 from gemmcore._problem.target import as_target
 from gemmcore._reference.problems import nearest_k, nearest_problem, scale_variants, scalings_of, valid_k
 from gemmcore.formats import FLOATS, named, registered

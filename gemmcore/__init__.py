@@ -33,6 +33,7 @@ from gemmcore._spec.spec import GemmSpec, MoeSpec
 from gemmcore._torch.calls import Plan, linear, matmul, moe, plan, run
 from gemmcore._weights.aiter import from_aiter, prepare_aiter, to_aiter
 from gemmcore._weights.checkpoints import load_weight, save_weights
+from gemmcore._weights.joining import join, stack
 from gemmcore._weights.prepare import Prepared, prepare
 from gemmcore._weights.quantize import dequantize, quantize
 from gemmcore.formats._quantized import Quantized
@@ -72,6 +73,7 @@ __all__ = [
     "from_aiter",
     "gated",
     "hookimpl",
+    "join",
     "kernels",
     "linear",
     "load_tuning",
@@ -87,6 +89,7 @@ __all__ = [
     "register",
     "run",
     "save_weights",
+    "stack",
     "to_aiter",
     "unregister",
 ]

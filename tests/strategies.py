@@ -17,7 +17,8 @@ from gemmcore._reference.problems import scalings_of, valid_k
 from gemmcore._selection.registry import target_of
 from gemmcore.formats import FLOATS, named
 from gemmcore.formats._registry import bias_formats, can_be_dense
-from gemmcore.testing import make_spec
+from gemmcore.plugin import GATINGS
+from gemmcore.testing import _routed, make_spec
 
 # One of each, as a function costs a compilation for every config.
 EPILOGUE = gemmcore.elementwise(lambda total, y: F.silu(total) + y).expression
@@ -41,6 +42,8 @@ def random_problem(chance, target, bits, functions):
     support = chance.choice(
         [each.support for each in gemmcore.kernels().values() if each.support.runs_on(target)]
     )
+    if (kind := chance.choice([*support.kinds, *["gemm"] * 3 * ("gemm" in support.kinds)])) != "gemm":
+        return random_routed_problem(chance, support, kind, bits)
     a, b, out = row = chance.choice(support.formats)
     dense = can_be_dense(row) and (a != "int8" or out == "int32" or chance.random() < 0.3)
     m, n, k = (random_size(chance, each) for each in bits)
@@ -69,6 +72,8 @@ def random_problem(chance, target, bits, functions):
         fields["epilogue"] = Fusion(
             expression=EPILOGUE, tensors=(Operand(format=chance.choice([out, out, *FLOATS])),)
         )
+    elif functions and out != "int32" and chance.random() < 0.12:
+        fields |= {"epilogue": _routed.swiglu(chance.choice(GATINGS)), "n": n + n % 2}
     for role in "ab" * (functions and dense and a in FLOATS):
         if chance.random() < 0.06:
             fields[f"fused_{role}"] = Fusion(expression=OPERAND, tensors=(fields[role],) * 2)
@@ -77,6 +82,20 @@ def random_problem(chance, target, bits, functions):
     options += [] if batch else [{"ready_rows": chance.randint(1, 300)}]
     options = options[:1] if fields.get("a_scale") == "tensor" else options
     return Problem(**fields, **chance.choice(options) if chance.random() < 0.25 else {})
+
+
+def random_routed_problem(chance, support, kind, bits):
+    """A grouped GEMM or a MoE layer. Its experts share the weights that a plain GEMM could have."""
+    like, groups = chance.choice(_routed.recipes(support, kind)), round(2 ** chance.uniform(0, bits[0] - 3))
+    if like.out.format in FLOATS and (kind == "moe" or chance.random() < 0.3):
+        like = like.model_copy(update={"epilogue": chance.choice(_routed.activations(support) or [None])})
+    m, n, k = (random_size(chance, each) for each in (bits[0] + 1, bits[1] - 2, bits[2] - 1))
+    problem = _routed.shaped(support, like, groups, m, n, k, chance.choice(_routed.TOP_KS))
+    if problem.moe:
+        types = {"ids": chance.choice(["int32", "int64"]), "weights": chance.choice(FLOATS)}
+        problem = problem.replace(moe=problem.moe.replace(**types))
+    problem = _routed.with_biases(support, problem) if chance.random() < 0.5 else problem
+    return problem.replace(batch_invariant=problem.a_scale != "tensor" and chance.random() < 0.1)
 
 
 def moved(chance, tensor, role):
@@ -102,8 +121,11 @@ def random_spec(chance, device, bits, functions):
     data = chance.choice(["integers", "normal"])
     spec = make_spec(problem, device, chance.getrandbits(31), data=data)
     changes, shared = {}, chance.choice([None, "a", "b"])  # by the members of a batch
-    for role in ("a", "b", "bias", "out", "epilogue"):
+    of_experts = ("down", "down_bias", "expert_ids", "expert_weights") if problem.moe else ("offsets",)
+    for role in ("a", "b", "bias", "out", "epilogue", *of_experts):
         operand = getattr(spec, role)
+        if isinstance(operand, gemmcore.Prepared):
+            continue
         if role == shared and problem.batch and problem.batch[0]:
             operand = operand[0]
         if isinstance(operand, Quantized):
@@ -115,7 +137,9 @@ def random_spec(chance, device, bits, functions):
             operand = moved(chance, operand, role)
         changes[role] = operand
     if not problem.fused_b and chance.random() < 0.3:
-        changes["b"] = gemmcore.prepare(changes["b"], many_tokens=chance.random() < 0.5)
+        many_tokens = chance.random() < 0.5
+        for role in sorted({"b", "down"} & changes.keys()):
+            changes[role] = gemmcore.prepare(changes[role], many_tokens=many_tokens)
     if chance.random() < 0.5:
         changes |= {"out": None, "out_dtype": named(problem.out.format).dtype}
     return spec.replace(**changes), data == "integers" and not (problem.fused_a or problem.fused_b)

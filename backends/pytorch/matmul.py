@@ -1,7 +1,7 @@
 """The numerical contract, from torch's own operations.
 
 `F.linear` does not keep it: torch lets cuBLAS add split-K partial sums in 16 bits, may round before the
-bias, and follows autocast and the TF32 setting. So the sums come from products.py, and are finished in steps.py.
+bias, and follows autocast and the TF32 setting. So products.py makes the sums, and steps.py finishes them.
 """
 
 import functools
@@ -81,11 +81,11 @@ def scratch(problem: Problem, target: Target) -> int:
     if problem.moe:
         return grouped_gemms_scratch(problem) + max(scratch(each, target) for each in problem.stages)
     m, n, k, count = problem.m, problem.n, problem.k, math.prod(problem.batch)
-    copies = 2 * problem.groups if problem.groups else count  # of the weight, one for each tile
-    rows = 3 * m if problem.groups else count * m
-    total = STEP_BYTES * min(max(_step(target), n + k), copies * n * k + rows * (n + k))
-    if problem.groups:  # the result, the indices, and one tile's operands, which may be more than a step
-        total += 4 * ((m + 1) * n + n * k + -(-m // problem.groups) * (n + k)) + 32 * (rows + problem.groups)
+    groups = problem.groups if target.vendor != "cpu" else None
+    weights, rows = (2 * groups, 3 * m) if groups else (count, count * m)  # tiles have copies, and padding
+    total = STEP_BYTES * min(max(_step(target), n + k), weights * n * k + rows * (n + k))
+    if groups:  # the result, one tile's operands, which may be more than a step, and the indices
+        total += 4 * ((m + 1) * n + n * k + -(-m // groups) * (n + k)) + STEP_BYTES * (rows + groups)
     return total + QUANTIZING_BYTES * count * m * k * bool(problem.quantize_a)
 
 

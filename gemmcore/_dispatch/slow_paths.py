@@ -32,9 +32,9 @@ def advice(problem: Problem, target: Target) -> str:
     ways = (words for words, other in _alternatives(problem, target) if _has_kernel(other, target))
     last_resort = "use torch's own operations" + ", on gemmcore.dequantize(b)" * problem.b.is_quantized
     return (
-        f"{OPENING} on {target.arch} for {describe_formats(problem.formats)}, {problem}. The result is right, "
-        f"but comes many times slower than torch's for 16-bit weights. For speed, {next(ways, last_resort)}. "
-        "gemmcore.explain(spec) says why each kernel refuses."
+        f"{OPENING} on {target.arch} for {describe_formats(problem.formats)}, {problem}. "
+        "The result is right, but comes many times slower than torch's for 16-bit weights. "
+        f"For speed, {next(ways, last_resort)}. gemmcore.explain(spec) says why each kernel refuses."
     )
 
 

@@ -65,6 +65,15 @@ class SumError(NamedTuple):
     """The same for an fp16 accumulator."""
 
 
+def arithmetic_of(problem: Problem, allowances: Collection[str]) -> Arithmetic:
+    return Arithmetic(
+        problem.fp16_sums,
+        has_fp8_allowance(problem, allowances),
+        rounded_weights(problem, allowances),
+        has_wmma_allowance(problem, allowances),
+    )
+
+
 def has_fp8_allowance(problem: Problem, allowances: Collection[str]) -> bool:
     """Whether "fp8_accumulation" is among the allowances, and speaks of this problem."""
     is_fp8 = all(name.startswith("fp8") for name in problem.formats[:2])

@@ -7,7 +7,7 @@ import torch
 
 from gemmcore._functions.expression import MAX_INPUTS
 from gemmcore._problem.problem import Operand
-from gemmcore._reference.judging import ConformanceError
+from gemmcore._reference.comparing import ConformanceError
 from gemmcore._spec.operands import named_tensors
 from gemmcore._spec.spec import GemmSpec
 from gemmcore.formats._quantized import Matrix, Quantized
@@ -18,10 +18,11 @@ _FIRST_ROLES = ("a", "b", "bias", "out", "a.scale", "b.scale")
 ROLES = (
     *_FIRST_ROLES,
     *(f"{role}.{index}" for index in range(MAX_INPUTS) for role in ("epilogue", "a", "b")),
+    *("down", "down.scale", "down_bias", "offsets", "expert_ids", "expert_weights"),
 )
 """Each has a poison and a padding of its own. A format's further parts share those of its scale."""
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BYTE_NANS = {torch.uint8: -1, torch.float8_e4m3fn: -1, torch.float8_e4m3fnuz: -128}  # uint8 as E8M0
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gemmcore._problem.clauses import Access
-from gemmcore._problem.problem import MATRIX_LAYOUTS, MAX_ALIGNMENT, Operand, Problem, repackings
+from gemmcore._problem.problem import LAYOUTS, MATRIX_LAYOUTS, MAX_ALIGNMENT, Operand, Problem, repackings
 from gemmcore._problem.rules import scale_kinds
 from gemmcore._problem.support import Support
 from gemmcore.formats._registry import FormatRow, can_be_dense, named
@@ -25,6 +25,19 @@ def plain(access: Access, name: str, preferred: str = "packed", scale: str | Non
 def scalings_of(name: str) -> list[str]:
     """The format's choices of scaling, its default first. Some formats have none."""
     return [each for each in named(name).scalings if each]
+
+
+def admitted(role: str, access: Access, like: Operand) -> list[Operand]:
+    return [
+        like.replace(layout=layout, alignment=alignment)
+        for layout in access.layouts
+        for alignment in alignments_of(like.format)
+        if alignment >= access.alignment and layout in (LAYOUTS if role == "bias" else MATRIX_LAYOUTS)
+    ]
+
+
+def alignments_of(name: str) -> list[int]:
+    return [size for size in (16, 8, 4, 2, 1) if size >= named(name).dtype.itemsize]
 
 
 def nearest_problem(support: Support, m: int, n: int, k: int, formats: FormatRow | None = None) -> Problem:

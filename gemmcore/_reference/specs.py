@@ -11,16 +11,24 @@ from gemmcore._base.errors import SpecError
 from gemmcore._functions.elementwise import Elementwise
 from gemmcore._problem.problem import MAX_ALIGNMENT, Operand, Problem
 from gemmcore._reference.buffers import GUARD_BYTES, place
+from gemmcore._reference.routing import fill_offsets, fill_routing
+from gemmcore._reference.values import real
+from gemmcore._spec.prepared import unwrap
 from gemmcore._spec.ready import Ready
-from gemmcore._spec.spec import GemmSpec
+from gemmcore._spec.spec import GemmSpec, MoeSpec
 from gemmcore._weights.prepare import prepare_as
-from gemmcore.formats._quantized import Quantized, assembled
+from gemmcore.formats._quantized import Quantized, assembled, plain
 from gemmcore.formats._registry import named
 
 Data = Literal["normal", "integers"]
 
 LARGEST_EXACT = 512
 """Activations stay below this, or their sums with the smallest products would not be exact."""
+
+SUM_SIZE = 2
+"""The typical size of the first sums of a MoE layer, as judged by so many rows of x and of one expert."""
+SAMPLE_ROWS = 8
+MOST_HALVINGS = 14  # so that fp16 holds x with no subnormals
 
 
 def make_spec(
@@ -33,25 +41,27 @@ def make_spec(
 ) -> GemmSpec:
     """Random operands in the problem's layouts, with NaN between and around them and all over `out`.
 
-    With "integers" every partial sum is exact. The spec's own problem is the one given, unless there
+    With "integers" every partial sum is exact (in a MoE layer, those of its first GEMM), and routing is
+    ragged, with rows or ids that belong to no expert. The spec's own problem is the one given, unless there
     is a plainer way to say it: one row, for instance, is packed whatever its stride.
     """
     if data not in ("normal", "integers"):
         raise SpecError(f"data is {data!r}; it must be 'normal' or 'integers'")
     device = resolve_device(device)
     generator = torch.Generator(device).manual_seed(seed)
-    m, n, k = problem.m, problem.n, problem.k
-    matrices = {"a": (m, k), "b": (n, k), "bias": (m, n), "out": (m, n)}
-    tensors: dict[str, Any] = {}
-    for role, operand in problem.operands.items():
-        shape = (n,) if operand.layout == "vector" else (*problem.batch, *matrices[role])
+    m = problem.m
+
+    def made(role: str, operand: Operand, shape: tuple[int, ...]) -> Any:
         operand = operand.replace(layout="packed") if operand.is_repacked else operand
         if operand.is_quantized:
-            tensors[role] = _quantized(role, operand, shape, data, generator, guard_bytes)
-            continue
-        tensors[role] = place(role, operand, shape, device, guard_bytes)
-        if role != "out":
-            fill(tensors[role], data, problem, generator)
+            return _quantized(role, operand, shape, data, generator, guard_bytes)
+        tensor = place(role, operand, shape, device, guard_bytes)
+        return tensor if role == "out" else fill(tensor, data, problem, generator)
+
+    def indices(role: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return place(role, Operand(), shape, device, guard_bytes, dtype)
+
+    tensors = {role: made(role, each, _shape(problem, role)) for role, each in problem.operands.items()}
     for role, fusion in problem.fusions.items():
         shape = tuple(tensors["out" if role == "epilogue" else role].shape)
         placed = (
@@ -63,8 +73,8 @@ def make_spec(
     rows = problem.ready_rows
     flags = torch.ones(math.ceil(m / rows), dtype=torch.int32, device=device) if rows else None
     if problem.quantize_a and data == "integers" and not problem.fused_a:
-        _make_scales_exact(tensors["a"], problem.multiplied_a)
-    return GemmSpec(
+        _make_scales_exact(tensors["a"], problem)
+    spec = GemmSpec(
         tensors["a"],
         prepare_as(tensors["b"], problem.b.layout) if problem.prepared else tensors["b"],
         tensors.get("bias"),
@@ -78,6 +88,47 @@ def make_spec(
         epilogue=tensors.get("epilogue"),
         ready=Ready(flags, rows, len(flags) // 2) if rows and flags is not None else None,
     )
+    if moe := problem.moe:
+        second = problem.stages[1]
+        down = made("down", moe.down, _shape(second, "b"))
+        ids = indices("expert_ids", (m, moe.top_k), getattr(torch, moe.ids))
+        weights = indices("expert_weights", (m, moe.top_k), named(moe.weights).dtype)
+        fill_routing(ids, weights, problem, data == "integers", generator)
+        layer = MoeSpec(
+            spec.a, spec.b, prepare_as(down, moe.down.layout) if moe.prepared else down, ids, weights
+        )
+        bias = moe.down_bias and made("down_bias", moe.down_bias, _shape(second, "bias"))
+        shared = ("bias", "out", "epilogue", "quantize_a", "a_scale", "batch_invariant")
+        layer = layer.replace(down_bias=bias, **{name: getattr(spec, name) for name in shared})
+        return _with_small_sums(layer, problem, guard_bytes)
+    if problem.groups:
+        offsets = indices("offsets", (problem.groups,), torch.int32)
+        spec.offsets = fill_offsets(offsets, m, data == "integers", generator)
+    return spec
+
+
+def _shape(problem: Problem, role: str) -> tuple[int, ...]:
+    m, n, k = problem.m, problem.n, problem.k
+    if problem.groups and role in ("b", "bias"):
+        return (problem.groups, n, k) if role == "b" else (problem.groups, n)
+    matrix = {"a": (m, k), "b": (n, k), "bias": (m, n), "out": (m, problem.out_n)}[role]
+    return (n,) if problem.operands[role].layout == "vector" else (*problem.batch, *matrix)
+
+
+def _with_small_sums(spec: MoeSpec, problem: Problem, guard_bytes: int) -> MoeSpec:
+    """Scales x by a power of two, so that sums lie where an activation bends, and fp16 holds its results."""
+    sample = real(spec.a[:SAMPLE_ROWS]) @ real(plain(unwrap(spec.b)[0][:SAMPLE_ROWS])).mT
+    size = float(sample.square().mean().sqrt().nan_to_num(0))
+    factor = 2.0 ** -min(MOST_HALVINGS, round(math.log2(max(1, size / SUM_SIZE))))
+    spec.a.mul_(factor)
+    if problem.a_scale == "static":
+        scales = place("a.scale", Operand(format="fp32", alignment=4), (2,), spec.a.device, guard_bytes)
+        scales[0], scales[1] = (
+            spec.a_scale * factor,
+            2 * SUM_SIZE**2 / (named(problem.formats[0]).largest or 1),
+        )
+        spec.a_scale = scales
+    return spec
 
 
 def _quantized(
@@ -106,11 +157,14 @@ def _quantized(
     return matrix
 
 
-def _make_scales_exact(a: torch.Tensor, multiplied: Operand) -> None:
+def _make_scales_exact(a: torch.Tensor, problem: Problem) -> None:
     """Gives each row or group a largest magnitude whose scale is a power of two, as MX scales are anyway."""
+    multiplied = problem.multiplied_a
     own = named(multiplied.format)
     if own.largest:
         largest = own.largest if own.largest < LARGEST_EXACT else own.largest / LARGEST_EXACT
+        if problem.moe:  # whose activations are rounded, so that one large term would hide all the others
+            largest /= 2 ** math.floor(math.log2(largest / 3))
         a.clamp_(-3, 3)[..., -1:] = largest
         if group := own.parts(multiplied.scale)[-1].k:
             a[..., group - 1 :: group] = largest

@@ -26,8 +26,8 @@ class GemmSpec:
                 which is an fp32 tensor of one value; values then saturate
     epilogue:   a bound `elementwise` function of the sum, after the scales and the bias, in fp32; or a
                 `gated` one, which halves the result's columns
-    offsets:    for a grouped GEMM, int32 [E] on the device: where each group's rows of `a` [M, K] end. Then `b`
-                is [E, N, K] and the bias [E, N]. Rows past the last end are zero
+    offsets:    for a grouped GEMM, int32 [E] on the device: where each group's rows of `a` [M, K] end.
+                Then `b` is [E, N, K] and the bias [E, N]. Rows past the last end are zero
     ready:      a `Ready`, if the rows of `a` are still arriving
     split_k:    into how many parts K is cut, each summed apart; by default the kernel chooses
     kernel:     the name of the one kernel that may run

@@ -71,7 +71,7 @@ def moe(
     gate_up, down:  [E, 2I, H] and [E, H, I], dense, quantised or prepared; up to 1024 experts
     expert_ids:     int32 or int64 [T, k], with k up to 16. An id outside [0, E) adds nothing
     expert_weights: floats [T, k]
-    activation:     a `gated` function, by default SwiGLU; or an `elementwise` one, and then gate_up has I rows
+    activation:     a `gated` function, by default SwiGLU; or an `elementwise` one, for gate_up [E, I, H]
     gate_up_bias, down_bias: [E, 2I] and [E, H]
     quantize_a, a_scale: as in `GemmSpec`, for both GEMMs. A static scale has one value, or one for each GEMM
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 
 from gemmcore._base.errors import SpecError
 from gemmcore._base.validation import check_memory
-from gemmcore.formats._format import Format, Part, Shape
+from gemmcore.formats._format import ORDER, Format, Part, Shape
 from gemmcore.formats._registry import named, quantized_named
+from gemmcore.formats._regrouping import refines, regrouped
 
 
 class Quantized:
@@ -99,17 +101,38 @@ class Quantized:
         return self._rebuilt(*[each.to(device=device) for each in self.tensors])
 
     def __getitem__(self, index: Any) -> Quantized:
-        """Some experts or rows, by integers and slices. K cannot be cut."""
-        index = index if isinstance(index, tuple) else (index,)
-        if len(index) >= self._data.dim() or not all(isinstance(each, int | slice) for each in index):
+        """Some experts or rows, by integers and slices; and a run of K, by a slice. No value changes.
+
+        A cut along K that no scaling can express, such as one through NVFP4's blocks, raises `SpecError`.
+        """
+        index, dims = index if isinstance(index, tuple) else (index,), self._data.dim()
+        if index and index[0] is Ellipsis:
+            index = (*[slice(None)] * (dims - len(index) + 1), *index[1:])
+        if len(index) == dims and isinstance(index[-1], slice):
+            return self[index[:-1]]._columns(range(self.shape[-1])[index[-1]])
+        if len(index) >= dims or not all(isinstance(each, int | slice) for each in index):
             raise SpecError(
-                f"index is {index!r}; give integers or slices, for dimensions of {list(self.shape)} before K"
+                f"index is {index!r}; give integers or slices, for dimensions of {list(self.shape)} "
+                "before K, and a slice for K"
             )
         data, described = self._data[index], self._described_parts()
         parts = {part.name: _indexed(part, tensor, index, self.shape) for part, tensor in described}
         if len(index) == self._data.dim() - 1 and any((part.rows or 1) > 1 for part, _ in described):
             return Quantized(data, format=self._format, **parts)  # which may have another scaling
         return self._rebuilt(data, *parts.values())
+
+    def _columns(self, columns: range) -> Quantized:
+        if columns == range(self.shape[-1]):
+            return self
+        own = named(self._format)
+        scaling, start, size = _scaling_of_cut(self, columns), columns.start, len(columns)
+
+        def cut(tensor: torch.Tensor, k: int | None) -> torch.Tensor:
+            return tensor[..., start // k : start // k + -(-size // k)] if k else tensor
+
+        pairs = zip(self._described_parts(), own.parts(scaling), strict=True)
+        scale, *others = (cut(regrouped(*old, new, self.shape), new.k) for old, new in pairs)
+        return assembled(cut(self._data, own.values_per_element), scale, own.name, scaling, *others)
 
     def _described_parts(self) -> list[tuple[Part, torch.Tensor]]:
         return list(zip(named(self._format).parts(self._scaling), self.tensors[1:], strict=False))
@@ -161,7 +184,7 @@ def each_tensor(change: Callable[[torch.Tensor], torch.Tensor], matrix: Matrix) 
 
 
 def gathered(matrix: Matrix, index: torch.Tensor) -> Matrix:
-    """`matrix[index]` for a tensor of indices on its device: copies of some members of a batch, or of rows."""
+    """`matrix[index]` for a tensor of indices on its device: copies of members of a batch, or of rows."""
 
     def taken(tensor: torch.Tensor, index: torch.Tensor = index) -> torch.Tensor:
         """As bytes, since not every device can index FP8."""
@@ -199,6 +222,28 @@ def _indexed(part: Part, tensor: torch.Tensor, index: tuple[Any, ...], shape: Sh
     if isinstance(rows, range) and rows.step == 1 and rows.start % part.rows == 0:
         return tensor.narrow(-2, rows.start // part.rows, -(-len(rows) // part.rows))
     return tensor[..., torch.arange(shape[-2], device=tensor.device)[index[-1]] // part.rows, :]
+
+
+def _scaling_of_cut(matrix: Quantized, columns: range) -> str | None:
+    """Its own, or one with smaller groups: best one whose groups the cut leaves whole."""
+    own, (start, stop) = named(matrix.format), (columns.start, columns.stop)
+    what = f"K cannot be cut from {start} to {stop}"
+    if ORDER in matrix.parts:
+        raise SpecError(
+            f"{what} with act-order, as those columns lie scattered among the groups; cut N instead"
+        )
+    if columns.step != 1 or start % own.k_multiple or len(columns) % own.k_multiple:
+        raise SpecError(f"{what}; {own.name} needs a step of 1, and multiples of {own.k_multiple}")
+    group = own.parts(matrix.scaling)[0].k
+    finer = [each for each in own.scalings if group and refines(own, each, matrix.scaling)]
+    sizes = {each: [part.k for part in own.parts(each) if part.k] for each in (matrix.scaling, *finer)}
+    whole = (name for name, ks in sizes.items() if not any(start % k or len(columns) % k for k in ks))
+    right = (
+        name for name, ks in sizes.items() if not any(start % k and start % k + len(columns) > k for k in ks)
+    )
+    for scaling in itertools.chain(whole, right):
+        return scaling
+    raise SpecError(f"{what}: that would split a group of {group} values, which share a scale")
 
 
 def _has_type(tensor: torch.Tensor, wanted: Format | Part) -> bool:

@@ -20,7 +20,7 @@ _INDEX_BYTES = 64  # for each id: the sort's keys, orders and work space
 
 
 def by_grouped_gemms(run: Run, problem: Problem) -> Launch:
-    """The launch of a MoE problem, whose `stages` go to `run`, such as `gemmcore.run`, with the spec's pin."""
+    """The launch of a MoE problem. Its `stages` go to `run`, such as `gemmcore.run`, with the spec's pin."""
     assert problem.moe
     step, prepared = _tokens_at_once(problem), {"b": problem.prepared, "down": problem.moe.prepared}
 

@@ -17,7 +17,7 @@ from gemmcore.testing._subject import Subject
 TOKENS = (1, 2, 9, 16, 17, 33, 64, 65, 130, 257, 520, 1030)
 
 
-def _check(subject: Subject, problem: Problem, tokens: tuple[int, ...]) -> None:
+def check_rows(subject: Subject, problem: Problem, tokens: tuple[int, ...]) -> None:
     spec = subject.spec(problem.replace(batch_invariant=True), "normal")
     if not subject.admits(spec.problem):
         subject.check(spec, exact=False)
@@ -36,30 +36,30 @@ def _check(subject: Subject, problem: Problem, tokens: tuple[int, ...]) -> None:
                 raise ConformanceError(f"rows {start} to {rows.stop} of {spec.problem} have other bits alone")
 
 
-def _is_thorough(subject: Subject) -> bool:
+def is_thorough(subject: Subject) -> bool:
     """Many sizes are worth their time only where they get other configs."""
     return is_accelerator(subject.device) and subject.kernel.config is not None
 
 
 def rows_alone(subject: Subject) -> None:
     """For each pair of operands, with the widest result, in which any change of order shows."""
-    rows = {row[:2]: row for row in sorted(subject.support.formats, key=lambda row: row[2] == "fp32")}
-    if not _is_thorough(subject):
+    rows = {row[:2]: row for row in sorted(subject.rows, key=lambda row: row[2] == "fp32")}
+    if not is_thorough(subject):
         for row in rows.values():
-            _check(subject, subject.problem(35, 24, 2336, row), (1, 17))
+            check_rows(subject, subject.problem(35, 24, 2336, row), (1, 17))
         return
     for row in rows.values():
         for sizes in ((2100, 4096, 2048), (1100, 136, 7168), (300, 1001, 1001)):
             for problem in scale_variants(subject.support, subject.problem(*sizes, row)):
                 if problem.a.scale != "block" and problem.a_scale != "tensor":  # rows that share scales
-                    _check(subject, problem, TOKENS)
+                    check_rows(subject, problem, TOKENS)
 
 
 def rows_alone_with_an_epilogue(subject: Subject) -> None:
     """In the usual result format, which may leave the kernel by several ways."""
-    sizes = (2100, 2048, 512) if _is_thorough(subject) else (5, 37, 64)
+    sizes = (2100, 2048, 512) if is_thorough(subject) else (5, 37, 64)
     for row in [row for row in subject.support.formats if row[2] in FLOATS][:1]:
-        _check(subject, with_epilogue(subject.problem(*sizes, row)), TOKENS)
+        check_rows(subject, with_epilogue(subject.problem(*sizes, row)), TOKENS)
 
 
 CASES = (rows_alone, rows_alone_with_an_epilogue)

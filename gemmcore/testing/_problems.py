@@ -4,13 +4,22 @@ import itertools
 import random
 from collections.abc import Hashable, Iterator
 
-from gemmcore import Access, Kernel, Operand, Problem, Support, Target
+from gemmcore import Kernel, Operand, Problem, Support, Target
 from gemmcore._problem.problem import LAYOUTS, MATRIX_LAYOUTS, repackings
 from gemmcore._problem.rules import SCALE_KINDS
 from gemmcore._problem.target import as_target
-from gemmcore._reference.problems import nearest_k, nearest_problem, scale_variants, scalings_of, valid_k
-from gemmcore.formats import FLOATS, named, registered
+from gemmcore._reference.problems import (
+    admitted,
+    alignments_of,
+    nearest_problem,
+    scale_variants,
+    scalings_of,
+    sized,
+    valid_k,
+)
+from gemmcore.formats import FLOATS, registered
 from gemmcore.formats._registry import bias_formats, valid_rows
+from gemmcore.testing import _routed
 from gemmcore.testing._subject import Subject, cost, with_operand
 
 # Next to the tile sizes that kernels commonly have.
@@ -40,9 +49,20 @@ GRID = {
 # More N, in rows for each multiprocessor: heuristics count rounds of work over the chip.
 ROWS_PER_MULTIPROCESSOR = (2, 4, 32, 48, 64)
 
+# The same with groups, as (E, rows or ids, N, K, top_k).
+ROUTED_GRID = (
+    (2, 7, 32, 128),
+    (1, 2, 4, 8, 16, 33, 65, 129, 513, 1025, 2049, 8193, 32769),
+    (17, 129, 641, 1537, 4097),
+    (65, 257, 1025, 2881, 7169),
+    (1, 4, 8),
+)
+
 SAMPLE = 40
 
 RANDOM_PROBLEMS = 48
+
+Point = tuple[int, ...]
 
 
 def size_problems(subject: Subject) -> Iterator[Problem]:
@@ -73,13 +93,13 @@ def operand_problems(subject: Subject) -> Iterator[Problem]:
     anything = subject.support.model_copy(
         update={"a_scales": scalings, "b_scales": scalings, "quantizes": FLOATS, "a_scale_kinds": SCALE_KINDS}
     )
-    for formats in {row[:2]: row for row in subject.support.formats if row[2] != "int32"}.values():
+    for formats in {row[:2]: row for row in subject.rows if row[2] != "int32"}.values():
         yield from scale_variants(anything, subject.problem(133, 137, 272, formats))
     base = subject.problem()
     for role in ("a", "b", "out", "bias"):
         name = base.operands.get(role, base.out).format
         for layout, alignment in itertools.product(
-            LAYOUTS if role == "bias" else MATRIX_LAYOUTS, _alignments(name)
+            LAYOUTS if role == "bias" else MATRIX_LAYOUTS, alignments_of(name)
         ):
             yield with_operand(base, role, layout=layout, alignment=alignment)
     yield base.replace(prepared=True)
@@ -91,6 +111,7 @@ def operand_problems(subject: Subject) -> Iterator[Problem]:
     for k, count in ((128, 1), (128, 4), (2888, 3), (2888, 8), (2888, 9), (2888, 50)):
         yield subject.problem(37, 133, k).replace(split_k=count)
     yield base.replace(batch=(3,))
+    yield base.replace(groups=3)
     for batch in ((3,), (2, 3), (2, 3, 2)):
         for role in ("a", "b", "out", "bias"):
             yield with_operand(base.replace(batch=batch), role, layout="row")
@@ -110,11 +131,11 @@ def random_problems(subject: Subject) -> Iterator[Problem]:
         if len(variants := list(scale_variants(support, problem))) > 1:
             problem = chance.choice(variants)
         changes = {
-            role: chance.choice(_admitted(role, getattr(support, role), operand))
+            role: chance.choice(admitted(role, getattr(support, role), operand))
             for role, operand in problem.operands.items()
         }
         if support.bias and chance.random() < 0.7:
-            changes["bias"] = chance.choice(_admitted("bias", support.bias, problem.out))
+            changes["bias"] = chance.choice(admitted("bias", support.bias, problem.out))
         split_k = (
             support.split_k.nearest(chance.randint(1, 12))
             if support.split_k and chance.random() < 0.3
@@ -138,29 +159,30 @@ def configs(kernel: Kernel, target: Target | str) -> dict[Hashable, list[Problem
     grid = GRID | {
         "n": (*GRID["n"], *(rows * target.multiprocessors - 1 for rows in ROWS_PER_MULTIPROCESSOR))
     }
-    chance = random.Random(0)
-    everywhere = list(itertools.product(*grid.values()))
+
+    def plain_ones(like: Problem, point: Point) -> Iterator[Problem]:
+        return (sized(support, like, *(size + -size % step for size in point)) for step in (1, 16))
+
+    def routed_ones(like: Problem, point: Point) -> Iterator[Problem]:
+        groups, m, n, k, top_k = point
+        near = (_routed.shaped(support, like, groups, m, n + -n % s, k + -k % s, top_k) for s in (1, 128))
+        return (each for each in near if not support.refusals(each, target))
+
     found: dict[Hashable, list[Problem]] = {}
-    cheapest: dict[Hashable, tuple[int, tuple[int, ...]]] = {}
-    for index, kind in enumerate(_kinds(support)):
-        # The plainest kind gets the whole grid. The others get a sample, and the sizes that mattered.
-        points = (
-            chance.sample(everywhere, SAMPLE) + [point for _, point in cheapest.values()]
-            if index
-            else everywhere
-        )
-        for point, multiple in itertools.product(dict.fromkeys(points), (1, 16)):
-            m, n, k = (size + -size % multiple for size in point)
-            sizes = {
-                "m": support.m.nearest(m),
-                "n": support.n.nearest(n),
-                "k": nearest_k(support, k, kind.formats),
-            }
-            problem = kind.model_copy(update=sizes)
-            config = kernel.config(problem, target)
-            found.setdefault(config, []).append(problem)
-            entry = cost(problem), point
-            cheapest[config] = min(cheapest.get(config, entry), entry)
+    for kind in support.kinds:
+        is_plain, chance = kind == "gemm", random.Random(0)
+        axes = grid.values() if is_plain else (*ROUTED_GRID[:4], ROUTED_GRID[4] if kind == "moe" else (1,))
+        everywhere = list(itertools.product(*axes))
+        cheapest: dict[Hashable, tuple[int, Point]] = {}
+        for index, like in enumerate(_kinds(support) if is_plain else _routed.kinds_of_config(support, kind)):
+            # The plainest problem gets the whole grid. The others get a sample, and the sizes that mattered.
+            sample = chance.sample(everywhere, SAMPLE) if index else everywhere
+            for point in dict.fromkeys(sample + [point for _, point in cheapest.values()]):
+                for problem in (plain_ones if is_plain else routed_ones)(like, point):
+                    config = kernel.config(problem, target)
+                    found.setdefault(config, []).append(problem)
+                    entry = cost(problem), point
+                    cheapest[config] = min(cheapest.get(config, entry), entry)
     return {config: sorted(problems, key=cost) for config, problems in found.items()}
 
 
@@ -180,7 +202,7 @@ def _kinds(support: Support) -> Iterator[Problem]:
         if support.batch_invariant and formats == support.formats[0]:
             yield base.replace(batch_invariant=True)
         if support.bias:
-            yield base.replace(bias=_admitted("bias", support.bias, base.out)[0])
+            yield base.replace(bias=admitted("bias", support.bias, base.out)[0])
         if support.batch_dims != 0:
             yield base.replace(batch=(3,))
             yield base.replace(batch=(131,))
@@ -191,22 +213,9 @@ def _kinds(support: Support) -> Iterator[Problem]:
 
 def _extremes(role: str, support: Support, like: Operand) -> list[Operand]:
     """Each admitted layout but the plainest, at its best and at its worst alignment."""
-    operands = _admitted(role, getattr(support, role), like)
+    operands = admitted(role, getattr(support, role), like)
     alignments = (operands[0].alignment, operands[-1].alignment)
     return [operand for operand in operands if operand.alignment in alignments][1:] or operands[:1]
-
-
-def _admitted(role: str, access: Access, like: Operand) -> list[Operand]:
-    return [
-        like.replace(layout=layout, alignment=alignment)
-        for layout in access.layouts
-        for alignment in _alignments(like.format)
-        if alignment >= access.alignment and layout in (LAYOUTS if role == "bias" else MATRIX_LAYOUTS)
-    ]
-
-
-def _alignments(name: str) -> list[int]:
-    return [size for size in (16, 8, 4, 2, 1) if size >= named(name).dtype.itemsize]
 
 
 def _most_batch_dims(support: Support) -> int:

@@ -18,7 +18,7 @@ def _specs(
     subject: Subject, wanted: Callable[[Problem], object], m: int, n: int, k: int, data: Data = "integers"
 ) -> Iterator[GemmSpec]:
     """Of the results' formats, only the last that the kernel lists."""
-    rows = {formats[:2]: formats for formats in subject.support.formats if formats[2] != "int32"}.values()
+    rows = {formats[:2]: formats for formats in subject.rows if formats[2] != "int32"}.values()
     variants = (
         each for row in rows for each in scale_variants(subject.support, subject.problem(m, n, k, row))
     )

@@ -21,7 +21,7 @@ THREADS = 8
 
 
 @contextlib.contextmanager
-def _new_stream(subject: Subject) -> Iterator[None]:
+def new_stream(subject: Subject) -> Iterator[None]:
     """Work inside goes to a stream of its own, and has finished afterwards."""
     if subject.device.type != "cuda":
         raise Skipped("needs a GPU with streams and graphs")
@@ -33,7 +33,7 @@ def _new_stream(subject: Subject) -> Iterator[None]:
             synchronize(subject.device)
 
 
-def _hold_the_stream() -> None:
+def hold_the_stream() -> None:
     """For some milliseconds, so that what follows queues up."""
     torch.cuda._sleep(20_000_000)
 
@@ -50,8 +50,8 @@ def current_stream(subject: Subject) -> None:
     subject.check(spec)
     values = stored(spec.a).clone()
     poison(stored(spec.a), "a")
-    with _new_stream(subject):
-        _hold_the_stream()
+    with new_stream(subject):
+        hold_the_stream()
         stored(spec.a).copy_(values)
         result = subject.run(spec).clone()
     check_result(result, spec, exact=True)
@@ -67,7 +67,7 @@ def threads(subject: Subject) -> None:
 
     def work(spec: GemmSpec) -> list[torch.Tensor]:
         first = subject.run(spec)  # before torch has given this thread a context
-        with _new_stream(subject) if on_gpu else contextlib.nullcontext():
+        with new_stream(subject) if on_gpu else contextlib.nullcontext():
             return [first, *(subject.run(spec.replace(out=None)) for _ in range(20 if on_gpu else 1))]
 
     with ThreadPoolExecutor(THREADS) as pool:
@@ -81,10 +81,10 @@ def graph_replay(subject: Subject) -> None:
     problem = _splitting_k(subject)[-1]
     spec = subject.spec(problem).replace(out=None)
     unseen = subject.spec(subject.problem(3, 136, 1368)).replace(out=None)  # first built during the capture
-    with _new_stream(subject):
+    with new_stream(subject):
         subject.run(spec)
     graph = torch.cuda.CUDAGraph()
-    with _new_stream(subject), torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+    with new_stream(subject), torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         results = subject.run(spec), subject.run(unseen)
     subject.check_problem(subject.problem(103, 656, 3072))
     for seed in (1, 2):
@@ -112,7 +112,7 @@ def dependent_calls(subject: Subject) -> None:
             weight = gemmcore.quantize(weight, spec.b.format, scale=spec.b.scaling)
         weight = gemmcore.prepare(weight) if prepared else weight
         x, y, results = spec.a.clone(), torch.zeros_like(spec.a), []
-        _hold_the_stream()
+        hold_the_stream()
         for _ in range(8):
             for step in (GemmSpec(x, weight, out=y), GemmSpec(x, y), GemmSpec(y, weight, out=x)):
                 if subject.admits(step.problem):
@@ -122,7 +122,7 @@ def dependent_calls(subject: Subject) -> None:
         return results
 
     for prepared in (False, True):
-        with _new_stream(subject):
+        with new_stream(subject):
             pairs = list(zip(chain(prepared, wait=True), chain(prepared, wait=False), strict=True))
         if not all(torch.equal(bits(apart), bits(together)) for apart, together in pairs):
             raise ConformanceError("calls made back to back differ from the same calls made one at a time")

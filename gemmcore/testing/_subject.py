@@ -2,6 +2,8 @@
 
 import math
 import threading
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 import gemmcore
 from gemmcore import GemmSpec, Kernel, Operand, Problem, Support, Target, UnsupportedError
 from gemmcore._base.devices import is_accelerator
+from gemmcore._dispatch import slow_paths
 from gemmcore._problem.problem import repackings
 from gemmcore._reference.buffers import GUARD_BYTES, Snapshot, poison
 from gemmcore._reference.judging import ConformanceError, check_result
@@ -23,6 +26,8 @@ from gemmcore._weights.prepare import prepare_as
 from gemmcore.formats._quantized import Quantized
 from gemmcore.formats._registry import FormatRow, named
 
+MOST_PAIRS = 40
+
 
 class Skipped(Exception):
     """A case cannot run here. It proves nothing."""
@@ -31,8 +36,23 @@ class Skipped(Exception):
 def cost(problem: Problem) -> int:
     """Roughly the time to make and check a problem, in elements: a multiply-add is far cheaper than one."""
     m, n, k = problem.m, problem.n, problem.k
+    if problem.moe:
+        return sum(map(cost, problem.stages))
     results = m * max(n, 64)  # a kernel works on whole tiles, and a simulator feels that
-    return math.prod(problem.batch) * (m * k + n * k + results + m * n * k // 64)
+    return math.prod(problem.batch) * (m * k + (problem.groups or 1) * n * k + results + m * n * k // 64)
+
+
+def spread(rows: Sequence[FormatRow]) -> list[FormatRow]:
+    """The rows; or, for a kernel that takes nearly any pair of operands, those of the pairs that users meet.
+
+    These are each format with itself, with bf16 on either side, and with the next in the list.
+    """
+    pairs = {row[:2] for row in rows}
+    if len(pairs) <= MOST_PAIRS:
+        return list(rows)
+    names = list(dict.fromkeys(row[1] for row in rows))
+    kept = set(zip(names[1:], names, strict=False))
+    return [row for row in rows if row[0] == row[1] or "bf16" in row[:2] or row[:2] in kept]
 
 
 @dataclass(frozen=True)
@@ -51,6 +71,11 @@ class Subject:
     @property
     def support(self) -> Support:
         return self.kernel.support
+
+    @cached_property
+    def rows(self) -> list[FormatRow]:
+        """The rows of formats on which to run a case that is costly."""
+        return spread(self.support.formats)
 
     @property
     def budget(self) -> int:
@@ -87,7 +112,7 @@ class Subject:
             return result
         if type(b) in (Quantized, torch.Tensor) and b.shape.numel():
             for layout in repackings(spec.problem.b, self.support.b.layouts):
-                self.judge(self._guarded(spec.replace(b=prepare_as(b, layout))), spec, exact=exact)
+                self.judge(self._guarded(repacked(spec, layout)), spec, exact=exact)
                 if spec.out is not None:
                     poison(spec.out, "out")
         result = self._guarded(spec)
@@ -105,7 +130,7 @@ class Subject:
             self.expect_error(UnsupportedError, spec)
             snapshot.check(out_written=False)
             spec = spec.replace(kernel=None)
-        result = self.run(spec)
+        result = self.run(spec) if spec.kernel else _run_unwarned(spec)
         snapshot.check()
         return result
 
@@ -133,6 +158,20 @@ class Subject:
             return torch.empty(shape, dtype=named(name).dtype, device=self.device)
         except RuntimeError as error:
             raise Skipped(f"not enough memory: {error}") from error
+
+
+def _run_unwarned(spec: GemmSpec) -> torch.Tensor:
+    """The suite poses problems that only the torch backend takes, on purpose."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", slow_paths.OPENING)
+        return gemmcore.run(spec)
+
+
+def repacked(spec: Any, layout: str) -> Any:
+    """The spec with `b` in that packing, and a MoE layer's `down` too if it can have it."""
+    roles = zip(("b", "down"), spec.problem.stages, strict=False)
+    able = (role for role, stage in roles if repackings(stage.b, [layout]))
+    return spec.replace(**{role: prepare_as(unwrap(getattr(spec, role)), layout) for role in able})
 
 
 def with_operand(problem: Problem, role: str, **changes: Any) -> Problem:

@@ -1,30 +1,35 @@
 """The conformance suite: the same cases for every kernel."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 
-from gemmcore import BackendUnavailableError, Kernel, SpecError
+from gemmcore import BackendUnavailableError, Kernel, Problem, SpecError
 from gemmcore._base.devices import made_current, resolve_device
 from gemmcore._base.errors import summarise
 from gemmcore._reference.judging import ConformanceError
 from gemmcore._selection.choice import why_not_here
 from gemmcore._selection.registry import kernel_named
 from gemmcore.testing import (
+    _experts,
     _functions,
+    _gated,
     _invariance,
     _numerics,
     _problems,
     _ready,
     _rounding,
+    _routed,
     _scales,
     _streams,
     _views,
 )
 from gemmcore.testing._subject import Skipped, Subject
+
+Check = tuple[str, Callable[[Subject], object]]
 
 
 @dataclass(frozen=True)
@@ -97,25 +102,37 @@ def check_kernel(
     return outcomes
 
 
-def _checks(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], object]]]:
-    groups = {
-        "sizes": _problems.size_problems,
-        "operands": _problems.operand_problems,
-        "configs": _problems.config_problems,
-        "random": _problems.random_problems,
-    }
-    for group, problems in groups.items():
-        budgets = 64 if group == "configs" else 16  # a config has no other case to speak for it
-        for problem in problems(subject):
-            yield (
-                f"{group}: {problem}",
-                functools.partial(Subject.check_problem, problem=problem, budgets=budgets),
+def _checks(subject: Subject) -> Iterator[Check]:
+    # A config has no other case to speak for it, and so may be larger.
+    yield from _of_problems("configs", _problems.config_problems(subject), budgets=64)
+    for kind in subject.support.kinds:
+        if kind == "gemm":
+            yield from _of_plain_gemms(subject)
+        elif _routed.recipes(subject.support, kind):
+            yield from _of_problems(kind, _routed.problems(subject, kind))
+            yield from (
+                (f"{kind}: {name.replace('_', ' ')}", case) for name, case in _experts.cases(kind).items()
             )
+
+
+def _of_problems(group: str, problems: Iterable[Problem], budgets: int = 16) -> Iterator[Check]:
+    for problem in problems:
+        yield (
+            f"{group}: {problem}",
+            functools.partial(Subject.check_problem, problem=problem, budgets=budgets),
+        )
+
+
+def _of_plain_gemms(subject: Subject) -> Iterator[Check]:
+    yield from _of_problems("sizes", _problems.size_problems(subject))
+    yield from _of_problems("operands", _problems.operand_problems(subject))
+    yield from _of_problems("random", _problems.random_problems(subject))
     for group, module in (
         ("values", _numerics),
         ("rounding", _rounding),
         ("scales", _scales),
         ("fusion", _functions),
+        ("fusion", _gated),
         ("ready", _ready),
         ("invariance", _invariance),
         ("views", _views),

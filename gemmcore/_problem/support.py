@@ -179,8 +179,8 @@ class Support(Frozen):
             yield f"the batch is {list(problem.batch)}; takes {words['batch']}"
         for name, operand in (("a", problem.multiplied_a), ("b", problem.b)):
             if operand.scale and operand.scale not in self.scalings(name, operand.format):
-                taken = self._scale_words(name, operand.format)
-                yield f"{name} has a scale per {operand.scale}; takes {taken}"
+                scalings = self._scale_words(name, operand.format)
+                yield f"{name} has a scale per {operand.scale}; takes {scalings}"
         if problem.quantize_a and problem.a_scale not in self.a_scale_kinds:
             yield f"a_scale is {problem.a_scale}; takes {either(self.a_scale_kinds or ['none'])}"
         if problem.quantize_a and problem.a.format not in self.quantizes:

@@ -106,7 +106,9 @@ def gated_with_tensors_of_any_kind(subject: Subject) -> None:
         subject.check_problem(gated_problem(subject, problem, next(gatings), odd))
     spec = subject.spec(gated_problem(subject, _first(subject, 70, 400, 64), next(gatings)))
     assert spec.epilogue and spec.out is not None
-    subject.check(spec.replace(epilogue=spec.epilogue.function.bind(spec.out.copy_(*spec.epilogue.tensors))))
+    subject.check(
+        spec.replace(epilogue=spec.epilogue.function.bind(spec.out.copy_(spec.epilogue.tensors[0])))
+    )
 
 
 def gated_once_under_splits(subject: Subject) -> None:

@@ -125,8 +125,8 @@ def problems(subject: Subject, kind: Kind) -> Iterator[Problem]:
     for sizes, top_k in zip(SIZES, itertools.cycle(TOP_KS)):
         yield usual(subject, kind, *sizes, top_k)
     yield from _at_the_limits(subject, kind)
-    for recipe, sizes in zip(sampled_recipes(support, kind), itertools.cycle(((5, 4), (3, 70)))):
-        yield with_biases(support, shaped(support, recipe, *sizes, 272, 272))
+    for recipe, (groups, m) in zip(sampled_recipes(support, kind), itertools.cycle(((5, 4), (3, 70)))):
+        yield with_biases(support, shaped(support, recipe, groups, m, 272, 272))
     base = usual(subject, kind, 3, 21, 48, 136)
     for role, operand in base.operands.items():
         weakest = {each.layout: each for each in admitted(role, getattr(support, role), operand)}

@@ -17,6 +17,7 @@ from gemmcore._spec.prepared import unwrap
 from gemmcore._spec.ready import Ready
 from gemmcore._spec.spec import GemmSpec, MoeSpec
 from gemmcore._weights.prepare import prepare_as
+from gemmcore.formats._pieces import PIECE_VALUES
 from gemmcore.formats._quantized import Quantized, assembled, plain
 from gemmcore.formats._registry import named
 
@@ -153,7 +154,9 @@ def _quantized(
     scale, *others = parts.values()
     matrix = assembled(codes, scale, own.name, operand.scale, *others)
     assert own.sample
-    own.sample(matrix, data == "integers", generator)
+    is_large = len(shape) > 2 and math.prod(shape) > PIECE_VALUES  # a sampler's temporaries are its size
+    for member in range(shape[0]) if is_large else [()]:
+        own.sample(matrix[member], data == "integers", generator)
     return matrix
 
 

@@ -1,8 +1,8 @@
 """One problem: gemmcore beside its peer."""
 
 import math
-from collections.abc import Collection
-from typing import Literal
+from collections.abc import Callable, Collection
+from typing import Any, Literal
 
 import torch
 from pydantic import PositiveFloat, field_validator
@@ -11,6 +11,7 @@ import gemmcore
 from gemmcore import GemmSpec, Problem
 from gemmcore._base.frozen import Frozen
 from gemmcore._selection.registry import floor_of, target_of
+from gemmcore.bench import experts
 from gemmcore.bench.checks import checked_error
 from gemmcore.bench.peers import peer_for
 from gemmcore.bench.timing import Call, device_times, rotation
@@ -61,7 +62,7 @@ class Row(Frozen):
 
 
 def check_timeable(problem: Problem) -> None:
-    m, n, k, count = problem.m, problem.n, problem.k, math.prod(problem.batch)
+    m, n, k, count = problem.stages[0].m, problem.n, problem.k, math.prod(problem.batch)
     if not m * n * k * count:
         raise gemmcore.SpecError(f"{problem} is empty: there is nothing to time")
     if count * max(m * k, n * k, m * n) > MAX_ELEMENTS:
@@ -72,8 +73,9 @@ def check_timeable(problem: Problem) -> None:
 
 def timed_spec(problem: Problem, device: torch.device) -> GemmSpec:
     """Random operands for a problem, with a weight that is not yet prepared."""
-    b = problem.b.replace(layout="packed") if problem.b.layout in _packings(problem) else problem.b
-    spec = make_spec(problem.replace(prepared=False, b=b), device, guard_bytes=0)
+    b, *down = (each.b.replace(layout="packed") if each.b.is_repacked else each.b for each in problem.stages)
+    moe = problem.moe and problem.moe.replace(prepared=False, down=down[0])
+    spec = make_spec(problem.replace(prepared=False, b=b, moe=moe), device, guard_bytes=0)
     if (
         b.layout == "column"
         and b.alignment == 16
@@ -86,10 +88,28 @@ def timed_spec(problem: Problem, device: torch.device) -> GemmSpec:
     return spec
 
 
+def weights_of(spec: Any) -> dict[str, Matrix]:
+    """By their fields: `b`, and a MoE layer's `down`."""
+    return {role: getattr(spec, role) for role in ("b", "down") if hasattr(spec, role)}
+
+
+def turns(
+    spec: GemmSpec, change: Callable[[str, Matrix], Any] = lambda role, weight: weight
+) -> list[GemmSpec]:
+    """The spec on enough copies of its weights, each changed so, that none is cached when its turn comes."""
+    rotations = {role: rotation(weight) for role, weight in weights_of(spec).items()}
+    copies = [
+        spec.replace(**{role: change(role, each) for role, each in zip(rotations, weights, strict=True)})
+        for weights in zip(*rotations.values(), strict=False)
+    ]
+    return experts.rerouted(spec, copies) if spec.problem.groups else copies
+
+
 def compare(spec: GemmSpec) -> Row:
     """Check the result, then time it."""
-    device, problem, weights = spec.a.device, spec.problem, rotation(spec.b)
-    peer = peer_for(spec, weights)
+    device, problem, specs = spec.a.device, spec.problem, turns(spec)
+    weights = [each.b for each in specs]
+    peer = experts.peer_for(specs) if problem.groups else peer_for(spec, weights)
     try:
         peer.call(0)
     except RuntimeError as refusal:
@@ -97,17 +117,17 @@ def compare(spec: GemmSpec) -> Row:
     thorough = device.type == "cuda" and not problem.batch
     thorough &= problem.m <= MEMORY_BOUND_M or (problem.b.is_quantized and bool(_packings(problem)))
 
-    ours: dict[Mode, list[GemmSpec]] = {"plain": [spec.replace(b=weight) for weight in weights]}
-    prepared_kernel = gemmcore.explain(spec.replace(b=gemmcore.prepare(spec.b))).kernel if thorough else None
-    if prepared_kernel:
-        ours["prepared"] = [spec.replace(b=gemmcore.prepare(weight)) for weight in weights]
+    ours: dict[Mode, list[GemmSpec]] = {"plain": specs}
+    prepared = turns(spec, lambda role, weight: gemmcore.prepare(weight)) if thorough else []
+    if prepared_kernel := gemmcore.explain(prepared[0]).kernel if prepared else None:
+        ours["prepared"] = prepared
     error = max(checked_error(specs[-1]) for specs in ours.values())
 
     calls: dict[str, Call] = {mode: running(specs) for mode, specs in ours.items()}
     calls["peer"] = peer.call
     if thorough:
         calls |= {f"{name}_between": _after_a_torch_op(call, spec.a) for name, call in calls.items()}
-        if floor_call := _reading(weights):
+        if floor_call := None if problem.groups else _reading(weights):
             calls["floor"] = floor_call
     times = device_times(calls, len(weights), device)
 

@@ -68,7 +68,10 @@ def _suite(title: str, rows: list[Row]) -> Table:
 
 def _formats(problem: Problem) -> str:
     a = f"{problem.a.format}→{problem.quantize_a}" if problem.quantize_a else problem.a.format
-    return " × ".join(dict.fromkeys((a, problem.b.format)))
+    experts = f", top {problem.moe.top_k} of" if problem.moe else ","
+    return " × ".join(dict.fromkeys((a, problem.b.format))) + f"{experts} {problem.groups} experts" * bool(
+        problem.groups
+    )
 
 
 def _overhead(found: Overhead) -> Table:

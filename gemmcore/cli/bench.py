@@ -58,6 +58,7 @@ def bench(
     tp: options.Ranks = None,
     tokens: options.Tokens = None,
     unfused: options.Unfused = False,
+    a_scale: options.AScale = None,
 ) -> None:
     """Time gemmcore beside torch, or Humming.
 
@@ -66,8 +67,8 @@ def bench(
     outputs = Outputs(json, markdown, plot)
     outputs.check()
     check_model_flags(config, tp, tokens, unfused)
-    formats = Formats(format, b_format, scale, quantize_a)
-    names_formats = format not in (None, "bf16") or b_format or scale or quantize_a
+    formats = Formats(format, b_format, scale, quantize_a, a_scale)
+    names_formats = format not in (None, "bf16") or b_format or scale or quantize_a or a_scale
     if load:
         if (
             suite

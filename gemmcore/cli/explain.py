@@ -13,7 +13,14 @@ from gemmcore._weights.prepare import as_prepared
 from gemmcore.cli import options
 from gemmcore.cli.lookup import resolve_target
 from gemmcore.cli.model import Layer
-from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_flags, read_problem
+from gemmcore.cli.problems import (
+    Formats,
+    check_model_flags,
+    model_problems,
+    problem_from_flags,
+    read_problem,
+    with_experts,
+)
 from gemmcore.cli.terminal import print_table, say
 
 TOKENS = (1, 16, 256, 4096)
@@ -45,14 +52,23 @@ def explain(
     tokens: options.Tokens = None,
     unfused: options.Unfused = False,
     all_kernels: options.AllKernels = False,
+    a_scale: options.AScale = None,
+    experts: Annotated[int | None, typer.Option(help="E, for a grouped GEMM or a MoE layer.")] = None,
+    top_k: Annotated[
+        int | None, typer.Option(help="With --experts, a MoE layer with SwiGLU: N is 2I, and K is H.")
+    ] = None,
 ) -> None:
     """Say which kernel would run a GEMM, and why no other would.
 
     With --config, say which would run each of a model's layers.
     """
     check_model_flags(config, tp, tokens, unfused)
-    formats, where = Formats(format, b_format, scale, quantize_a), resolve_target(target)
-    of_one_problem = bias or prepared or fp16_sums or {m, n, k, out_format, batch, split_k} != {None}
+    formats, where = Formats(format, b_format, scale, quantize_a, a_scale), resolve_target(target)
+    of_one_problem = (
+        bias or prepared or fp16_sums or {m, n, k, out_format, batch, split_k, experts, top_k} != {None}
+    )
+    if top_k is not None and experts is None:
+        raise SpecError("--top-k describes a MoE layer; give its --experts")
     if config is not None:
         if problem is not None or of_one_problem:
             raise SpecError("--config gives the layers' sizes and biases itself; for M use --tokens")
@@ -69,6 +85,7 @@ def explain(
     else:
         rest = {"split_k": split_k, "fp16_sums": fp16_sums, "batch_invariant": batch_invariant}
         described = problem_from_flags(m, n, k, formats, out_format, bias=bias, batch=batch, **rest)
+        described = described if experts is None else with_experts(described, experts, top_k)
         described = as_prepared(described, where) if prepared else described
     found = gemmcore.explain(described, target)
     if as_json:

@@ -7,9 +7,10 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from gemmcore import SpecError
+from gemmcore import Bound, SpecError
 from gemmcore._base.files import read_json
 from gemmcore._base.validation import validated
+from gemmcore._functions.elementwise import SWIGLU
 
 Size = Annotated[int, Field(ge=1, le=2**24)]
 Count = Annotated[int, Field(ge=0, le=2**24)]
@@ -33,6 +34,10 @@ class Layer(NamedTuple):
     bias: bool = False
     shares_k: bool = False
     """Whether the ranks' results are added."""
+    experts: int = 0
+    """If it is a whole MoE layer, whose gate_up is [experts, n, k]."""
+    top_k: int = 0
+    activation: Bound = SWIGLU
 
 
 class Model(BaseModel):
@@ -54,6 +59,7 @@ class Model(BaseModel):
     mlp_bias: bool | None = None
 
     experts: Count | None = _named("num_local_experts", "num_experts", "n_routed_experts")
+    top_k: Size | None = _named("num_experts_per_tok", "experts_per_token")
     moe_intermediate_size: Size | None = None
     shared_expert_intermediate_size: Count | None = None
     n_shared_experts: Count | None = None
@@ -117,6 +123,8 @@ class Model(BaseModel):
                 name = "up" if not gated else "gate-up" if fused else "gate, up"
                 yield Layer(prefix + name, own * (2 if gated and fused else 1), hidden, bias)
                 yield Layer(f"{prefix}down", hidden, own, bias, ranks > 1)
+                if prefix == "expert " and self.experts and self.top_k and gated:
+                    yield Layer("experts", 2 * own, hidden, bias, experts=self.experts, top_k=self.top_k)
 
 
 def read_model(path: Path) -> Model:

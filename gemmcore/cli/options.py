@@ -29,8 +29,8 @@ Format = Annotated[
     Option(
         "--format",
         "--dtype",
-        help="The format of a and b, such as bf16, fp16, fp8, int8, mxfp4 or a plugin's. With --config a "
-        "quantised one is weight-only. Default: the model's, or bf16.",
+        help="The format of a and b, such as bf16, fp16, fp8, int8, int4, mxfp4, nvfp4, mxfp8 or a plugin's. "
+        "With --config a quantised one is weight-only. Default: the model's, or bf16.",
     ),
 ]
 BFormat = Annotated[str | None, Option(help="The format of b, where it is not a's, as in W4A16.")]
@@ -39,11 +39,15 @@ Scale = Annotated[
     Option(
         help="What shares a scale in FP8 (default: row) or int8: tensor; "
         "row, which is per-channel and per-token; "
-        "or block, 128x128 in b and 1x128 in a."
+        "or block, 128x128 in b and 1x128 in a. "
+        "For int4 and int8 in groups, a name such as group128_bf16 or group32_fp16_zero."
     ),
 ]
 QuantizeA = Annotated[
     str | None, Option(help="Quantise the activations to this format in the call, as in W8A8.")
+]
+AScale = Annotated[
+    str | None, Option(help="How --quantize-a scales: row (the default), group (1x128), tensor or static.")
 ]
 BatchInvariant = Annotated[bool, Option("--batch-invariant", help="A row's bits must not depend on M.")]
 

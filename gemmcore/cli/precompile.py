@@ -47,6 +47,7 @@ def precompile(
     tuning: Annotated[
         Path | None, typer.Option(dir_okay=False, help="A tuning file: compile for its GPU, and its choices.")
     ] = None,
+    a_scale: options.AScale = None,
 ) -> None:
     """Compile a model's kernels ahead of time, with no GPU.
 
@@ -60,7 +61,7 @@ def precompile(
         raise SpecError(f"{tuning} is for {tuned.device}; leave out --target and --multiprocessors")
     if where.vendor == "cpu" and not target:
         raise SpecError("this machine has no GPU; name the one to compile for, as in --target h100")
-    formats = Formats(format, b_format, scale, quantize_a)
+    formats = Formats(format, b_format, scale, quantize_a, a_scale)
     problems = [problem_from_shape(text, formats, batch_invariant=batch_invariant) for text in shape or []]
     problems += [as_prepared(each, where) for each in problems]
     if config is not None:
@@ -100,10 +101,17 @@ def _edges(most: int) -> Iterator[int]:
             yield m
 
 
+def _as_launched(problems: list[Problem], target: Target) -> Iterator[Problem]:
+    """A MoE layer that no kernel takes whole runs as its two grouped GEMMs."""
+    for problem in problems:
+        is_composed = problem.moe and gemmcore.explain(problem, target).kernel == trust.REFERENCE
+        yield from problem.stages if is_composed else [problem]
+
+
 def _jobs(problems: list[Problem], target: Target) -> ahead.Jobs:
     checked: set[Hashable] = set()
     with ahead.collecting() as jobs:
-        for problem in with_progress(problems, "choosing"):
+        for problem in with_progress([*_as_launched(problems, target)], "choosing"):
             kernel = kernel_named(gemmcore.explain(problem, target).kernel or trust.REFERENCE)
             if not kernel.precompiles or problem.is_empty:
                 continue

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from gemmcore import Problem, SpecError, Target
+from gemmcore import Bound, Problem, SpecError, Target
 from gemmcore._base.files import read_json
 from gemmcore._base.validation import validated
+from gemmcore._functions.elementwise import SWIGLU
 from gemmcore._weights.prepare import as_prepared
 from gemmcore.cli.lookup import parse_format
 from gemmcore.cli.model import Layer, read_model
@@ -24,6 +25,7 @@ class Formats(NamedTuple):
     b_format: str | None = None
     scale: str | None = None
     quantize_a: str | None = None
+    a_scale: str | None = None
 
 
 def read_problem(file: BinaryIO) -> Problem:
@@ -57,7 +59,7 @@ def problem_from_flags(
         names = ", ".join(name for name, each in registered().items() if _has_choice(each))
         raise SpecError(f"--scale applies to {names}; a is {a.name} and b is {b.name}")
     bare = a is b and a.plain and not formats.scale
-    a_scale, b_scale = (None if bare else _scaling(each, formats.scale) for each in (a, b))
+    a_scale, b_scale = (None, None) if bare else _scalings(a, b, formats.scale)
     usual = default_result(a.name, quantized=a.is_quantized(a_scale))
     out = usual if out_format is None else parse_format(out_format).name
     fields = {
@@ -68,6 +70,7 @@ def problem_from_flags(
         "a": {"format": a.name, "scale": a.for_single_rows(a_scale)},
         "b": {"format": b.name, "scale": b_scale},
         "quantize_a": formats.quantize_a and parse_format(formats.quantize_a).name,
+        "a_scale": formats.a_scale or "row",
         "out": {"format": out},
         "bias": {"format": out, "layout": "vector"} if bias else None,
         **options,
@@ -79,8 +82,23 @@ def _has_choice(own: Format) -> bool:
     return any(own.scalings)
 
 
-def _scaling(own: Format, asked: str | None) -> str | None:
-    return asked or own.scaling_for(None) if _has_choice(own) else None
+def _scalings(a: Format, b: Format, asked: str | None) -> list[str | None]:
+    """What was asked for, in each operand that can have it; or else its default, for weights like `a`."""
+    if asked and asked not in (*a.scalings, *b.scalings):
+        (b if _has_choice(b) else a).scaling_for(asked)  # which raises
+    return [
+        own.scaling_for(asked if asked in own.scalings else None, a.dtype) if _has_choice(own) else None
+        for own in (a, b)
+    ]
+
+
+def with_experts(problem: Problem, experts: int, top_k: int | None, activation: Bound = SWIGLU) -> Problem:
+    """The grouped GEMM with such weights; or with `top_k` the MoE layer, whose `down` is stored alike."""
+    fields = dict(problem) | {"groups": experts}
+    if top_k is not None:
+        fields["epilogue"] = {"expression": activation.function.expression}
+        fields["moe"] = {"top_k": top_k, "down": problem.b, "down_bias": problem.bias, "ids": "int64"}
+    return validated(Problem, fields)
 
 
 def model_problems(
@@ -101,6 +119,8 @@ def model_problems(
     for layer in layers:
         try:
             problem = problem_from_flags(1, layer.n, layer.k, formats, bias=layer.bias, **options)
+            if layer.experts:
+                problem = with_experts(problem, layer.experts, layer.top_k, layer.activation)
         except SpecError as error:
             raise SpecError(f"{layer.name} of {path}: {error}") from None
         problems[layer] = as_prepared(problem, target) if problem.b.is_quantized else problem

@@ -38,6 +38,7 @@ def tune(
         Path,
         typer.Option("--out", "-o", dir_okay=False, help="The tuning file. One that exists is added to."),
     ] = Path("gemmcore-tuning.json"),
+    a_scale: options.AScale = None,
 ) -> None:
     """Autotune: write each layer's fastest kernel to a file.
 
@@ -45,7 +46,7 @@ def tune(
     Without --tokens, M is each power of two up to 2048.
     """
     check_model_flags(config, tp, tokens, unfused)
-    where, formats = resolve_device(device), Formats(format, b_format, scale, quantize_a)
+    where, formats = resolve_device(device), Formats(format, b_format, scale, quantize_a, a_scale)
     target, out = target_of(where), out.expanduser()
     problems = [problem_from_shape(text, formats) for text in shape or []]
     problems = [as_prepared(each, target) if each.b.is_quantized else each for each in problems]

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from gemmcore._base.errors import SpecError
 from gemmcore.formats._format import Part
 from gemmcore.formats._packing import Packing, packing_named
+from gemmcore.formats._pieces import PIECE_VALUES
 from gemmcore.formats._plain import PLAIN
 from gemmcore.formats._quantized import Matrix, Quantized, assembled
 
@@ -46,6 +47,22 @@ class Repacked(Quantized):
     @classmethod
     def of(cls, matrix: Matrix, layout: str) -> Repacked:
         """A copy of a matrix in the plain layout, in the packing of that name."""
+        if len(matrix.shape) < 3 or matrix.shape.numel() <= PIECE_VALUES:
+            return cls._packed(matrix, layout)
+        # Expert by expert, as a packing's temporaries may be many times the size of what it packs.
+        first = cls._packed(matrix[0], layout)
+        whole = [
+            each.new_empty((matrix.shape[0], *each.shape)) if each.dim() else each for each in first.tensors
+        ]
+        for index in range(matrix.shape[0]):
+            member = cls._packed(matrix[index], layout) if index else first
+            for into, tensor in zip(whole, member.tensors, strict=True):
+                if into.dim():
+                    into[index] = tensor
+        return first._rebuilt(*whole)
+
+    @classmethod
+    def _packed(cls, matrix: Matrix, layout: str) -> Repacked:
         if isinstance(matrix, Quantized):
             name, scaling, tensors = matrix.format, matrix.scaling, {"data": matrix.data} | matrix.parts
         else:

@@ -17,6 +17,7 @@ from gemmcore._problem.problem import Kind, Problem
 from gemmcore._problem.rules import MAX_INVARIANT_M, ScaleKind
 from gemmcore._problem.scalings import check_entry, listed
 from gemmcore._problem.target import Target, arch_matches, as_target
+from gemmcore.formats._plain import FLOATS
 from gemmcore.formats._registry import FormatRow, bias_formats, can_be_dense, declared_format, is_valid_row
 
 ALLOWANCES = {
@@ -84,6 +85,10 @@ class Support(Frozen):
     groups: Dim = Dim()
     top_k: Dim = Dim()
     """The numbers of groups or experts, and of experts for each token."""
+    only_quantizes: tuple[FormatName, ...] = ()
+    """The formats that it takes for `a` only by `quantize_a`, and not as a `Quantized`."""
+    weight_only: tuple[str, ...] = ()
+    """Those of `b_scales` that it takes only where `a` stays in floats."""
 
     @field_validator("bias", mode="before")
     @classmethod
@@ -111,7 +116,7 @@ class Support(Frozen):
 
     @model_validator(mode="after")
     def _check_scales(self) -> Self:
-        for entry in (*self.a_scales, *self.b_scales):
+        for entry in (*self.a_scales, *self.b_scales, *self.weight_only):
             check_entry(entry)
         for row in self.formats:
             for role, name in zip("ab", row, strict=False):
@@ -181,6 +186,12 @@ class Support(Frozen):
             if operand.scale and operand.scale not in self.scalings(name, operand.format):
                 scalings = self._scale_words(name, operand.format)
                 yield f"{name} has a scale per {operand.scale}; takes {scalings}"
+        if problem.a.format in self.only_quantizes:
+            yield f"a is {problem.a.format} already; takes that only by quantize_a"
+        if problem.formats[0] not in FLOATS and problem.b.scale in listed(
+            self.weight_only, declared_format(problem.b.format)
+        ):
+            yield f"b has a scale per {problem.b.scale}; takes that only with a in floats"
         if problem.quantize_a and problem.a_scale not in self.a_scale_kinds:
             yield f"a_scale is {problem.a_scale}; takes {either(self.a_scale_kinds or ['none'])}"
         if problem.quantize_a and problem.a.format not in self.quantizes:
@@ -234,6 +245,8 @@ class Support(Frozen):
             "scales of a": _scales(self.a_scales),
             "scales of b": _scales(self.b_scales),
             "quantize_a": f"a in {either(self.quantizes)}" if self.quantizes else "no quantize_a",
+            **({"only by quantize_a": either(self.only_quantizes)} if self.only_quantizes else {}),
+            **({"only with a in floats": _scales(self.weight_only)} if self.weight_only else {}),
             "a_scale": either(self.a_scale_kinds) if self.quantizes and self.a_scale_kinds else "none",
             "split_k": str(self.split_k or "no forced count"),
             "fp16 sums": "on request" if self.fp16_sums else "no",

@@ -34,9 +34,16 @@ def save_decoded(name, out, dtype=torch.float32):
     del config["quantization_config"]
     Path(out).mkdir(parents=True, exist_ok=True)
     Path(out, "config.json").write_text(json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}))
-    tensors = {key: each.to(dtype).contiguous() for key, each in tensors.items()}
+    tensors = {_stock_name(key): each.to(dtype).contiguous() for key, each in tensors.items()}
     save_file(tensors, Path(out, "model.safetensors"), {"format": "pt"})
     return Path(out)
+
+
+def _stock_name(key):
+    """llmcompressor renames Mixtral's experts, and transformers would not find them."""
+    for theirs, usual in (("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")):
+        key = key.replace(theirs, usual) if "block_sparse_moe" in key else key
+    return key
 
 
 def decoded_model(name, dtype=torch.float32):

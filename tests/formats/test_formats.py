@@ -130,7 +130,7 @@ def test_a_round_trip_is_close_and_survives_zeros_and_partial_blocks(name, optio
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
-@pytest.mark.parametrize("name", ["mxfp4", "fp8_e4m3", "int8"])
+@pytest.mark.parametrize("name", ["mxfp4", "fp8_e4m3", "int8", "int4", "nvfp4", "mxfp8"])
 def test_what_is_not_finite_makes_all_that_shares_its_scale_nan(name, poison, device):
     x = torch.ones(3, 32, device=device)
     x[1, 7] = poison

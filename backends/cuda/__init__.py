@@ -12,22 +12,21 @@ import torch
 from gemmcore import BackendUnavailableError, Kernel, Problem, Target, hookimpl
 from gemmcore.backends.cuda import archs, packings
 from gemmcore.backends.cuda.kernels import (
-    cublaslt,
     decode,
     floor,
     gemv,
     hopper,
-    library_costs,
-    quantized,
+    library,
+    moe,
     quantizer,
-    scheme,
     tiled,
+    tiled_quant,
 )
+from gemmcore.backends.cuda.kernels.activations import activation_quantizer
 from gemmcore.backends.cuda.kernels.epilogue import Epilogue
-from gemmcore.backends.cuda.kernels.quantizer import activation_quantizer
 from gemmcore.backends.cuda.runtime import Program, check_available, launcher, tensor_map
 from gemmcore.formats import Packing
-from gemmcore.plugin import Quantizer
+from gemmcore.plugin import Quantizer, arch_matches
 
 __all__ = ["Epilogue", "Program", "activation_quantizer", "check_available", "launcher", "tensor_map"]
 Program.__module__ = Epilogue.__module__ = __name__  # the path that pickles record
@@ -46,27 +45,20 @@ def gemmcore_presets() -> dict[str, Target]:
 @hookimpl
 def gemmcore_kernels() -> list[Kernel]:
     return [
-        gemv.FLOAT,
-        gemv.FP8,
-        gemv.MXFP4,
-        decode.HOPPER,
-        decode.AMPERE,
-        hopper.FLOAT,
-        hopper.INT8,
-        tiled.AMPERE,
-        tiled.TURING,
-        quantized.DECODE,
-        quantized.DECODE_AMPERE,
-        quantized.HOPPER,
-        quantized.TILED,
-        cublaslt.CUBLASLT,
+        *gemv.KERNELS,
+        *decode.KERNELS,
+        *hopper.KERNELS,
+        *tiled.KERNELS,
+        tiled_quant.KERNEL,
+        *moe.KERNELS,
+        *library.KERNELS,
     ]
 
 
 @hookimpl(trylast=True)
 def gemmcore_estimate(kernel: Kernel, problem: Problem, target: Target) -> float | None:
     is_library = kernel.name == "torch.matmul" and target.vendor == "nvidia"
-    return library_costs.torch_us(problem, target) if is_library else None
+    return library.estimate.torch_us(problem, target) if is_library else None
 
 
 @hookimpl(trylast=True)
@@ -75,8 +67,8 @@ def gemmcore_floor(like: torch.Tensor, target: Target) -> Callable[[torch.Tensor
 
 
 @hookimpl(trylast=True)
-def gemmcore_quantizer(target: Target, format: str) -> Quantizer | None:
-    has_encoder = format in scheme.FORMATS and scheme.FORMATS[format].encoder
+def gemmcore_quantizer(target: Target, format: str, scaling: str | None) -> Quantizer | None:
+    has_encoder = quantizer.can_quantize(format, scaling)
     return functools.partial(quantizer.quantize, target) if has_encoder and _can_compile(target) else None
 
 
@@ -85,7 +77,7 @@ def _can_compile(target: Target) -> bool:
         check_available()
     except BackendUnavailableError:
         return False
-    return tiled.TURING.support.runs_on(target)
+    return arch_matches("sm_75+", target.arch)
 
 
 @hookimpl(trylast=True)

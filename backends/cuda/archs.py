@@ -51,6 +51,7 @@ ARCHITECTURES = {
     "sm_75": Architecture({"t4": 40}, 64 * KIB, Rates(0.28e6, 0.45e6, 0.55e6), cp_async=False),
     "sm_80": Architecture({"a100": 108}, 163 * KIB, Rates(1.7e6, 1.15e6, 1.25e6)),
     "sm_86": Architecture({"a40": 84, "rtx3090": 82}, 99 * KIB, Rates(0.62e6, 0.72e6, 0.75e6)),
+    "sm_87": Architecture({"orin": 16}, 163 * KIB, Rates(0.18e6, 1.1e6, 1.15e6)),
     "sm_89": Architecture(
         {"l40s": 142, "l4": 58, "rtx4090": 128}, 99 * KIB, Rates(0.78e6, 0.9e6, 0.95e6), fp8=True
     ),
@@ -66,16 +67,20 @@ ARCHITECTURES = {
     ),
     # Only the library has the best instructions of sm_100.
     "sm_100": Architecture({"b200": 148}, 227 * KIB, Rates(7e6, 1.8e6, 5e6), fp8=True, pdl=True, tma=True),
+    "sm_103": Architecture(
+        {"b300": 148}, 227 * KIB, Rates(7.2e6, 1.8e6, 5.3e6), fp8=True, pdl=True, tma=True
+    ),
     "sm_120": Architecture(
         {"rtx5090": 170}, 99 * KIB, Rates(1.6e6, 0.6e6, 0.63e6), fp8=True, pdl=True, tma=True
     ),
+    "sm_121": Architecture({"gb10": 48}, 99 * KIB, Rates(0.24e6, 1e6, 1.05e6), fp8=True, pdl=True, tma=True),
 }
 UNKNOWN = Architecture({}, 48 * KIB, ARCHITECTURES["sm_100"].rates)
 """For a later generation: nothing beyond Ampere's instructions, and a library that knows better ones."""
 
 
 def architecture(target: Target) -> Architecture:
-    """The target's row of data. A GPU without one, such as sm_121, gets its generation's, or a safe one."""
+    """The target's row of data. A GPU without one, such as sm_101, gets its generation's, or a safe one."""
     return _row(target.arch)
 
 

@@ -45,7 +45,7 @@ struct Decode {
   static constexpr int kRuns = kLoads * A::kRuns;
   static_assert(kSteps * kStep * kWarps == Config::kMaxChunk, "warps take whole steps");
 
-  using Schedule = DecodeSchedule<B, kBandTiles>;
+  using Schedule = DecodeSchedule<B, kBandTiles, Epilogue::kSums>;
   using Ring = Either<Config::kTma, TmaRing<Schedule, kWarps>, CpAsyncRing<Schedule, kSliceBytes>>;
   using Fragment = VectorFragment<kTokens>;
   using Scales = ChunkScales<A, B, kBandTiles, kSteps>;
@@ -91,7 +91,7 @@ struct Decode {
       uint4 rows[kTokens / 8];
 #pragma unroll
       for (int t = 0; t < kTokens / 8; ++t)
-        rows[t] = A::decode(loaded.vector[i / A::kRuns][t], 0).of[i % A::kRuns];
+        rows[t] = A::decode(loaded.vector[i / A::kRuns][t]).of[i % A::kRuns];
       x.run[i] = Fragment::from(rows);
     }
     return x;
@@ -108,14 +108,14 @@ struct Decode {
 
   static INLINE Scales load_scales(const Arguments& arguments, const Schedule& schedule, int band, int k) {
     return visit_scales(arguments, schedule, band, k,
-                        [](auto decoder, u32& to, const Scale& scale, int row, int group) {
+                        [](auto decoder, GroupScales& to, const auto& scale, int row, int group) {
                           to = decoder.load_scales(scale, row, group);
                         });
   }
 
   static INLINE void prefetch_first_scales(const Arguments& arguments, const Schedule& schedule) {
     visit_scales(arguments, schedule, schedule.begin, schedule.k_begin,
-                 [](auto, u32&, const Scale& scale, int row, int group) {
+                 [](auto, GroupScales&, const Scale& scale, int row, int group) {
                    if (scale.data) prefetch_to_l2(scale.address(row, group));
                  });
   }

@@ -56,6 +56,7 @@ class TmaRing {
   using Cursor = typename Schedule::Cursor;
   static constexpr int kMaxStages = 16;
   static constexpr int kProducers = 2;  // one cannot issue short rows as fast as memory delivers them
+  static_assert(kProducers == 2, "each takes one row of every pair");
 
   struct Barriers {
     Barrier full[kMaxStages], empty[kMaxStages];
@@ -109,7 +110,7 @@ class TmaRing {
     const char* from = schedule.source(at, producer);
     const int rows = schedule.tile_rows(at.row) - producer;
 #pragma unroll
-    for (int row = 0; row < kTileRows; row += kProducers, from += kProducers * schedule.operands.b_stride) {
+    for (int row = 0; row < kTileRows; row += kProducers, from += schedule.operands.pair_stride) {
       if (row >= rows) break;
       visit(from);
     }

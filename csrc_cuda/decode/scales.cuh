@@ -1,11 +1,11 @@
 // The scales that change along K, as far as a lane of the decode kernel needs them for one chunk of one band.
 // They are loaded a chunk ahead, or only prefetched into L2.
 //
-// `for_each` names them to `visit(decoder, the word that keeps them, their tensor, row, group)`. There, `k`
+// `for_each` names them to `visit(decoder, where they are kept, their tensor, row, group)`. There, `k`
 // is where this lane's first vector starts, and `left` what is left of the chunk from there.
 #pragma once
 #include "decode/schedule.cuh"
-#include "epilogue/scaled.cuh"
+#include "epilogue/gated.cuh"
 #include "ptx/sync.cuh"
 
 struct NoScales {
@@ -13,32 +13,34 @@ struct NoScales {
 
   template <class... Anything>
   INLINE void for_each(Anything&&...) {}
-  INLINE u32 of_vector(int /*tile*/, int /*step*/, int /*half*/) const { return 0; }
+  INLINE GroupScales of_vector(int /*tile*/, int /*step*/, int /*half*/) const { return {}; }
   INLINE bool are_usual(int /*tile*/) const { return false; }
 };
 
-// For a decoder that applies them: a word for each vector of weights.
+// For a decoder that applies them: those of each vector of weights.
 template <class B, int kBandTiles, int kSteps>
 struct VectorScales {
   static constexpr bool kOnAccumulators = false;
 
-  u32 words[kBandTiles][kSteps * kTileHalves];
+  GroupScales words[kBandTiles][kSteps * kTileHalves];
 
-  template <class Schedule, class Visit>
-  INLINE void for_each(const ScaledEpilogue& epilogue, const Schedule& schedule, int band, int k, int left,
+  template <class Epilogue, class Schedule, class Visit>
+  INLINE void for_each(const Epilogue& epilogue, const Schedule& schedule, int band, int k, int left,
                        Visit visit) {
 #pragma unroll
     for (int i = 0; i < kBandTiles * kTileHalves * kSteps; ++i) {
       const int tile = i / (kTileHalves * kSteps), half = i / kSteps % kTileHalves, step = i % kSteps;
       const int row = band + tile * schedule.partition.tile_rows + 8 * half + lane_index() / 4;
       if (row < schedule.end && step * 4 * B::kPerVector < left) {
-        visit(B{}, words[tile][step * kTileHalves + half], epilogue.scales.inner_b, row,
+        visit(B{}, words[tile][step * kTileHalves + half], epilogue.scales.inner_b, epilogue.weight_row(row),
               first_group<B>(u32(k) / B::kPerVector + 4 * step));
       }
     }
   }
 
-  INLINE u32 of_vector(int tile, int step, int half) const { return words[tile][step * kTileHalves + half]; }
+  INLINE GroupScales of_vector(int tile, int step, int half) const {
+    return words[tile][step * kTileHalves + half];
+  }
   INLINE bool are_usual(int tile) const { return B::are_usual(words[tile]); }
 };
 
@@ -48,10 +50,10 @@ template <class A, class B, int kBandTiles, int kSteps>
 struct AccumulatorScales : NoScales {
   static constexpr bool kOnAccumulators = true;
 
-  u32 a[2], b[kBandTiles][kTileHalves][2];
+  GroupScales a[2], b[kBandTiles][kTileHalves][2];
 
-  template <class Schedule, class Visit>
-  INLINE void for_each(const ScaledEpilogue& epilogue, const Schedule& schedule, int band, int k, int left,
+  template <class Epilogue, class Schedule, class Visit>
+  INLINE void for_each(const Epilogue& epilogue, const Schedule& schedule, int band, int k, int left,
                        Visit visit) {
     static_assert(kSteps * 4 * B::kPerVector == B::kGroup, "a slice must be one group");
     const int lane = lane_index(), group = u32(k) / B::kGroup;
@@ -64,13 +66,14 @@ struct AccumulatorScales : NoScales {
 #pragma unroll
     for (int i = 0; i < kBandTiles * 4; ++i) {
       const int row = band + i / 4 * schedule.partition.tile_rows + i / 2 % 2 * 8 + 2 * (lane % 4) + i % 2;
-      if (row < schedule.end) visit(B{}, b[i / 4][i / 2 % 2][i % 2], epilogue.scales.inner_b, row, group);
+      if (row < schedule.end)
+        visit(B{}, b[i / 4][i / 2 % 2][i % 2], epilogue.scales.inner_b, epilogue.weight_row(row), group);
     }
   }
 
   // For element e of an accumulator.
   INLINE float factor(int tile, int half, int e) const {
-    return A::factor(a[e / 2]) * B::factor(b[tile][half][e % 2]);
+    return A::factor(a[e / 2].scale) * B::factor(b[tile][half][e % 2].scale);
   }
 };
 

@@ -1,8 +1,9 @@
 // Which weights a block of the decode kernel reads, and in what order.
 //
-// The grid's x divides the rows of b evenly, and its y splits K. A block cuts its rows into tiles of at most
-// 16, and its split of K into chunks; one tile of one chunk is a stage. A band is the few tiles whose
-// accumulators are in registers together. The order is: for each band, each chunk, each tile.
+// Rows are numbered as the epilogue wants them: see `weight_row` in epilogue/gated.cuh. The grid's x divides
+// the rows of b evenly, and its y splits K. A block cuts its rows into tiles of at most 16, and its split of
+// K into chunks; one tile of one chunk is a stage. A band is the few tiles whose accumulators are in
+// registers together. The order is: for each band, each chunk, each tile.
 #pragma once
 #include "ptx/types.cuh"
 
@@ -10,7 +11,8 @@ constexpr int kTileRows = 16, kTileHalves = kTileRows / 8;
 
 struct DecodeOperands {
   const char *a, *b;
-  i64 a_stride, b_stride;  // in bytes
+  i64 a_stride;                 // in bytes
+  i64 pair_stride, odd_offset;  // the same, to the next row of b but one, and from an even row to the next
   int m, n, k;
 };
 
@@ -25,7 +27,8 @@ struct DecodePartition {
   int prefetch_stages;  // fetched into L2 meanwhile
 };
 
-template <class Weights, int kBandTiles>
+// A block's rows are whole results, each of kSums.
+template <class Weights, int kBandTiles, int kSums>
 struct DecodeSchedule {
   const DecodeOperands& operands;
   const DecodePartition& partition;
@@ -37,9 +40,10 @@ struct DecodeSchedule {
 
   INLINE DecodeSchedule(const DecodeOperands& operands, const DecodePartition& partition)
       : operands(operands), partition(partition) {
-    const u32 rows = u32(operands.n) / gridDim.x, longer_blocks = u32(operands.n) % gridDim.x;
-    begin = blockIdx.x * rows + min(blockIdx.x, longer_blocks);
-    end = begin + rows + (blockIdx.x < longer_blocks);
+    const u32 results = u32(operands.n) / kSums, own = results / gridDim.x,
+              longer_blocks = results % gridDim.x;
+    begin = kSums * (blockIdx.x * own + min(blockIdx.x, longer_blocks));
+    end = begin + kSums * (own + (blockIdx.x < longer_blocks));
     k_begin = split() * partition.k_split;
     k_end = min(k_begin + partition.k_split, operands.k);
   }
@@ -67,6 +71,9 @@ struct DecodeSchedule {
 
   INLINE int row_bytes(Cursor at) const { return bytes_of(chunk_length(at.k)); }
   INLINE const char* source(Cursor at, int row_in_tile) const {
-    return operands.b + (at.row + row_in_tile) * operands.b_stride + bytes_of(at.k);
+    const u32 row = at.row + row_in_tile;
+    const i64 offset = kSums == 1 ? row * operands.odd_offset
+                                  : row / 2 * operands.pair_stride + row % 2 * operands.odd_offset;
+    return operands.b + offset + bytes_of(at.k);
   }
 };

@@ -21,6 +21,10 @@ struct Matrix {
     return is_wide() ? at<volatile u32>(row, column) : at<volatile u16>(row, column);
   }
 
+  INLINE void clear(int row, int column) const {
+    is_wide() ? void(at<u32>(row, column) = 0) : void(at<u16>(row, column) = 0);
+  }
+
   // Integer sums go only with int32, and float sums only with the float formats.
   template <class Sum>
   INLINE Sum decode(u32 bits) const {

@@ -3,7 +3,7 @@
 // Each warp that splits K writes its fragments to a slice of its own. Then each thread reads one run of eight
 // sums from every slice, 16 bytes at a time, and adds them in order.
 #pragma once
-#include "epilogue/epilogue.cuh"
+#include "epilogue/gated.cuh"
 #include "ptx/accumulator.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/sync.cuh"
@@ -41,6 +41,14 @@ struct OutputTile {
   static constexpr INLINE int run_column(u32 run) { return run % (kColumns / 8) * 8; }
   static constexpr INLINE u32 read_offset(int run, int half) {
     return offset(run_row(run), run_column(run) + 4 * half);
+  }
+
+  // The i-th of the runs that make one run of the result: see epilogue/gated.cuh.
+  template <class Epilogue>
+  static constexpr INLINE u32 run_for(u32 result, int i) {
+    constexpr u32 kSideRuns = kColumns / 8 / Epilogue::kSides;
+    return Epilogue::kSides == 1 ? Epilogue::kSums * result + i
+                                 : (result / kSideRuns * 2 + i) * kSideRuns + result % kSideRuns;
   }
 
   // Eight rows of a fragment: its first or second half.
@@ -93,9 +101,10 @@ struct BlockOutput {
   using Tile = OutputTile<Sum, Warps::kK, Warps::kM * kPassRows, kColumns>;
 
   // By every thread, once the block has no other use for the memory at `base`. `fragment(i, j)` gives this
-  // warp's sums from its row 16 i and column 8 j on, and `store(row, column, run)` takes each run of totals.
+  // warp's sums from its row 16 i and column 8 j on, and `store(row, column, runs)` takes the totals as an
+  // `Epilogue` wants them.
   // The `blocks` of a cluster add their tiles too, in order of rank, and share the runs.
-  template <class Fragment, class Store>
+  template <class Epilogue, class Fragment, class Store>
   static INLINE void finish(u32 base, int rank, int blocks, Fragment fragment, Store store) {
     const Tile tile{base};
     const bool alone = !kHasClusters || blocks == 1;
@@ -110,19 +119,22 @@ struct BlockOutput {
       }
       sync();
 #pragma unroll 1
-      for (int run = (threadIdx.x / kWarpSize * blocks + rank) * kWarpSize + lane_index(); run < Tile::kRuns;
-           run += blocks * Warps::kThreads) {
-        Run<Sum> total = {};
-        if (alone) {
-          tile.add_to(total, run, load_shared);
-        } else {
+      for (int result = (threadIdx.x / kWarpSize * blocks + rank) * kWarpSize + lane_index();
+           result < Tile::kRuns / Epilogue::kSums; result += blocks * Warps::kThreads) {
+        const auto run = [&](int i) { return Tile::template run_for<Epilogue>(result, i); };
+        Run<Sum> totals[Epilogue::kSums] = {};
+#pragma unroll
+        for (int i = 0; i < Epilogue::kSums; ++i) {
+          if (alone) {
+            tile.add_to(totals[i], run(i), load_shared);
+          } else {
 #pragma unroll 2
-          for (int other = 0; other < blocks; ++other) {
-            tile.add_to(total, run, [&](u32 address) { return load_from_block(other, address); });
+            for (int other = 0; other < blocks; ++other)
+              tile.add_to(totals[i], run(i), [&](u32 address) { return load_from_block(other, address); });
           }
         }
-        const int row = Tile::run_row(run);
-        store(row / kPassRows * kWarpRows + pass + row % kPassRows, Tile::run_column(run), total);
+        const int row = Tile::run_row(run(0));
+        store(row / kPassRows * kWarpRows + pass + row % kPassRows, Tile::run_column(run(0)), totals);
       }
       if (!alone || pass + kPassRows < kWarpRows) sync();  // no block may leave while another reads it
     }

@@ -2,5 +2,7 @@
 // formats/encoder.cuh say what those offer.
 #pragma once
 #include "formats/fp8.cuh"
-#include "formats/mxfp4.cuh"
+#include "formats/integers.cuh"
+#include "formats/microscaled.cuh"
+#include "formats/nvfp4.cuh"
 #include "formats/plain.cuh"

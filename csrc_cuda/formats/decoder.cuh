@@ -1,35 +1,30 @@
 // What a format is to a GEMM kernel: one policy, its decoder, which says how a group's scales are loaded and
-// how a vector is decoded with them. Decoding is exact, and happens in registers. The kernel families decide
-// when to load, and know no format by name.
+// how codes are decoded with them, in registers. The kernel families decide when to load, and know no format
+// by name.
 //
-// A vector is 16 stored bytes of one row. A run is 16 bytes of the type that the tensor cores multiply. A
-// group is the values along K that share a scale. Scales that do not change along K (per tensor, per channel,
-// a global scale) are no business of a decoder: the epilogue applies them.
+// A vector is 16 stored bytes of one row. A run is 16 bytes of the type that the tensor cores multiply, and a
+// pair is two of its values in one register. A group is the values along K that share a scale. Scales that do
+// not change along K (per tensor, per channel, a global scale) are no business of a decoder: the epilogue
+// applies them.
 //
-//   To                  the type that the tensor cores multiply: Fp16, Bf16 or Int8
-//   kPerVector, kRuns   the values in a vector, and the runs that they become
-//   decode(v, scales)   those runs, in the order of K
+// A format's header defines its codes, and `Widening` (formats/widening.cuh) makes a decoder of those:
 //
-//   kGroup              the values in a group, or 0 if no scale changes along K
-//   kScaleBytes         the size of one stored scale
-//   load_scales(scale, row, group)
-//                       one word with all that is needed by a vector that starts in this group: one scale,
-//                       the two of a vector with two groups, or a scale and a zero point. It only loads, so
-//                       nothing waits for memory until the word is used.
-//   kAppliesScales      whether `decode` applies that word. If not, the kernel multiplies each group's
-//   factor(scales)      accumulators by this factor, in fp32.
+//   To                    the type that the tensor cores multiply: Fp16 or Bf16
+//   kBits                 of a code: 4 or 8
+//   widen(word)           for 4 bits: the pairs of codes (0, 4), (1, 5), (2, 6) and (3, 7) of a word
+//   widen(low, high, i)   for 8 bits: the pair in bytes i and i + 1 of two words
+//   Factors<kUsual>       is made from a ScalePair. Its `apply<half>(pair)` finishes what `widen` gave.
 //
-//   quick_run(v, index, scales)
-//                       one run, in whichever order is quickest to decode: that of K, or with
-//   kCrossed            the pairs (0, 4), (1, 5), (2, 6), (3, 7). Then `Crossed` decodes the other operand.
-//   gathered_run(words, index, scales)
-//                       one run of a lane's registers for wgmma. Word i of `words` has a quarter of vector i,
-//                       two values out of every eight. A run thus spans 32 values of K, and takes the scales
-//                       of those.
+//   kGroup                the values in a group, or 0 if no scale changes along K
+//   kScaleBytes           the size of one stored scale
+//   kHasZeros             whether a group also has a zero point, of one byte
+//   kAppliesScales        whether `Factors<false>` applies the scales. If not, the kernel multiplies each
+//   factor(scale)         group's accumulators by this, in fp32.
 //
-//   kHasShortcut        whether the three decoding functions are quicker as `f<true>`, which is right only
-//   are_usual(scales)   for usual scales. This tests an array of words, in every lane of the warp.
-//   are_usual(x, y)     The same for two words that are full of scales, as those lie in memory.
+//   kHasShortcut          whether there is a quicker `Factors<true>`. It applies the scales, and is right
+//   only is_usual(scale)       for usual ones. A packing has a flag that says whether all of a weight's are.
+//   kShortcutGain         what the shortcut's sums must be multiplied by, to be those of the other way
+//   kLosesNan             whether `Factors<false>` makes a number of NaN, which `NanWatch` then mends
 //
 // A new format is a header beside this one, a line in formats/all.cuh, and a row in kernels/scheme.py.
 #pragma once
@@ -41,11 +36,13 @@ struct Runs {
   uint4 of[kCount];
 };
 
-// A tensor of scales, as [rows][groups along K].
+// A tensor of scales or of zero points, as [rows][groups along K].
 struct Scale {
-  const char* data;              // null for none
-  i64 row_stride, block_stride;  // in bytes
-  int row_shift;                 // 2^row_shift rows share a scale
+  const char* data;                             // null for none
+  i64 row_stride, block_stride, expert_stride;  // in bytes
+  int row_shift;                                // 2^row_shift rows share a scale
+
+  INLINE void move_to(int expert) { data += expert * expert_stride; }
 
   INLINE const char* address(int row, int group) const {
     return data + (row >> row_shift) * row_stride + group * block_stride;
@@ -56,46 +53,57 @@ struct Scale {
   }
 };
 
+// A weight's scales along K, and the zero points that go with them.
+struct GroupedScale : Scale {
+  Scale zeros;
+};
+
+// All that one row needs for 32 values of K, as it was loaded: nothing waits for memory until it is used.
+struct GroupScales {
+  u32 scale;
+  u32 other;  // the zero point; or with groups of 16, the next scale
+};
+
+// The scales of two groups, which are those of two rows or follow each other along K.
+struct ScalePair {
+  u32 halves;  // one in each, unless they are fp32
+  u32 zeros;   // likewise
+  u32 wide[2];
+
+  static INLINE ScalePair of(GroupScales first, GroupScales second) {
+    return {permute_bytes(first.scale, second.scale, 0x5410),
+            permute_bytes(first.other, second.other, 0x5410),
+            {first.scale, second.scale}};
+  }
+};
+
 // The group in which a row's vector starts.
 template <class Decoder>
 constexpr INLINE u32 first_group(u32 vector) {
   constexpr int kGroup = Decoder::kGroup, kPerVector = Decoder::kPerVector;
+  if constexpr (kGroup == 0) return 0;
   return kGroup > kPerVector ? vector / (kGroup / kPerVector) : vector * (kPerVector / kGroup);
 }
 
-// The defaults, for a decoder `Self` with no groups that has only `To`, `kPerVector`, `kRuns` and `decode`.
-template <class Self>
-struct DecoderDefaults {
+// What a format with no groups need not say.
+struct Ungrouped {
   static constexpr int kGroup = 0, kScaleBytes = 0;
-  static constexpr bool kAppliesScales = false, kCrossed = false, kHasShortcut = false;
+  static constexpr bool kHasZeros = false, kAppliesScales = false, kHasShortcut = false, kLosesNan = false;
+  static constexpr float kShortcutGain = 1;
 
-  static INLINE u32 load_scales(const Scale&, int /*row*/, int /*group*/) { return 0; }
-  static INLINE float factor(u32 /*scales*/) { return 1; }
-
-  template <bool kUsual = false>
-  static INLINE uint4 quick_run(uint4 v, int index, u32 scales) {
-    return Self::template decode<kUsual>(v, scales).of[index];
-  }
-  template <bool kUsual = false>
-  static INLINE uint4 gathered_run(uint4 words, int index, u32 scales) {
-    return Self::template decode<kUsual>(words, scales).of[index];
-  }
-
-  template <class... Words>
-  static INLINE bool are_usual(const Words&...) {
-    return false;
-  }
+  static INLINE float factor(u32 /*scale*/) { return 1; }
+  static INLINE bool is_usual(u32 /*scale*/) { return false; }
 };
 
 constexpr int kScaleBlock = 128;  // values of K
 
-// A format with no scales of its own, given one in fp32 for each block of K, as DeepSeek's FP8 has.
+// A decoder with no scales of its own, given one in fp32 for each block of K, as DeepSeek's FP8 has.
 template <class Decoder>
 struct BlockScaled : Decoder {
   static constexpr int kGroup = kScaleBlock, kScaleBytes = 4;
 
-  static INLINE u32 load_scales(const Scale& scale, int row, int group) {
-    return __float_as_uint(scale.at(row, group));
+  static INLINE GroupScales load_scales(const Scale& scale, int row, int group) {
+    return {__float_as_uint(scale.at(row, group))};
   }
-  static INLINE float factor(u32 scales) { return __uint_as_float(scales); }
+  static INLINE float factor(u32 scale) { return __uint_as_float(scale); }
 };

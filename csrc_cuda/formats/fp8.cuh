@@ -1,47 +1,88 @@
 // FP8 (E4M3), widened to a 16-bit float. Its scales are fp32: see BlockScaled for those that change along K.
 #pragma once
-#include "formats/decoder.cuh"
 #include "formats/encoder.cuh"
+#include "formats/widening.cuh"
 
-// sm_89 has an instruction that gives fp16. Without it, the bits are moved to where `To` has its own, and a
-// multiplication mends the exponent's bias and the subnormals. Then a NaN makes its whole vector NaN, which
-// changes no sum.
-template <class Format, bool kHasInstruction = false>
-struct FromE4m3 : DecoderDefaults<FromE4m3<Format, kHasInstruction>> {
+// The selector that puts bytes i and i + 1 in the two halves of a word, each with its sign above it.
+constexpr INLINE u32 signed_bytes(u32 i) { return 0x9180 + 0x1111 * i; }
+
+// The bits are moved to where `To` has its own. That makes the value times 2^-kRebias, subnormals included.
+template <class Format>
+struct E4m3Bits : Ungrouped {
   using To = Format;
-  static constexpr int kPerVector = 16, kRuns = 2;
+  static constexpr int kBits = 8, kRebias = To::kBias - E4m3::kBias;
+  static constexpr bool kLosesNan = true;
 
-  template <bool kUsual = false>
-  static INLINE Runs<2> decode(uint4 v, u32 /*scales*/ = 0) {
-    const auto carries = [](u32 word) { return (word & 0x7f7f7f7f) + 0x01010101; };
-    const bool has_nan = (carries(v.x) | carries(v.y) | carries(v.z) | carries(v.w)) & 0x80808080;
-    const u32 rebias = has_nan ? twice(0x7fff) : power_of_two<To>(To::kBias - E4m3::kBias);
-    const auto pair = [&](u32 word, int half) {
-      if constexpr (kHasInstruction && kIsSame<To, Fp16>) {
-        u32 halves;
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(word >> 16 * half)));
-        return halves;
-      } else {
-        constexpr int kShift = To::kMantissaBits - E4m3::kMantissaBits;
-        const u32 extended = permute_bytes(word, 0, half ? 0xb3a2 : 0x9180);
-        return multiply_pairs(To{}, extended << kShift & twice(0x8000 | 0x7f << kShift), rebias);
-      }
-    };
-    return {{{pair(v.x, 0), pair(v.x, 1), pair(v.y, 0), pair(v.y, 1)},
-             {pair(v.z, 0), pair(v.z, 1), pair(v.w, 0), pair(v.w, 1)}}};
+  static INLINE u32 widen(u32 low, u32 high, u32 i) {
+    constexpr int kShift = To::kMantissaBits - E4m3::kMantissaBits;
+    return permute_bytes(low, high, signed_bytes(i)) << kShift & twice(0x8000 | 0x7f << kShift);
   }
+
+  template <bool kUsual>
+  struct Factors {
+    INLINE Factors(const ScalePair&) {}
+
+    template <int kHalf>
+    INLINE u32 apply(u32 pair) const {
+      return multiply_pairs(To{}, pair, power_of_two<To>(kRebias));
+    }
+  };
 };
+
+// sm_89 has an instruction that gives fp16.
+struct E4m3Conversion : Ungrouped {
+  using To = Fp16;
+  static constexpr int kBits = 8;
+
+  static INLINE u32 widen(u32 low, u32 high, u32 i) {
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(permute_bytes(low, high, 0x10 + 0x11 * i))));
+    return pair;
+  }
+
+  template <bool kUsual>
+  struct Factors {
+    INLINE Factors(const ScalePair&) {}
+
+    template <int kHalf>
+    INLINE u32 apply(u32 pair) const {
+      return pair;
+    }
+  };
+};
+
+constexpr bool kHasFp8Conversions = __CUDA_ARCH__ >= 890;
+
+template <class To>
+using FromE4m3 = Widening<Either<kHasFp8Conversions && kIsSame<To, Fp16>, E4m3Conversion, E4m3Bits<To>>>;
 
 // The FNUZ dialect has a bias larger by one, and no negative zero.
 template <bool kFnuz>
 struct E4m3Codes {
+  using Magnitude = SmallFloat<E4m3::kMantissaBits, E4m3::kBias + kFnuz>;
   static constexpr float kLimit = kFnuz ? 240 : 448, kScaleOfZeros = 1;
 
-  static INLINE u32 code(float value, float scale) {
-    using Magnitude = SmallFloat<E4m3::kMantissaBits, E4m3::kBias + kFnuz>;
-    const u32 magnitude = Magnitude::code(fminf(fabsf(value) / scale, kLimit));
-    return kFnuz && !magnitude ? 0 : magnitude | __float_as_uint(value) >> 31 << 7;
+  // The nearest, saturating.
+  static INLINE u64 codes(const Run<float>& run) {
+    u64 bytes = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if constexpr (kHasFp8Conversions && !kFnuz) {
+        if (i % 2) continue;
+        u16 pair;
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+            : "=h"(pair)
+            : "f"(run.value[i + 1]), "f"(run.value[i]));
+        bytes |= u64(pair) << 8 * i;
+      } else {
+        const u32 magnitude = Magnitude::code(fminf(fabsf(run.value[i]), kLimit));
+        bytes |= u64(kFnuz && !magnitude ? 0 : magnitude | __float_as_uint(run.value[i]) >> 31 << 7) << 8 * i;
+      }
+    }
+    return bytes;
   }
+
+  static INLINE u64 codes(const Run<float>& run, float scale) { return codes(divided(run, scale, kLimit)); }
 };
 
 using ToE4m3 = ByteEncoder<E4m3Codes<false>>;

@@ -1,29 +1,31 @@
 // The formats that tensor cores multiply as they are stored: fp16, bf16 and int8.
 #pragma once
 #include "formats/decoder.cuh"
-#include "formats/encoder.cuh"
 
 template <class Format>
-struct Stored : DecoderDefaults<Stored<Format>> {
+struct Stored : Ungrouped {
   using To = Format;
   static constexpr int kPerVector = kVectorBytes / Format::kBytes, kRuns = 1;
+  static constexpr bool kCrossed = false;
 
-  template <bool kUsual = false>
-  static INLINE Runs<1> decode(uint4 v, u32 /*scales*/ = 0) {
-    return {{v}};
+  static INLINE GroupScales load_scales(const Scale&, int /*row*/, int /*group*/) { return {}; }
+
+  static INLINE Runs<1> decode(uint4 v, GroupScales = {}) { return {{v}}; }
+  template <bool kUsual>
+  static INLINE uint4 quick_run(uint4 v, int /*index*/, GroupScales) {
+    return v;
   }
 };
 
 // 16-bit activations in the order of a decoder with kCrossed. Where that gives bf16 and they are fp16, each
 // value becomes the sum of two, in two runs.
 template <class Format, class Multiplied>
-struct Crossed : DecoderDefaults<Crossed<Format, Multiplied>> {
+struct Crossed : Ungrouped {
   using To = Multiplied;
   static constexpr int kPerVector = 8, kRuns = kIsSame<Format, To> ? 1 : 2;
   static_assert(kRuns == 1 || kIsSame<To, Bf16>, "fp16 cannot hold bf16's range");
 
-  template <bool kUsual = false>
-  static INLINE Runs<kRuns> decode(uint4 v, u32 /*scales*/ = 0) {
+  static INLINE Runs<kRuns> decode(uint4 v) {
     v = {permute_bytes(v.x, v.z, 0x5410), permute_bytes(v.x, v.z, 0x7632), permute_bytes(v.y, v.w, 0x5410),
          permute_bytes(v.y, v.w, 0x7632)};
     if constexpr (kRuns == 1) {
@@ -45,11 +47,3 @@ struct Crossed : DecoderDefaults<Crossed<Format, Multiplied>> {
     return {leading, Bf16::round(rest(low, leading), rest(high, leading >> 16))};
   }
 };
-
-struct Int8Codes {
-  static constexpr float kLimit = 127.5, kScaleOfZeros = 0x1p-23f;
-
-  static INLINE u32 code(float value, float scale) { return Int8::round(value * (1 / scale)); }
-};
-
-using ToInt8 = ByteEncoder<Int8Codes>;

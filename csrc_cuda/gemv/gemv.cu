@@ -1,52 +1,61 @@
-// GEMV: out = a @ b.T + bias for one token. The time is that of reading b once.
+// GEMV: out = a @ b.T + bias for one token, or a few. The time is that of reading b once.
 //
 // Each of many small blocks (CTAs) owns a few rows of b, and its warps split K. There is nothing to set up,
 // so the first loads leave within a block's first instructions, and the hardware hands blocks to whichever SM
 // memory serves fastest. The warps' sums meet in shared memory, in a fixed order.
 //
-// Config (kernels/gemv.py):
+// Config (kernels/gemv/config.py):
 //   kWarps, kRows   of a block
-//   kLoads          what is in flight in one round: vectors of each row by a thread, or pieces by a warp
-//   Sums            multiplies a warp's part: RowSums (gemv/rows.cuh) or PieceSums (gemv/pieces.cuh)
-//   A, B            the activations' type, and the weights' decoder (formats/decoder.cuh)
+//   kParts          the warps that split K: all of them, unless each side of a gated GEMM has its own
+//   kTokens         1, 8 or 16
+//   kLoads          what is in flight in one round: vectors of each row by a thread, or lines by a warp
+//   Sums            multiplies a warp's part: RowSums (gemv/rows.cuh), LineSums (gemv/lines.cuh) or TokenSums
+//                   (gemv/tokens.cuh)
+//   A, B            the operands' decoders (formats/decoder.cuh)
 //   Epilogue        stores the result
+#pragma once
+#include "epilogue/gated.cuh"
 #include "formats/all.cuh"
-#include "gemv/pieces.cuh"
+#include "gemv/lines.cuh"
 #include "gemv/rows.cuh"
-#include "ptx/sync.cuh"
+#include "gemv/tokens.cuh"
 
 template <class Config>
 struct Gemv {
   using Sums = typename Config::Sums;
   using Epilogue = typename Config::Epilogue;
-  static constexpr int kWarps = Config::kWarps, kRows = Config::kRows;
+  static constexpr int kParts = Config::kParts, kRows = Config::kRows, kResults = kRows * Config::kTokens;
+  static_assert(kResults <= Config::kWarps * kWarpSize, "a thread finishes one sum");
 
   struct Arguments {
     GemvOperands operands;
-    int early_blocks;  // which may start before the previous kernel has ended (PDL)
-    u32 early_bytes;   // of each of their lines of b, fetched into L2 meanwhile
+    EarlyLoads early;
     Epilogue epilogue;
   };
 
-  static INLINE void run(const Arguments& arguments) {
-    __shared__ float of_warps[kWarps][kRows];
-    const GemvOperands& operands = arguments.operands;
-    const int first_row = blockIdx.x * kRows, row = first_row + threadIdx.x;
-    const bool finishes = threadIdx.x < kRows && row < operands.n;
-    if (finishes && blockIdx.x < arguments.early_blocks && row % Sums::kLineRows == 0) {
-      Sums::prefetch(arguments.epilogue);
-      prefetch_bulk_to_l2(operands.line(row / Sums::kLineRows), arguments.early_bytes, evict_first_policy());
-    }
-    wait_for_previous_kernel();
-
+  // For the tokens from `first_token` on, whose sums are stored from `first_result` on.
+  static INLINE void multiply(const GemvOperands& operands, const Epilogue& epilogue, int first_token,
+                              int first_result) {
+    __shared__ float of_warps[kParts][kResults];
+    const int first_row = blockIdx.x * kRows, row = first_row + threadIdx.x % kRows;
+    const int token = Config::kTokens > 1 ? threadIdx.x / kRows : 0;
+    const bool finishes = threadIdx.x < kResults && token < operands.m && row < operands.n;
     typename Epilogue::Fetched fetched;
-    if (finishes) fetched = arguments.epilogue.fetch(0, row);
-    Sums::add_up(operands, arguments.epilogue, first_row, of_warps[threadIdx.x / kWarpSize]);
+    if (finishes) fetched = epilogue.fetch(first_token + token, row);
+    Sums::add_up(operands, epilogue, first_token, first_row, of_warps[threadIdx.x / kWarpSize % kParts]);
     __syncthreads();
     if (!finishes) return;
     float total = 0;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) total += of_warps[warp][threadIdx.x];
-    arguments.epilogue.store(0, row, total, fetched);
+    for (int part = 0; part < kParts; ++part) total += of_warps[part][threadIdx.x];
+    epilogue.store(first_result + token, row, total, fetched);
+  }
+
+  static INLINE void run(const Arguments& arguments) {
+    if (threadIdx.x < kRows)
+      arguments.early.template fetch<Sums>(arguments.operands, arguments.epilogue,
+                                           blockIdx.x * kRows + threadIdx.x);
+    wait_for_previous_kernel();
+    multiply(arguments.operands, arguments.epilogue, 0, 0);
   }
 };

@@ -1,72 +1,128 @@
 // The Hopper kernel's Math policy (hopper/math.cuh) for weight-only quantisation: W4A16 and W8A16.
 //
-// The weights (hopper/weights.cuh) are wgmma's rows, which it can take from registers. A warp decodes half a
+// The weights (weights/lines.cuh) are wgmma's rows, which it can take from registers. A warp decodes half a
 // line while the tensor cores multiply the half before.
 #pragma once
 #include "formats/all.cuh"
-#include "hopper/weights.cuh"
+#include "hopper/math.cuh"
+#include "weights/fragments.cuh"
+#include "weights/plain.cuh"
+
+template <class Config, class Decoder, class Line = FragmentLine<Decoder>>
+using PackedRows = HopperOperand<Config, true, 8, Line::kPieces * Line::kPieceBytes / kWarpRows, false,
+                                 kWarpRows, Line::kPieces>;
+
+template <class Config, class Decoder>
+struct PackedLayout {
+  using Rows = PackedRows<Config, Decoder>;
+  using Weights = FragmentWeights<Decoder, Rows::kBoxBytes>;
+};
+
+template <class Config, class Decoder>
+struct PlainLayout {
+  using Weights = PlainWeights<Decoder>;
+  using Rows = HopperOperand<Config, true, 1, Weights::kRowBytes>;
+};
 
 // Where the decoder does not apply a group's scales, its partial sums are scaled and promoted.
-template <class Config, class Weights>
+template <class Config, class Layout, class Weights = typename Layout::Weights>
 struct DecodingMath {
-  using Decoder = typename Weights::Decoder;
-  static constexpr int kRows = Config::kRows, kColumns = Config::kColumns;
-  static constexpr int kBlock = Decoder::kAppliesScales ? 0 : Decoder::kGroup;
-  using Rows = typename Weights::template Operand<kRows>;
-  using Columns = HopperOperand<kColumns, 2, 2 * kLineBytes, false, false>;
+  using To = typename Weights::Decoder::To;
+  static constexpr int kColumns = Config::kColumns, kBlock = Weights::kBlock, kRowWarps = 1;
+  using Rows = typename Layout::Rows;
+  using Columns = HopperOperand<Config, false, 2, 2 * kLineBytes>;
   using Accumulators = Accumulator<float>[kColumns / 8];
-  static constexpr bool kPromotes = kBlock > 0, kHasShortcut = Weights::kHasShortcut;
-  using Shortcut = DecodingMath<Config, typename Weights::Shortcut>;
+  static constexpr bool kHasShortcut = Weights::kHasShortcut;
+  using Shortcut = DecodingMath<Config, Layout, typename Weights::Shortcut>;
 
   static INLINE u32 load_usual_flag(const ScaledEpilogue& epilogue) {
     return Weights::load_usual_flag(epilogue.scales.inner_b);
   }
 
   INLINE DecodingMath(const ScaledEpilogue& epilogue, const WarpTile& tile)
-      : weights(epilogue.scales.inner_b, tile) {}
+      : weights(epilogue.scales.inner_b, tile) {
+    memset(partial, 0, sizeof partial);
+  }
 
   template <class Done>
   INLINE void multiply(Accumulators& acc, u32 rows, u32 columns, int line, Done done) {
     weights.read(rows, line);
-    Accumulators partial;
+    if constexpr (kBlock == kRunLength) {
+      done();
+      multiply_runs(acc, columns);
+    } else if constexpr (kBlock == kDecodedLine) {
+      multiply_halves(partial, columns, done, [&] {
+        promote(acc, 0, partial, factors[0], factors[1]);
+        factors[0] = weights.factor(0, 0), factors[1] = weights.factor(1, 0);
+      });
+    } else {
+      multiply_halves(acc, columns, done, [] {});
+    }
+  }
+
+  INLINE void finish(Accumulators& acc) {
+    if constexpr (kBlock == kDecodedLine) promote(acc, 0, partial, factors[0], factors[1]);
+    pin(acc);
+#pragma unroll
+    for (int i = 0; i < kColumns / 2 && Weights::kGain != 1; ++i) acc[i / 4].value[i % 4] *= Weights::kGain;
+  }
+
+ private:
+  // Beside a shortcut, this way is rare, and must not take its registers.
+  static constexpr int kPartialColumns = kHasShortcut ? 16 : kColumns;
+
+  static INLINE u64 descriptor(u32 columns, int step) {
+    return Columns::descriptor(columns + step / 4 * Columns::kBoxBytes) + step % 4 * Columns::kDescriptorStep;
+  }
+
+  // `before` is called once the first half is decoded, and the line before may still be being multiplied.
+  template <class Done, class Before>
+  INLINE void multiply_halves(Accumulators& sums, u32 columns, Done done, Before before) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Runs<4> a = weights.decode(half);
-      const u64 b = Columns::descriptor(columns + half * Columns::kBoxBytes);
+      const Runs<2> runs[] = {weights.run(2 * half), weights.run(2 * half + 1)};
+      if (half == 0) before();
+      wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        const int k = 64 * half + 16 * step, block = kBlock ? kBlock : kDecodedLine;
-        if (step == 0 || k % block == 0) wgmma_fence();
-        wgmma(typename Decoder::To{}, kBlock ? partial : acc, a.of[step], b + step * Columns::kDescriptorStep,
-              k % block > 0 || (!kBlock && line > 0));
-        if (kBlock && (k + 16) % block == 0) {
-          wgmma_commit();
-          promote(acc, 0, partial, weights.factor(0, k / block), weights.factor(1, k / block));
-        } else if (step == 3) {
-          wgmma_commit();
-          wgmma_wait<1>();
-        }
-      }
+      for (int i = 0; i < 4; ++i)
+        wgmma(To{}, sums, runs[i / 2].of[i % 2], descriptor(columns, 4 * half + i), !kBlock || half || i);
+      wgmma_commit();
+      wgmma_wait<1>();
       if (half == 0) done();
     }
   }
 
-  INLINE void finish(Accumulators& acc) { pin(acc); }
+  INLINE void multiply_runs(Accumulators& acc, u32 columns) {
+#pragma unroll
+    for (int run = 0; run < kLineRuns; ++run) {
+      const Runs<2> steps = weights.run(run);
+#pragma unroll
+      for (int first = 0; first < kColumns; first += kPartialColumns) {
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          wgmma(To{}, partial, steps.of[i], descriptor(columns + first * kLineBytes, 2 * run + i), i);
+        wgmma_commit();
+        promote(acc, first / 8, partial, weights.factor(0, run), weights.factor(1, run));
+      }
+    }
+  }
 
- private:
   Weights weights;
+  Accumulator<float> partial[kPartialColumns / 8];
+  float factors[2] = {};
 };
 
 // First rounds the bf16 activations, where they lie, to the values of Config::Encoder's format, whose groups
 // have 32. Every CTA does that again, so it pays only where K is short. A team must be one warpgroup.
-template <class Config, class Weights>
-struct QuantizingMath : DecodingMath<Config, Weights> {
-  using Math = DecodingMath<Config, Weights>;
+template <class Config, class Layout, class Weights = typename Layout::Weights>
+struct QuantizingMath : DecodingMath<Config, Layout, Weights> {
+  using Math = DecodingMath<Config, Layout, Weights>;
   using Encoder = typename Config::Encoder;
-  using Shortcut = QuantizingMath<Config, typename Weights::Shortcut>;
+  using Shortcut = QuantizingMath<Config, Layout, typename Weights::Shortcut>;
 
   INLINE QuantizingMath(const ScaledEpilogue& epilogue, const WarpTile& tile)
-      : Math(epilogue, tile), rule{nullptr, nullptr, epilogue.scales.rounding_carry} {}
+      : Math(epilogue, tile), rule{nullptr, nullptr, nullptr, nullptr, epilogue.scales.rounding_carry} {}
 
   // The swizzle keeps a group's four vectors together, so a quad has one.
   template <class Done>
@@ -81,7 +137,7 @@ struct QuantizingMath : DecodingMath<Config, Weights> {
       const Run<float> run = Matrix::widened<Bf16>(vectors[i]);
       u32 largest = largest_magnitude(run);
       for (int lanes = 1; lanes < 4; lanes *= 2) largest = max(largest, __shfl_xor_sync(~0u, largest, lanes));
-      store_shared(own + i * kStep, Encoder(largest, ElementFormat::kBf16, rule).as_bf16(run));
+      store_shared(own + i * kStep, Encoder({largest}, ElementFormat::kBf16, rule).as_bf16(run));
     }
     fence_for_copy_engine();  // wgmma reads as TMA does
     sync_threads<kWarpgroupThreads>(8 + threadIdx.x / kWarpgroupThreads);

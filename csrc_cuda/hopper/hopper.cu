@@ -7,7 +7,7 @@
 //
 // A cluster does one of two things. Two CTAs along x take neighbouring tiles, and load what they share only
 // once, by multicast. Or CTAs along y split K (hopper/reduce.cuh). The accumulators leave by
-// hopper/tma_output.cuh or hopper/output.cuh.
+// hopper/tma_output.cuh, hopper/transposed_output.cuh or hopper/output.cuh.
 //
 // Shared memory holds the ring, then each warp's output buffers, then what other CTAs send.
 //
@@ -23,40 +23,43 @@
 //   kRegisters       unless 0, the producers are a whole warpgroup, and give up their registers so that each
 //                    consumer thread has this many
 //   Scheduler        orders the tiles (schedule/scheduler.cuh)
-//   Math             multiplies a line (hopper/math.cuh, hopper/decoding.cuh), and reads more of Config
-//   Epilogue         stores the result
+//   Math             multiplies a line (hopper/math.cuh, decoding.cuh, promoting.cuh), and reads more of
+//   Config Epilogue         stores the result
 #include "hopper/decoding.cuh"
+#include "hopper/promoting.cuh"
 #include "hopper/reduce.cuh"
 #include "hopper/tma_output.cuh"
+#include "hopper/transposed_output.cuh"
 #include "schedule/streamed.cuh"
 
 template <class Config>
 struct Hopper {
   using Math = typename Config::Math;
   using Scheduler = typename Config::Scheduler;
+  using Epilogue = typename Config::Epilogue;
+  using Warps = TeamWarps<Config>;
   using Rows = typename Math::Rows;
   using Columns = typename Math::Columns;
   using Accumulators = typename Math::Accumulators;
   using Pipeline = HopperPipeline<Config, Rows::kBytes + Columns::kBytes>;
-  using Output = Either<Config::kTmaStore, TmaOutput<Config>, NoTmaOutput>;
+  using Output =
+      Either<Config::kTmaStore, Either<Config::kSwapped, TransposedTmaOutput<Config>, TmaOutput<Config>>,
+             NoTmaOutput>;
 
   struct Arguments {
     Rows rows;
     Columns columns;
     TensorMap out;
-    typename Config::Epilogue epilogue;
+    Epilogue epilogue;
     i64 out_batch_stride, bias_batch_stride;  // in bytes
     typename Scheduler::Arguments tiles;
     HopperPlan plan;
     int k;
   };
 
-  static constexpr int kTeams = Config::kTeams, kTeamWarps = Config::kRows / 16, kWarps = kTeams * kTeamWarps;
+  static constexpr int kTeams = Config::kTeams, kTeamWarps = Warps::kCount, kWarps = kTeams * kTeamWarps;
   static constexpr int kBufferBytes = Config::kOutputBuffers * kOutputBufferBytes;
   static constexpr int kProducerRegisters = kWarps == 16 ? 32 : 40;
-
-  static INLINE int team(int warp) { return kTeams > 1 ? u32(warp) / kTeamWarps : 0; }
-  static INLINE int in_team(int warp) { return warp - team(warp) * kTeamWarps; }
 
   // The main loop. Both loops run at least once: behind one that might not, ptxas 13.0 copies the
   // accumulators before the last wait.
@@ -69,15 +72,16 @@ struct Hopper {
     int line = 0, previous = -1;
     do {
       const int end = min(line + pipeline.plan.stage_lines, lines);
-      u32 address = pipeline.stage() + team(warp) * Pipeline::kPartBytes;
+      u32 address = pipeline.stage() + Warps::team(warp) * Pipeline::kPartBytes;
       pipeline.wait_until_full();
 #pragma unroll 1
       do {
         const auto release = [&] {
           if (previous >= 0) pipeline.release(previous);
         };
-        math.multiply(acc, address + in_team(warp) / 4 * Rows::kWarpgroupBytes, address + Rows::kBytes, line,
-                      release);
+        math.multiply(acc,
+                      address + Rows::warp_offset(Warps::in_team(warp) / Math::kRowWarps * Math::kRowWarps),
+                      address + Rows::kBytes, line, release);
         if (EpilogueFunction::kTensors && line == fetch_line) output.fetch_tensors();
         address += Pipeline::kLineStep;
         previous = -1;
@@ -90,52 +94,93 @@ struct Hopper {
     math.finish(acc);
   }
 
+  // In place of that, by a warpgroup whose rows all lie past the end of a group.
+  static INLINE void skip_tile(Pipeline& pipeline) {
+#pragma unroll 1
+    for (int line = 0; line < pipeline.plan.own_lines();
+         line += pipeline.plan.stage_lines, pipeline.advance()) {
+      pipeline.wait_until_full();
+      __syncwarp();
+      pipeline.release(pipeline.slot);
+    }
+  }
+
+  // Unless ptxas knows that what a warp has read from the table is the same in all lanes, it serialises
+  // wgmma.
+  static INLINE int together(int value) { return Scheduler::kGrouped ? uniform(value) : value; }
+
+  static INLINE decltype(auto) epilogue_of(const Arguments& arguments, int member) {
+    if constexpr (Scheduler::kGrouped) {
+      return Epilogue(arguments.epilogue.of_expert(member));
+    } else {
+      return (arguments.epilogue);
+    }
+  }
+
   // All that a consumer warp does.
   template <class Policy>
-  static INLINE void consume(const Arguments& arguments, Pipeline pipeline, int warp) {
+  static INLINE void consume(const Arguments& arguments, const Scheduler& scheduler, Pipeline pipeline,
+                             int warp) {
     const HopperPlan& plan = pipeline.plan;
     const u32 own_buffers = pipeline.behind_ring() + warp * kBufferBytes;
     const u32 inboxes = pipeline.behind_ring() + kWarps * kBufferBytes;
     if (plan.in_cluster()) cluster_wait();
-    Scheduler scheduler(arguments.tiles);
     int turn = 0;
-    for (u32 index = plan.first_tile(); scheduler.has(index); index += plan.tile_step()) {
-      const BlockTile at = place<Config>(scheduler.tile(index), plan);
-      const WarpTile tile = {
-          at.row + 16 * in_team(warp), at.column, at.rows, at.columns, arguments.k, plan.first_line()};
+    for (u32 index = plan.first_tile(); together(scheduler.has(index)); index += plan.tile_step()) {
+      const BlockTile own = place<Config>(scheduler.tile(index), plan);
+      const BlockTile at = {together(own.member), together(own.row), together(own.column), together(own.rows),
+                            together(own.columns)};
+      const Epilogue& epilogue = epilogue_of(arguments, at.member);
+      const WarpTile tile = {at.row + kWarpRows * Warps::place(warp),
+                             at.column,
+                             at.rows,
+                             at.columns,
+                             arguments.k,
+                             plan.first_line() * kTeams + Warps::team(warp),
+                             kTeams,
+                             Warps::side(warp) * epilogue.side_rows(),
+                             epilogue.side_rows()};
+      if (Scheduler::kGrouped && !Config::kSwapped && at.row + warp / 4 * 4 * kWarpRows >= at.rows) {
+        skip_tile(pipeline);
+        continue;
+      }
       Accumulators acc;
-      if constexpr (Math::kPromotes) memset(acc, 0, sizeof acc);
+      memset(acc, 0, sizeof acc);  // even where wgmma would: without this, ptxas 12.8 serialises those
       wait_for_previous_kernel(!Scheduler::kWaitsForProducer);  // the next one's CTAs would take its room
-      const TileScales<Config::kSwapped, Config::kColumns> scales(arguments.epilogue, tile);
-      const BiasEpilogue& rest = arguments.epilogue.unscaled();
+      const TileScales<Config> scales(epilogue, tile);
+      const auto& rest = arguments.epilogue.unscaled();
       Output output(rest, tile, at.member);
-      multiply_tile(pipeline, Policy(arguments.epilogue, tile), acc, output, warp);
-      const auto fragment = [&](int j) { return scales.apply(arguments.epilogue, acc[j], j); };
+      multiply_tile(pipeline, Policy(epilogue, tile), acc, output, warp);
+      const auto fragment = [&](int j) { return scales.apply(epilogue, acc[j], j); };
       if (tile.row >= tile.rows) continue;
       if constexpr (kTeams > 1) {
         if (!add_across_teams<kTeams, kTeamWarps, kBufferBytes>(acc, warp, own_buffers)) continue;
       }
       if (!Config::kTmaStore && gridDim.y > 1 &&
-          !add_across_cluster(acc, warp, inboxes, pipeline.barriers.landed[warp]))
+          !add_across_cluster<Warps>(acc, warp, inboxes, pipeline.barriers.landed[warp]))
         continue;
       if constexpr (Config::kTmaStore) {
         output.store(fragment, own_buffers, turn, arguments.out);
       } else {
-        store_by_warp<Config::kSwapped, decltype(+fragment(0).value[0]), Config::kColumns / 8>(
+        store_by_warp<Config, decltype(+fragment(0).value[0])>(
             fragment, own_buffers,
             rest.shifted(at.member * arguments.out_batch_stride, at.member * arguments.bias_batch_stride,
                          {0, u32(at.member)}),
-            tile.row, tile.column, tile.rows, tile.columns);
+            tile, warp);
       }
     }
     if (Config::kTmaStore && lane_index() == 0) wait_until_stores_are_read<0>();
   }
 
   static INLINE void run(const Arguments& arguments) {
-    // Early, so that setting up hides the load. Only prepared weights may be read before the PDL wait.
-    u32 usual = 0;
-    if constexpr (Math::kHasShortcut) {
-      if (arguments.rows.prepared) usual = Math::load_usual_flag(arguments.epilogue);
+    // Early, so that setting up hides the load. A packed weight is prepared, so it may be read before the PDL
+    // wait.
+    u32 usual = 1;
+    if constexpr (Math::kHasShortcut && Scheduler::kGrouped) {
+      for (int expert = threadIdx.x; expert < arguments.tiles.groups.count; expert += blockDim.x)
+        usual &= Math::load_usual_flag(epilogue_of(arguments, expert));
+    } else if constexpr (Math::kHasShortcut) {
+      usual = Math::load_usual_flag(arguments.epilogue);
     }
     using Barriers = typename Pipeline::Barriers;
     __shared__ Barriers storage;
@@ -155,20 +200,25 @@ struct Hopper {
     } else if (warp >= kWarps && elect_one()) {
       (warp == kWarps ? arguments.rows.map : arguments.columns.map).prefetch_descriptor();
     }
-    __syncthreads();
+    __shared__ typename Scheduler::Table table;
+    if constexpr (Scheduler::kGrouped) {
+      usual = __syncthreads_and(usual);
+      Scheduler::set_up(arguments.tiles, table, arguments.epilogue.unscaled().out);
+    } else {
+      __syncthreads();
+    }
+    const Scheduler scheduler(arguments.tiles, table);
     if (arguments.plan.in_cluster()) cluster_arrive();
     if (warp < kWarps) {
       if constexpr (Config::kRegisters > 0) grow_registers<Config::kRegisters>();
       if constexpr (Math::kHasShortcut) {
-        if (uniform(usual)) return consume<typename Math::Shortcut>(arguments, pipeline, warp);
+        if (uniform(usual)) return consume<typename Math::Shortcut>(arguments, scheduler, pipeline, warp);
       }
-      consume<Math>(arguments, pipeline, warp);
+      consume<Math>(arguments, scheduler, pipeline, warp);
     } else {
       if constexpr (Config::kRegisters > 0) shrink_registers<kProducerRegisters>();
-      if (warp == kWarps && elect_one())
-        arguments.rows.template produce<Config>(arguments.tiles, pipeline, 0);
-      if (warp == kWarps + 1 && elect_one())
-        arguments.columns.template produce<Config>(arguments.tiles, pipeline, Rows::kBytes);
+      if (warp == kWarps && elect_one()) arguments.rows.produce(scheduler, pipeline, 0);
+      if (warp == kWarps + 1 && elect_one()) arguments.columns.produce(scheduler, pipeline, Rows::kBytes);
     }
   }
 };

@@ -8,8 +8,10 @@ constexpr int kOutputBufferBytes = 2048;
 
 // The scales of a warp's rows and columns. They are loaded before the tile is multiplied, each column's by
 // one lane.
-template <bool kSwapped, int kColumns>
+template <class Config>
 struct TileScales {
+  static constexpr bool kSwapped = Config::kSwapped;
+  static constexpr int kColumns = Config::kColumns;
   float of_row[2], of_column[(kColumns + kWarpSize - 1) / kWarpSize];
 
   INLINE TileScales(const BiasEpilogue&, const WarpTile&) {}
@@ -20,7 +22,7 @@ struct TileScales {
     of_row[0] = rows.at(tile.lane_row(0)), of_row[1] = rows.at(tile.lane_row(1));
 #pragma unroll
     for (int i = 0; i * kWarpSize < kColumns; ++i)
-      of_column[i] = columns.at(min(tile.column + i * kWarpSize + lane_index(), tile.columns - 1));
+      of_column[i] = columns.at(tile.column_at<kColumns, kColumnSides<Config>>(i * kWarpSize + lane_index()));
   }
 
   // Fragment j, with the scales applied.
@@ -48,41 +50,70 @@ struct TileScales {
   }
 };
 
-// Any result and bias, through an output tile in one buffer. With kSwapped, the accumulators' rows are the
-// result's columns.
-template <bool kSwapped, class Sum, int kFragments, class Fragments>
-INLINE void store_by_warp(Fragments fragment, u32 buffer, const BiasEpilogue& epilogue, int first_row,
-                          int first_column, int rows, int columns) {
+// The warps of a team. Where the rows have two sides, those at the same place of each make the same results.
+template <class Config>
+struct TeamWarps {
+  static constexpr int kCount = Config::kRows / kWarpRows, kSides = kRowSides<Config>,
+                       kPlaces = kCount / kSides;
+
+  static INLINE int team(u32 warp) { return Config::kTeams > 1 ? warp / kCount : 0; }
+  static INLINE int in_team(u32 warp) { return warp - team(warp) * kCount; }
+  static INLINE int side(u32 warp) { return kSides > 1 && in_team(warp) >= kPlaces; }
+  static INLINE int place(u32 warp) { return in_team(warp) - side(warp) * kPlaces; }
+};
+
+// Any result, bias and epilogue, through an output tile in one buffer. With kSwapped, the accumulators' rows
+// are the result's columns. Two warps that make the same results read each other's buffers, and store half
+// each.
+template <class Config, class Sum, class Fragments, class Epilogue>
+INLINE void store_by_warp(Fragments fragment, u32 buffer, const Epilogue& epilogue, const WarpTile& at,
+                          int warp) {
+  using Warps = TeamWarps<Config>;
+  constexpr bool kSwapped = Config::kSwapped, kTogether = Warps::kSides == 2;
+  constexpr int kFragments = Config::kColumns / 8, kSums = Epilogue::kSums, kSides = kColumnSides<Config>;
   // Four are faster, but beside the widest tile's accumulators only an int32 result has the registers.
-  constexpr bool kIsTight = kSwapped || (kFragments == 32 && !kIsInteger<Sum>);
-  constexpr int kAtOnce = kIsTight || kFragments % 4 ? 2 : 4, kWidth = 8 * kAtOnce;
+  constexpr bool kIsTight = kSums == 1 && (kSwapped || (kFragments == 32 && !kIsInteger<Sum>));
+  constexpr int kAtOnce = kIsTight || kFragments % 4 ? 2 : 4, kWidth = 8 * kAtOnce,
+                kOfSide = kAtOnce / kSides;
   using Tile = OutputTile<Sum, 1, kSwapped ? kWidth : 16, kSwapped ? 16 : kWidth, kSwapped>;
+  constexpr int kResults = Tile::kRuns / kSums, kRounds = (kResults + kWarpSize - 1) / kWarpSize;
+  constexpr int kSideBytes = Warps::kPlaces * Config::kOutputBuffers * kOutputBufferBytes, kLastBarrier = 15;
   const Tile tile{buffer};
+  const auto sync = [&] {
+    kTogether ? sync_threads<2 * kWarpSize>(kLastBarrier - Warps::place(warp)) : __syncwarp();
+  };
+  const auto run = [&](int result, int i) {
+    return kTogether ? Warps::side(warp) * kResults + result : Tile::template run_for<Epilogue>(result, i);
+  };
 #pragma unroll 1
-  for (int first = 0; first < kFragments && first_column + 8 * first < columns; first += kAtOnce) {
+  for (int first = 0; first < kFragments / kSides && at.column + 8 * first < at.columns; first += kOfSide) {
 #pragma unroll
-    for (int j = 0; j < kFragments; j += kAtOnce) {
+    for (int j = 0; j < kFragments / kSides; j += kOfSide) {
       if (j != first) continue;  // registers cannot be indexed
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const Accumulator<Sum> acc = fragment(j + i);
+        const Accumulator<Sum> acc = fragment(j + i % kOfSide + i / kOfSide * kFragments / 2);
         tile.write(0, 0, 8 * i, acc, 0), tile.write(0, 8, 8 * i, acc, 1);
       }
     }
-    __syncwarp();
-    Run<Sum> totals[Tile::kRuns / kWarpSize] = {};
+    sync();
+    Run<Sum> totals[kRounds][kSums] = {};
 #pragma unroll
-    for (int i = 0; i < Tile::kRuns / kWarpSize; ++i)
-      tile.add_to(totals[i], i * kWarpSize + lane_index(), load_shared);
-#pragma unroll
-    for (int i = 0; i < Tile::kRuns / kWarpSize; ++i) {
-      // Or the addresses would all be made beforehand, and need more registers than the largest tiles have.
-      const int run = i * kWarpSize + lane_index() + kSwapped * zero_after(first);
-      const int m = Tile::run_row(run) + (kSwapped ? first_column + 8 * first : first_row);
-      const int n = Tile::run_column(run) + (kSwapped ? first_row : first_column + 8 * first);
-      const int left = (kSwapped ? rows : columns) - n;
-      if (m < (kSwapped ? columns : rows) && left > 0) epilogue.store(m, n, totals[i], left);
+    for (int i = 0; i < kRounds * kSums; ++i) {
+      const Tile from{buffer + kTogether * (i % kSums - Warps::side(warp)) * kSideBytes};
+      from.add_to(totals[i / kSums][i % kSums],
+                  run((i / kSums * kWarpSize + lane_index()) % kResults, i % kSums), load_shared);
     }
-    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      // Or the addresses would all be made beforehand, and need more registers than the largest tiles have.
+      const int result = i * kWarpSize + lane_index() + kSwapped * zero_after(first);
+      const int m = Tile::run_row(run(result, 0)) + (kSwapped ? at.column + 8 * first : at.row);
+      const int n = Tile::run_column(run(result, 0)) + (kSwapped ? at.row : at.column + 8 * first);
+      const int left = (kSwapped ? at.rows : at.columns) - n;
+      if ((kResults >= kWarpSize || result < kResults) && m < (kSwapped ? at.columns : at.rows) && left > 0)
+        epilogue.store(m, n, totals[i], left);
+    }
+    sync();
   }
 }

@@ -46,16 +46,17 @@ INLINE bool add_across_teams(Accumulator<Sum> (&acc)[kFragments], u32 warp, u32 
   return warp < kTeamWarps;
 }
 
-// Split-K through distributed shared memory. Warp w's totals belong to CTA w % blocks: the same warp of each
-// other CTA sends its accumulators there, as they lie in registers. Such a cluster has one tile. Its barriers
-// must be ready in all CTAs before any sends.
+// Split-K through distributed shared memory. The totals of the warps at place p belong to CTA p % blocks: the
+// same warp of each other CTA sends its accumulators there, as they lie in registers. Such a cluster has one
+// tile. Its barriers must be ready in all CTAs before any sends.
 //
 // True in the warp that then has the totals. `landed` is this warp's barrier, for one arrival.
-template <class Sum, int kFragments>
+template <class Warps, class Sum, int kFragments>
 INLINE bool add_across_cluster(Accumulator<Sum> (&acc)[kFragments], int warp, u32 inboxes, Barrier& landed) {
   constexpr int kFragmentBytes = kWarpSize * sizeof(Accumulator<Sum>), kBytes = kFragments * kFragmentBytes;
-  const u32 rank = blockIdx.y, blocks = gridDim.y, owner = warp % blocks;
-  const u32 inbox = inboxes + warp / blocks * (blocks - 1) * kBytes + lane_index() * sizeof(Accumulator<Sum>);
+  const u32 rank = blockIdx.y, blocks = gridDim.y, owner = Warps::place(warp) % blocks;
+  const u32 received = Warps::place(warp) / blocks * Warps::kSides + Warps::side(warp);  // before this warp's
+  const u32 inbox = inboxes + received * (blocks - 1) * kBytes + lane_index() * sizeof(Accumulator<Sum>);
   if (rank != owner) {
     const u32 to = address_in_block(owner, inbox + (rank - (rank > owner)) * kBytes);
     const u32 counter = address_in_block(owner, shared_address(&landed));

@@ -85,7 +85,7 @@ class TmaOutput {
           packed[2 * j] = Format::round(result(0), result(1)),
                      packed[2 * j + 1] = Format::round(result(2), result(3));
         }
-        store_matrices(buffer + as_fragments ^ 32 * i, {packed[0], packed[1], packed[2], packed[3]});
+        store_matrices<false>(buffer + as_fragments ^ 32 * i, {packed[0], packed[1], packed[2], packed[3]});
       }
       fence_for_copy_engine();
       __syncwarp();

@@ -8,7 +8,8 @@
 // at the edge, and stores some of its neighbour's results again, with the same bits.
 #pragma once
 #include "ptx/sync.cuh"
-#include "schedule/scheduler.cuh"
+#include "schedule/grouped.cuh"
+#include "weights/lines.cuh"
 
 constexpr int kLineBytes = 128;
 
@@ -37,19 +38,16 @@ struct BlockTile {
   int rows, columns;  // where its GEMM ends
 };
 
+// The sides of a tile along its rows, and along its columns: see epilogue/gated.cuh.
+template <class Config>
+constexpr int kRowSides = Config::kSwapped ? Config::Epilogue::kSides : 1;
+template <class Config>
+constexpr int kColumnSides = Config::kSwapped ? 1 : Config::Epilogue::kSides;
+
 template <class Config>
 INLINE BlockTile place(const WorkTile& tile, const HopperPlan& plan) {
-  const int row = ((tile.row << plan.paired) + plan.place_in_pair()) * Config::kRows;
+  const int row = ((tile.row << plan.paired) + plan.place_in_pair()) * (Config::kRows / kRowSides<Config>);
+  const int column = tile.column * (Config::kColumns / kColumnSides<Config>);
   return {tile.member, tile.rows.begin + min(row, plan.last_row),
-          tile.columns.begin + min(tile.column * Config::kColumns, plan.last_column), tile.rows.end,
-          tile.columns.end};
+          tile.columns.begin + min(column, plan.last_column), tile.rows.end, tile.columns.end};
 }
-
-// What a warp knows of its 16 rows of that.
-struct WarpTile {
-  int row, column;       // its first
-  int rows, columns, k;  // where its GEMM ends
-  int first_line;
-
-  INLINE int lane_row(int half) const { return min(row + 8 * half + lane_index() / 4, rows - 1); }
-};

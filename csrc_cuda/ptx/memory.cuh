@@ -16,12 +16,6 @@ INLINE uint4 load_shared(u32 address) {
   return v;
 }
 
-INLINE uint2 load_shared_pair(u32 address) {
-  uint2 v;
-  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
-  return v;
-}
-
 INLINE void store_shared(u32 address, u32 v) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(v) : "memory");
 }
@@ -54,11 +48,19 @@ INLINE uint4 load_matrices(u32 address) {
 }
 
 // The reverse (sm_90).
+template <bool kTransposed>
 INLINE void store_matrices(u32 address, uint4 v) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               :
-               : "r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
-               : "memory");
+#define STMATRIX(transposed)                                                                    \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               :                                                                                \
+               : "r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)                           \
+               : "memory")
+  if constexpr (kTransposed) {
+    STMATRIX(".trans");
+  } else {
+    STMATRIX("");
+  }
+#undef STMATRIX
 }
 
 // Never through the read-only path: under dependent launch, operands are written while this kernel runs.
@@ -87,6 +89,35 @@ INLINE u32 load_element(const void* pointer) {
   asm volatile("ld.global.u%2 %0, [%1];" : "=r"(v) : "l"(pointer), "n"(8 * kBytes) : "memory");
   return v;
 }
+
+// A power of two of bytes, from 2 on, in registers.
+template <int kBytes>
+struct Words {
+  u32 of[kBytes > 4 ? kBytes / 4 : 1];
+};
+
+#define DEFINE_LOAD_WORDS(name, space, Address, constraint)                                   \
+  template <int kBytes>                                                                       \
+  INLINE void name(Words<kBytes>& to, Address from) {                                         \
+    if constexpr (kBytes <= 4) {                                                              \
+      asm volatile("ld." space ".u%2 %0, [%1];"                                               \
+                   : "=r"(to.of[0])                                                           \
+                   : constraint(from), "n"(8 * kBytes)                                        \
+                   : "memory");                                                               \
+    } else if constexpr (kBytes == 8) {                                                       \
+      asm volatile("ld." space ".v2.u32 {%0, %1}, [%2];"                                      \
+                   : "=r"(to.of[0]), "=r"(to.of[1])                                           \
+                   : constraint(from)                                                         \
+                   : "memory");                                                               \
+    } else {                                                                                  \
+      _Pragma("unroll") for (int i = 0; i < kBytes / 4; i += 4) asm volatile(                 \
+          "ld." space ".v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to.of[i]), "=r"(to.of[i + 1]), \
+          "=r"(to.of[i + 2]), "=r"(to.of[i + 3]) : constraint(from + 4 * i) : "memory");      \
+    }                                                                                         \
+  }
+DEFINE_LOAD_WORDS(load_shared_words, "shared", u32, "r")
+DEFINE_LOAD_WORDS(load_words_once, "global.cs", const char*, "l")
+#undef DEFINE_LOAD_WORDS
 
 INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 

@@ -1,14 +1,15 @@
-// Quantises a matrix. The time is that of reading it twice, the second time mostly from cache.
+// Quantises any matrix. The time is that of reading it twice, the second time mostly from cache.
+// quantize/rows.cu is quicker for the usual ones.
 //
 // The values that share a scale are a region, and a team of threads owns each: some lanes of a warp, a block,
-// or for a per-tensor scale the whole grid. A team reads its region, 8 values to a thread at a time, for the
-// largest magnitude, and again to encode. Blocks never wait for each other, as they need not all be resident:
+// or for a per-tensor scale the whole grid. A team reads its region, 8 values to a thread at a time, for its
+// extremes, and again to encode. Blocks never wait for each other, as they need not all be resident:
 // a team that is the grid makes the two passes in two launches.
 //
 // Config (kernels/quantizer.py): kThreads in a block, and an Encoder (formats/encoder.cuh).
 #include "epilogue/matrix.cuh"
 #include "formats/all.cuh"
-#include "ptx/sync.cuh"
+#include "quantize/team.cuh"
 
 template <class Config>
 struct Quantize {
@@ -25,18 +26,6 @@ struct Quantize {
     int team;            // threads: a power of two up to a warp's, or a block's, or the grid's
     bool only_measures;  // the first of two launches, which fills block_maxima
   };
-
-  // Of the team's threads in this block.
-  static INLINE u32 largest_of_team(u32 largest, const Arguments& arguments) {
-    for (int lanes = 1; lanes < min(arguments.team, kWarpSize); lanes *= 2)
-      largest = max(largest, __shfl_xor_sync(~0u, largest, lanes));
-    if (arguments.team <= kWarpSize) return largest;
-    __shared__ u32 of_warp[kThreads / kWarpSize];
-    if (lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = largest;
-    __syncthreads();
-    for (const u32 other : of_warp) largest = max(largest, other);
-    return largest;
-  }
 
   // It is launched with PDL only where the next kernel is a GEMM that waits for it.
   static INLINE void run(const Arguments& arguments) {
@@ -63,20 +52,21 @@ struct Quantize {
     };
 
     if constexpr (kHasDependentLaunch) wait_for_previous_kernel(false);
-    u32 largest = 0;
+    Extremes extremes;
     if (arguments.block_maxima && !arguments.only_measures) {
 #pragma unroll 1
       for (u32 block = threadIdx.x; block < gridDim.x; block += kThreads)
-        largest = max(largest, load_element<4>(arguments.block_maxima + block));
+        extremes.add(Extremes{load_element<4>(arguments.block_maxima + block)});
     } else {
-      for_each_run([&](const Run<float>& run, i64, int) { largest = largest_magnitude(run, largest); });
+      for_each_run([&](const Run<float>& run, i64, int) { extremes.add(run); });
     }
-    largest = largest_of_team(largest, arguments);
+    extremes = {largest_of_team<kThreads>(extremes.positive, team),
+                largest_of_team<kThreads>(extremes.negative, team)};
     if (arguments.only_measures) {
-      if (threadIdx.x == 0) arguments.block_maxima[blockIdx.x] = largest;
+      if (threadIdx.x == 0) arguments.block_maxima[blockIdx.x] = extremes.magnitude();
       return;
     }
-    const Encoder encoder(largest, x.format, arguments.to);
+    const Encoder encoder(extremes, x.format, arguments.to);
     if (rank == 0 && end_row) encoder.store_scale(arguments.to, region);
     for_each_run(
         [&](const Run<float>& run, i64 index, int count) { encoder.store(arguments.to, index, run, count); });

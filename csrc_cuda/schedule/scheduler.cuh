@@ -6,13 +6,17 @@
 // a cursor. It has:
 //
 //   Arguments                    what the host fills in (backends/cuda/kernels/scheduler.py)
-//   Scheduler(const Arguments&)  may run before the previous kernel has ended
+//   Table                        what it keeps in shared memory
+//   kGrouped                     whether each member has its own rows of a and of the result, and its own
+//   scales
+//                                of b. Then `set_up` fills the table first: see schedule/grouped.cuh.
+//   Scheduler(arguments, table)  may otherwise run before the previous kernel has ended
 //   has(index)                   whether there is a tile with that number
 //   tile(index)                  its WorkTile. For other numbers it must not fault, and is not used.
 //   wait_for_rows(first, count)  called before those rows of `a` are loaded
 //   kWaitsForProducer            whether that waits for another kernel, which then needs room on the GPU
 //
-// The tiled kernel launches a CTA for each number, and never waits. So it calls only `tile`.
+// The tiled kernels launch a CTA for each number that there may be, and never wait.
 #pragma once
 #include "ptx/types.cuh"
 
@@ -28,9 +32,17 @@ struct WorkTile {
   Span rows, columns;  // of that GEMM, in elements. Nothing is stored past their ends.
 };
 
+// What most schedulers need not say.
+struct FixedSchedule {
+  struct Table {};
+  static constexpr bool kGrouped = false, kWaitsForProducer = false;
+
+  INLINE void wait_for_rows(u32 /*first*/, u32 /*count*/) const {}
+};
+
 // One GEMM. Tiles go in bands of `band` tile rows, column by column. So those that are worked on at one time
 // make a near square, and share their operands in L2.
-class DenseScheduler {
+class DenseScheduler : public FixedSchedule {
  public:
   struct Arguments {
     int rows, columns;  // in elements
@@ -38,7 +50,6 @@ class DenseScheduler {
 
     INLINE u32 tiles() const { return tile_rows * tile_columns; }
   };
-  static constexpr bool kWaitsForProducer = false;
 
   INLINE DenseScheduler(const Arguments& arguments) : grid(arguments) {}
 
@@ -50,23 +61,20 @@ class DenseScheduler {
     return {0, int(first + in_band % height), int(in_band / height), {0, grid.rows}, {0, grid.columns}};
   }
 
-  INLINE void wait_for_rows(u32 /*first*/, u32 /*count*/) const {}
-
  private:
   const Arguments& grid;
 };
 
 // GEMMs of one size, one after another, each in the dense order. The kernels run a single GEMM as a batch of
 // one, so that both share a compilation.
-class BatchedScheduler {
+class BatchedScheduler : public FixedSchedule {
  public:
   struct Arguments {
     DenseScheduler::Arguments member;
     u32 tiles;  // of the whole batch
   };
-  static constexpr bool kWaitsForProducer = false;
 
-  INLINE BatchedScheduler(const Arguments& arguments) : batch(arguments) {}
+  INLINE BatchedScheduler(const Arguments& arguments, const Table&) : batch(arguments) {}
 
   INLINE bool has(u32 index) const { return index < batch.tiles; }
 
@@ -76,8 +84,6 @@ class BatchedScheduler {
     found.member = member;
     return found;
   }
-
-  INLINE void wait_for_rows(u32 /*first*/, u32 /*count*/) const {}
 
  private:
   const Arguments& batch;

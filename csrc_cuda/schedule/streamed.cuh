@@ -22,7 +22,7 @@ INLINE void wait_for_flag(const int* flag, u64 timeout_ns) {
   }
 }
 
-class StreamedScheduler {
+class StreamedScheduler : public FixedSchedule {
  public:
   struct Arguments {
     DenseScheduler::Arguments gemm;
@@ -33,7 +33,7 @@ class StreamedScheduler {
   };
   static constexpr bool kWaitsForProducer = true;
 
-  INLINE StreamedScheduler(const Arguments& arguments) : stream(arguments) {}
+  INLINE StreamedScheduler(const Arguments& arguments, const Table&) : stream(arguments) {}
 
   INLINE bool has(u32 index) const { return DenseScheduler(stream.gemm).has(index); }
 

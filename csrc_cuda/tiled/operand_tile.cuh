@@ -79,9 +79,6 @@ class OperandTile : public TileFragments<kRows, kDepthBytes, kElementBytes, kTra
     bytes_left = ((kTransposed ? rows : k_end) - first_element) * kElementBytes;
   }
 
-  template <class Scale>
-  INLINE void start(const Scale&) {}
-
   // Starts this thread's copies `first` to `last` of the next stage. Zeros stand in for what lies past an
   // edge.
   INLINE void copy(u32 stage, int first, int last) {

@@ -16,24 +16,18 @@
 //   kRagged                     see `Loads` in tiled/operand_tile.cuh
 //   Scheduler                   orders the tiles (schedule/scheduler.cuh)
 //   Math, Warps                 the instruction (ptx/mma.cuh), and the layout of the warps
-//   DecoderA, DecoderB          the operands' formats (tiled/decoded_tile.cuh). Group scales that they do not
-//                               apply multiply a stage's partial sums, which are then added to the
-//                               accumulators.
 //   Epilogue                    stores the result
 // FunctionA and FunctionB make fused operands (tiled/fused_tile.cuh).
 #include "epilogue/output_tile.cuh"
 #include "ptx/mma.cuh"
-#include "schedule/scheduler.cuh"
+#include "schedule/grouped.cuh"
 #include "tiled/batch.cuh"
-#include "tiled/decoded_tile.cuh"
 #include "tiled/fused_tile.cuh"
 
 template <class Config>
 struct Tiled {
   using Math = typename Config::Math;
   using Warps = typename Config::Warps;
-  using DecoderA = typename Config::DecoderA;
-  using DecoderB = typename Config::DecoderB;
   using Epilogue = typename Config::Epilogue;
   using Scheduler = typename Config::Scheduler;
   static_assert(!Scheduler::kWaitsForProducer, "CTAs that wait would leave the producer no room");
@@ -53,16 +47,17 @@ struct Tiled {
   static constexpr int kElementBytes = Math::Operand::kBytes;
   static constexpr Loads kLoads = Math::kTuring ? (kRagged ? Loads::kRaggedByRegisters : Loads::kByRegisters)
                                                 : (kRagged ? Loads::kRagged : Loads::kAsync);
-  template <class Decoder, class Function, int kExtent, bool kTransposed>
+  template <class Function, int kExtent, bool kTransposed>
   using Operand =
       Either<Function::kIsGiven,
              FusedTile<Function, typename Math::Operand, kExtent, kDepthBytes, Warps::kThreads>,
-             Either<Decoder::kRuns == 1,
-                    OperandTile<kExtent, kDepthBytes, kElementBytes, kTransposed, Warps::kThreads, kLoads>,
-                    DecodedTile<Decoder, kExtent, kDepthBytes, Warps::kThreads>>>;
-  using A = Operand<DecoderA, FunctionA, kRows, Config::kTransposedA>;
-  using B = Operand<DecoderB, FunctionB, kColumns, Config::kTransposedB>;
-  static constexpr int kStageBytes = A::kBytes + B::kBytes;
+             OperandTile<kExtent, kDepthBytes, kElementBytes, kTransposed, Warps::kThreads, kLoads>>;
+  using A = Operand<FunctionA, kRows, Config::kTransposedA>;
+  static constexpr int kSides = Epilogue::kSides;  // of b: see epilogue/gated.cuh
+  static_assert(kSides == 1 || !(Config::kTransposedB || FunctionB::kIsGiven),
+                "two sides must make one tile");
+  using B = Operand<FunctionB, kColumns / kSides, Config::kTransposedB>;
+  static constexpr int kStageBytes = A::kBytes + kSides * B::kBytes;
   using Output = BlockOutput<typename Math::Sum, kRows, kColumns, Warps, kStages * kStageBytes>;
 
   static constexpr int kSteps = kDepthBytes / 32 / Warps::kK;
@@ -70,22 +65,23 @@ struct Tiled {
   static_assert(kSteps && kFragmentsA && kFragmentsB, "each warp needs a fragment");
   static_assert(Output::Tile::kBytes <= kStages * kStageBytes, "the output tile takes the ring's place");
 
-  using GroupScales = StageScales<DecoderA, DecoderB, kFragmentsA, 2 * kFragmentsB>;
-  static constexpr bool kPromotes = GroupScales::kBlock > 0;
-
   struct Fragments {
     uint4 a[kFragmentsA], b[kFragmentsB];
   };
 
   static INLINE void run(const Arguments& arguments) {
-    const WorkTile tile = Scheduler(arguments.tiles).tile(blockIdx.x);
+    WorkTile tile;
+    if (!own_tile<Scheduler>(arguments.tiles, arguments.epilogue.unscaled().out, tile)) return;
     const Batch& batch = arguments.batch;
     const int first_row = tile.rows.begin + tile.row * kRows, m = tile.rows.end;
-    const int first_column = tile.columns.begin + tile.column * kColumns, n = tile.columns.end;
+    const int first_column = tile.columns.begin + tile.column * (kColumns / kSides), n = tile.columns.end;
     const int k_begin = blockIdx.y * arguments.split_length,
               k_end = min(k_begin + arguments.split_length, arguments.k);
     A a(arguments.a, batch.offset(batch.a, tile.member), first_row, m, k_begin, k_end);
-    B b(arguments.b, batch.offset(batch.b, tile.member), first_column, n, k_begin, k_end);
+    const i64 b_offset = batch.offset(batch.b, tile.member);
+    B b(arguments.b, b_offset, first_column, n, k_begin, k_end);
+    B up(arguments.b, b_offset + arguments.epilogue.side_rows() * arguments.b.stride, first_column, n,
+         k_begin, k_end);
     const u32 a_lane = A::template lane_offset<true>(Warps::m() * Output::kWarpRows, Warps::k() * kSteps);
     const u32 b_lane = B::template lane_offset<false>(Warps::n() * Output::kWarpColumns, Warps::k() * kSteps);
 
@@ -96,11 +92,14 @@ struct Tiled {
     u32 reading = ring, filling = ring;
     const auto copy = [&](int part, int parts) {
       a.copy(filling, (A::kCopies * part + parts - 1) / parts, (A::kCopies * (part + 1) + parts - 1) / parts);
-      b.copy(filling + A::kBytes, (B::kCopies * part + parts - 1) / parts,
-             (B::kCopies * (part + 1) + parts - 1) / parts);
+      const int first = (B::kCopies * part + parts - 1) / parts,
+                last = (B::kCopies * (part + 1) + parts - 1) / parts;
+      b.copy(filling + A::kBytes, first, last);
+      if constexpr (kSides == 2) up.copy(filling + A::kBytes + B::kBytes, first, last);
     };
     const auto finish_stage = [&] {
       a.finish_stage(filling), b.finish_stage(filling + A::kBytes);
+      if constexpr (kSides == 2) up.finish_stage(filling + A::kBytes + B::kBytes);
       if constexpr (!Math::kTuring) cp_async_commit();
       filling = after(filling);
     };
@@ -116,8 +115,6 @@ struct Tiled {
     };
 
     if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
-    if constexpr (Epilogue::kScales)
-      a.start(arguments.epilogue.scales.inner_a), b.start(arguments.epilogue.scales.inner_b);
     if constexpr (FunctionA::kIsGiven) a.start(arguments, 0, batch.member(tile.member));
     if constexpr (FunctionB::kIsGiven) b.start(arguments, FunctionA::kTensors, batch.member(tile.member));
 #pragma unroll 1
@@ -129,9 +126,6 @@ struct Tiled {
     load(next, 0);
 #pragma unroll 1
     for (int k = k_begin; k < k_end; k += kDepthBytes / kElementBytes) {
-      const GroupScales scales(arguments.epilogue, {first_row + Warps::m() * Output::kWarpRows, m},
-                               {first_column + Warps::n() * Output::kWarpColumns, n}, k);
-      typename Math::Sums partial[kFragmentsA][2 * kFragmentsB] = {};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const Fragments now = next;
@@ -150,25 +144,24 @@ struct Tiled {
           const int j = index / kFragmentsA,
                     i = j % 2 ? kFragmentsA - 1 - index % kFragmentsA : index % kFragmentsA;
           const uint4 pair = now.b[j / 2];
-          Math::multiply((kPromotes ? partial : acc)[i][j], now.a[i],
-                         j % 2 ? uint2{pair.z, pair.w} : uint2{pair.x, pair.y});
+          Math::multiply(acc[i][j], now.a[i], j % 2 ? uint2{pair.z, pair.w} : uint2{pair.x, pair.y});
         }
       }
-      if constexpr (kPromotes) scales.promote(acc, partial);
     }
     if constexpr (!Math::kTuring) cp_async_wait<0>();
     __syncthreads();
 
     const Epilogue epilogue =
-        arguments.epilogue.shifted(batch.offset(batch.out, tile.member) + blockIdx.y * arguments.split_stride,
-                                   batch.offset(batch.bias, tile.member), batch.member(tile.member));
+        arguments.epilogue.of_expert(Scheduler::kGrouped * tile.member)
+            .shifted(batch.offset(batch.out, tile.member) + blockIdx.y * arguments.split_stride,
+                     batch.offset(batch.bias, tile.member), batch.member(tile.member));
     const bool in_cluster = !arguments.split_stride;
-    Output::finish(
+    Output::template finish<Epilogue>(
         ring, in_cluster ? blockIdx.y : 0, in_cluster ? gridDim.y : 1,
         [&](int i, int j) { return acc[i][j].widened(); },
-        [&](int row, int column, const Run<typename Math::Sum>& run) {
+        [&](int row, int column, const auto& runs) {
           row += first_row, column += first_column;
-          if (row < m && column < n) epilogue.store(row, column, run, n - column);
+          if (row < m && column < n) epilogue.store(row, column, runs, n - column);
         });
   }
 };

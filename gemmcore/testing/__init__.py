@@ -4,7 +4,7 @@ from gemmcore import _released
 from gemmcore._reference.judging import ConformanceError, check_result, error_bound
 from gemmcore._reference.oracle import oracle
 from gemmcore._reference.specs import make_spec
-from gemmcore.testing._problems import configs
+from gemmcore.testing._configs import configs
 from gemmcore.testing._simulation import SimulatedLaunch, Simulation, Traffic, current_simulation, simulate
 from gemmcore.testing._suite import Case, Outcome, check_kernel, conformance_cases
 

@@ -15,7 +15,7 @@ from gemmcore._problem.problem import Fusion
 from gemmcore._reference.problems import admitted, scale_variants, sized
 from gemmcore.formats import FLOATS
 from gemmcore.testing import _invariance
-from gemmcore.testing._problems import configs
+from gemmcore.testing._configs import configs
 from gemmcore.testing._routed import swiglu
 from gemmcore.testing._subject import Skipped, Subject, cost, with_operand
 

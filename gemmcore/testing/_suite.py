@@ -14,6 +14,7 @@ from gemmcore._reference.judging import ConformanceError
 from gemmcore._selection.choice import why_not_here
 from gemmcore._selection.registry import kernel_named
 from gemmcore.testing import (
+    _configs,
     _experts,
     _functions,
     _gated,
@@ -104,7 +105,7 @@ def check_kernel(
 
 def _checks(subject: Subject) -> Iterator[Check]:
     # A config has no other case to speak for it, and so may be larger.
-    yield from _of_problems("configs", _problems.config_problems(subject), budgets=64)
+    yield from _of_problems("configs", _configs.config_problems(subject), budgets=64)
     for kind in subject.support.kinds:
         if kind == "gemm":
             yield from _of_plain_gemms(subject)

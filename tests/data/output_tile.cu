@@ -21,7 +21,7 @@ struct OutputHarness {
   }
 
   static INLINE void run(const Arguments& arguments) {
-    Output::finish(
+    Output::template finish<Epilogue>(
         dynamic_shared_address(), 0, 1,
         [&](int i, int j) { return fragment(arguments.a, arguments.b, i, j); },
         [&](int row, int column, const auto& run) { arguments.epilogue.store(row, column, run, 8); });

@@ -1,6 +1,7 @@
 """What the CUDA kernels' estimates share: a problem's size, and how limits combine. Times are in µs."""
 
 import math
+import statistics
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
@@ -8,12 +9,14 @@ from gemmcore import Operand, Problem, Target
 from gemmcore.backends.cuda.archs import Rates, architecture
 from gemmcore.backends.cuda.kernels.scheme import Scheme
 from gemmcore.formats import named
+from gemmcore.plugin import token_bucket
 
 Order = TypeVar("Order")
 
 PLANS_KEPT = 4096  # by each kernel, as dispatch asks for an estimate, a config and a launch in turn
 INVARIANT_TOKENS = (1, 32, 2048)  # at which the one order of a batch-invariant sum should be quick
 HOST_LAUNCH_US = 15  # for each further launch of a batch, against one launch of a slower kernel
+ROUTING_SKEW = 0.1  # how far the groups of a grouped GEMM differ in size, besides by chance
 OVERLAP_NORM = 3.2  # 1 would add times up, and infinity take only the longest
 
 
@@ -28,17 +31,44 @@ class Work(NamedTuple):
     b_bytes: float
     result_bytes: int
     """Of one value."""
+    groups: int = 0
 
     @classmethod
     def of(cls, problem: Problem) -> "Work":
+        """M is rounded up to its bucket, so that `warm_up` can meet every config."""
         scheme = Scheme.of(problem)
-        sizes = scheme.activations.bytes, scheme.weights.bytes, itemsize(problem.out)
-        return cls(math.prod(problem.batch), problem.m, problem.n, problem.k, *sizes)
+        weights = scheme.weights
+        b_bytes = weights.bytes + (weights.scale_bytes / weights.group if weights.group else 0)
+        sizes = scheme.activations.bytes, b_bytes, itemsize(problem.out)
+        return cls(
+            math.prod(problem.batch),
+            token_bucket(problem.m),
+            problem.n,
+            problem.k,
+            *sizes,
+            problem.groups or 0,
+        )
+
+    def token_tiles(self, tokens: int) -> float:
+        """How many tiles of so many tokens one member needs. For groups, that is what to expect."""
+        if not self.groups:
+            return math.ceil(self.m / tokens)
+        mean = self.m / self.groups
+        spread = math.sqrt(mean) + ROUTING_SKEW * mean
+        if spread > tokens:
+            return self.groups * (mean / tokens + 0.5)
+        sizes, most = statistics.NormalDist(mean, spread), math.ceil((mean + 4 * spread) / tokens)
+        return self.weights + self.groups * sum(1 - sizes.cdf(full * tokens + 0.5) for full in range(1, most))
+
+    @property
+    def weights(self) -> float:
+        """How many matrices of b one member reads."""
+        return self.groups * (1 - (1 - 1 / self.groups) ** self.m) if self.groups else 1
 
     def memory_us(self, target: Target) -> float:
         """The time to read each operand once, and to write the result."""
-        moved = (self.m * self.a_bytes + self.n * self.b_bytes) * self.k + self.m * self.n * self.result_bytes
-        return self.batch * moved / rates(target).memory
+        read = (self.m * self.a_bytes + self.weights * self.n * self.b_bytes) * self.k
+        return self.batch * (read + self.m * self.n * self.result_bytes) / rates(target).memory
 
 
 def launches_us(problem: Problem, dims: int, each_us: float) -> float:

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
-from gemmcore.backends.cuda.archs import ARCHITECTURES, KIB, architecture
-from gemmcore.backends.cuda.kernels import costs
+from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target
+from gemmcore.backends.cuda.archs import KIB, architecture
+from gemmcore.backends.cuda.kernels import costs, recipes
 from gemmcore.backends.cuda.kernels.epilogue import Epilogue
-from gemmcore.backends.cuda.kernels.scheme import Scheme, gain
-from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, Program, check_available, include, launcher
+from gemmcore.backends.cuda.kernels.family import Family, verified_from_ampere
+from gemmcore.backends.cuda.kernels.scheme import HOLDER, Scheme, gain
+from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, Program, include, launcher
 from gemmcore.formats import FLOATS, stored
 from gemmcore.jit import I32, I64, PLAIN, POINTER, Functions, Struct
 from gemmcore.plugin import own_or_fp32
@@ -53,7 +54,7 @@ DECODE_US = {FEW_TOKENS: 38e-6, MAX_TOKENS: 49e-6}  # to decode and multiply one
 BLOCK_SCALE_SLOWDOWN = 1.4  # of that, where scales are applied to each group's accumulators
 QUANTIZED_MEMORY_SLOWDOWN = 1.05  # for the scales, and the shorter rows
 
-OPERANDS = Struct(a=POINTER, b=POINTER, a_stride=I64, b_stride=I64, m=I32, n=I32, k=I32)
+OPERANDS = Struct(a=POINTER, b=POINTER, a_stride=I64, pair_stride=I64, odd_offset=I64, m=I32, n=I32, k=I32)
 
 
 class Partition(NamedTuple):
@@ -87,14 +88,17 @@ class Config(NamedTuple):
 
     @property
     def multiplied(self) -> str:
-        """The weights' holder if they have one: fp16 activations can be split in two to meet it."""
-        return self.scheme.weights.holder or self.scheme.multiplied
+        """FP8 is widened. An fp16 activation becomes two bf16 values, where only bf16 holds the weights."""
+        scheme, applies_in = self.scheme, self.scheme.weights.applies_in
+        if scheme.a == "fp8_e4m3":
+            return "fp16"
+        return HOLDER if applies_in and scheme.a not in applies_in else scheme.a
 
     def program(self) -> Program:
         scheme = self.scheme
         config: dict[str, int | str] = {
-            "A": scheme.decoder(scheme.a, fp8=self.tma),
-            "B": scheme.decoder(scheme.b, fp8=self.tma, to=self.multiplied),
+            "A": scheme.a_decoder(self.multiplied if scheme.a == "fp8_e4m3" else scheme.a),
+            "B": scheme.b_decoder(self.multiplied),
             "Epilogue": self.epilogue.type,
             "kTma": self.tma,
             "kWarps": WARPS,
@@ -123,7 +127,8 @@ def choose_grid(tma: bool, problem: Problem, target: Target) -> Grid:
     room = int(target.multiprocessors * CLUSTER_OCCUPANCY) // blocks
     largest = min(architecture(target).max_cluster, room) if tma else 1
     splits = max(1, min(largest, math.ceil(problem.k / MIN_SPLIT_K)))
-    scheme, rows = Scheme.of(problem), math.ceil(problem.n / blocks)
+    scheme, sums = Scheme.of(problem), 2 if problem.gated else 1
+    rows = sums * math.ceil(problem.n / sums / blocks)
     k = math.ceil(problem.k / splits / _line_k(scheme)) * _line_k(scheme)
     return Grid(blocks, math.ceil(problem.k / k), rows, k, int(rows * k * scheme.weights.bytes))
 
@@ -133,7 +138,7 @@ def choose_config(tma: bool, problem: Problem, target: Target) -> Config:
     tokens, tiles = _tokens(problem), math.ceil(grid.rows / TILE_ROWS)
     may_be_long = tma and tokens == FEW_TOKENS and grid.k > CHUNK
     if scheme.scaled:
-        chunk, band = LONG_CHUNK if may_be_long and not scheme.block else CHUNK, SMALL_BAND
+        chunk, band = LONG_CHUNK if may_be_long and not scheme.blocked else CHUNK, SMALL_BAND
     elif tiles > LARGE_BAND:
         chunk, band = CHUNK, SMALL_BAND if tokens == FEW_TOKENS else LARGE_BAND
     elif may_be_long and grid.weight_bytes <= SHORT_BLOCK_BYTES:
@@ -146,7 +151,7 @@ def choose_config(tma: bool, problem: Problem, target: Target) -> Config:
 def partition(config: Config, grid: Grid, prepared: bool) -> Partition:
     """Tiles and chunks of even size, which keep the same number of bytes in flight throughout."""
     weights = config.scheme.weights
-    tile_rows = _even_size(grid.rows, TILE_ROWS, multiple_of=1)
+    tile_rows = _even_size(grid.rows, TILE_ROWS, multiple_of=config.epilogue.sums)
     chunk = _even_size(grid.k, config.max_chunk, multiple_of=_line_k(config.scheme))
     pitch = int(chunk * weights.bytes) + ROW_PADDING
     if not config.tma:
@@ -189,13 +194,14 @@ def estimate_us(problem: Problem, target: Target) -> float:
     memory, scheme = costs.Work.of(problem).memory_us(target), Scheme.of(problem)
     if not scheme.scaled:
         return START_US + memory
-    each = DECODE_US[_tokens(problem)] * (BLOCK_SCALE_SLOWDOWN if scheme.block else 1)
+    each = DECODE_US[_tokens(problem)] * (BLOCK_SCALE_SLOWDOWN if scheme.blocked else 1)
     decoding = each * problem.n * problem.k / target.multiprocessors
     return QUANTIZED_START_US + max(QUANTIZED_MEMORY_SLOWDOWN * memory, decoding)
 
 
 def build(tma: bool, problem: Problem, target: Target) -> Launch:
     config, grid = choose_config(tma, problem, target), choose_grid(tma, problem, target)
+    to_next_pair, to_odd = (1, problem.n // 2) if problem.gated == "halves" else (2, 1)  # in rows of b
     program, scheme, cuts = config.program(), config.scheme, partition(config, grid, problem.prepared)
     shared_bytes = dynamic_shared_bytes(config, grid, cuts, target)
     start = launcher(program, target, grid[:2], shared_bytes, cluster=(1, grid.splits), pdl=tma)
@@ -207,12 +213,14 @@ def build(tma: bool, problem: Problem, target: Target) -> Launch:
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
         a, b = (stored(spec.a), stored(spec.b)) if scaled else (spec.a, spec.b)
+        stride = b_stride or b.stride(0) * b.itemsize
         start(
             pack(
                 operands__a=a.data_ptr(),
                 operands__b=b.data_ptr(),
                 operands__a_stride=a_stride or a.stride(0) * a.itemsize,
-                operands__b_stride=b_stride or b.stride(0) * b.itemsize,
+                operands__pair_stride=to_next_pair * stride,
+                operands__odd_offset=to_odd * stride,
                 epilogue=pack_epilogue(spec, out),
             )
         )
@@ -220,49 +228,58 @@ def build(tma: bool, problem: Problem, target: Target) -> Launch:
     return launch
 
 
-def _kernel(name: str, tma: bool, arch: str, priority: int, summary: str, *compiled_for: str) -> Kernel:
-    rows = Access(layouts=("packed", "row"))
-    support = Support(
-        archs=(arch,),
-        formats=own_or_fp32("fp16", "bf16"),
-        m=Dim(max=MAX_TOKENS),
-        n=Dim(max=2**30),  # indices within a dimension are 32-bit; offsets are 64-bit
-        k=Dim(max=2**29, multiple_of=8),
-        a=rows,
-        b=rows,
-        out=Access.any(),
-        bias=Access.any(),
-        bias_formats=FLOATS,
-        fp16_sums=True,
-        epilogues=True,
+_SUPPORT = Support(
+    archs=("sm_90",),
+    formats=own_or_fp32("fp16", "bf16"),
+    m=Dim(max=MAX_TOKENS),
+    n=Dim(max=2**30),  # indices within a dimension are 32-bit; offsets are 64-bit
+    k=Dim(max=2**29, multiple_of=8),
+    a=recipes.ROWS,
+    b=recipes.ROWS,
+    out=Access.any(),
+    bias=Access.any(),
+    bias_formats=FLOATS,
+    fp16_sums=True,
+    epilogues=True,
+    gated=recipes.GATED,
+)
+# A slice of K has one scale, and its accumulators are floats.
+_QUANTIZED = recipes.quantized(
+    _SUPPORT,
+    recipes.formats(("mxfp4", "fp8_e4m3", "int8", "int4", "nvfp4"), ("mxfp4", "fp8_e4m3", "int8", "nvfp4")),
+    b=recipes.ROWS,
+    a_scales=("fp8_e4m3:*", "nvfp4:*", *recipes.UNBLOCKED),
+    weight_only=("int8:*_*", "int8:group", "int8:block"),
+)
+
+
+def _kernel(name: str, tma: bool, support: Support, priority: int, summary: str) -> Kernel:
+    family = Family(
+        functools.partial(choose_config, tma), estimate_us, functools.partial(build, tma), waits=tma
     )
-    compiled = (Verified(each, "compiled", "its configs are those run on sm_90") for each in compiled_for)
-    return Kernel(
-        name,
-        support,
-        functools.partial(build, tma),
-        priority,
-        summary=summary,
-        config=functools.partial(choose_config, tma),
-        check_available=check_available,
-        precompiles=True,
-        estimate=estimate_us,
-        verified=(RUN_ON_HOPPER, *compiled),
-    )
+    if tma:
+        return family.kernel(name, support, priority, summary, (RUN_ON_HOPPER,))
+    return family.kernel(name, support.replace(archs=("sm_80+",)), priority, summary, verified_from_ampere())
 
 
 HOPPER = _kernel(
     "cuda.decode",
     True,
-    "sm_90",
+    _SUPPORT,
     60,
     "A few tokens on Hopper: TMA streams the weights, from before the previous kernel ends (PDL).",
 )
-AMPERE = _kernel(
-    "cuda.decode_sm80",
-    False,
-    "sm_80+",
-    50,
-    "A few tokens on Ampere and later: the same kernel, with weights loaded by cp.async.",
-    *(arch for arch, row in ARCHITECTURES.items() if row.cp_async and arch != RUN_ON_HOPPER.arch),
+KERNELS = (
+    HOPPER,
+    _kernel(
+        "cuda.decode_sm80",
+        False,
+        _SUPPORT,
+        50,
+        "A few tokens on Ampere and later: the same kernel, with weights loaded by cp.async.",
+    ),
+    _kernel(
+        "cuda.decode_quant", True, _QUANTIZED, 60, "cuda.decode, with plain weights decoded in registers."
+    ),
+    _kernel("cuda.decode_quant_sm80", False, _QUANTIZED, 50, "The same for cuda.decode_sm80."),
 )

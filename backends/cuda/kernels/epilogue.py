@@ -9,21 +9,21 @@ from typing import NamedTuple
 
 import torch
 
-from gemmcore import Bound, GemmSpec, Operand, Problem, Quantized
+from gemmcore import Bound, GemmSpec, Operand, Problem
+from gemmcore.backends.cuda.kernels.scales import SCALES, scales_packer
 from gemmcore.formats import named
-from gemmcore.formats.mxfp4 import ROUNDING_CARRY
-from gemmcore.jit import F32, I32, I64, PLAIN, POINTER, U32, Array, Functions, Struct
+from gemmcore.jit import I32, I64, PLAIN, POINTER, Array, Functions, Struct
 
 FORMAT_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.int32: 3}
 """`ElementFormat` of csrc_cuda/ptx/types.cuh."""
 
 MATRIX = Struct(data=POINTER, row_stride=I64, column_stride=I64, format=I32)
-SCALE = Struct(data=POINTER, row_stride=I64, block_stride=I64, row_shift=I32)
 BOUND_TENSOR = Struct(matrix=MATRIX, outer_stride=I64, inner_stride=I64)
-SCALES = Struct(a=SCALE, b=SCALE, inner_a=SCALE, inner_b=SCALE, gain=F32, rounding_carry=U32)
 
-_NO_MATRIX, _NO_SCALE = bytes(MATRIX.size), bytes(SCALE.size)
-_pack_matrix, _pack_scale, _pack_bound = MATRIX.packer(), SCALE.packer(), BOUND_TENSOR.packer()
+GATING = Struct(columns=I64)
+
+_NO_MATRIX = bytes(MATRIX.size)
+_pack_matrix, _pack_bound = MATRIX.packer(), BOUND_TENSOR.packer()
 
 PackEpilogue = Callable[[GemmSpec, torch.Tensor], bytes]
 
@@ -33,6 +33,7 @@ class Epilogue(NamedTuple):
 
     A kernel includes <gemmcore/epilogue/scaled.cuh>, has a member of this `type` among its arguments, and
     calls `epilogue.store(m, n, sum, epilogue.fetch(m, n))` for each element. Its `Program` takes `functions`.
+    For a gated problem, see <gemmcore/epilogue/gated.cuh>.
     """
 
     scaled: bool = False
@@ -46,11 +47,22 @@ class Epilogue(NamedTuple):
 
     @property
     def type(self) -> str:
-        return "ScaledEpilogue" if self.scaled else "BiasEpilogue"
+        ungated, gated = "ScaledEpilogue" if self.scaled else "BiasEpilogue", self.functions.gated
+        return f"GatedEpilogue<{ungated}, {gated == 'interleaved':d}>" if gated else ungated
 
     @property
     def struct(self) -> Struct:
-        return _struct(self.scaled, self.functions.counts()[0])
+        return _struct(self.scaled, self.functions.counts()[0], bool(self.functions.gated))
+
+    @property
+    def sums(self) -> int:
+        """For each element of the result."""
+        return 2 if self.functions.gated else 1
+
+    @property
+    def sides(self) -> int:
+        """Into which a tile is cut along N, to hold all the sums of its results."""
+        return 2 if self.functions.gated == "halves" else 1
 
     def packer(self, problem: Problem, *, gain: float = 1, partial: bool = False) -> PackEpilogue:
         """A function from a launch's spec and result to the bytes of `struct`.
@@ -64,14 +76,17 @@ class Epilogue(NamedTuple):
             rest: PackEpilogue = lambda spec, out: pack_out(out=matrix_bytes(out))  # noqa: E731
         else:
             rest = _unscaled_packer(unscaled, problem)
+        tail = GATING.pack(columns=problem.n // 2) if self.functions.gated else b""
         if not self.scaled:
-            return rest
-        pack_scales = _scales_packer(problem, gain, partial)
-        return lambda spec, out: rest(spec, out) + pack_scales(spec.a, spec.b)
+            return (lambda spec, out: rest(spec, out) + tail) if tail else rest
+        pack_scales = scales_packer(problem, gain, partial)
+        return lambda spec, out: rest(spec, out) + pack_scales(spec.a, spec.b) + tail
 
 
 @functools.cache
-def _struct(scaled: bool, tensors: int) -> Struct:
+def _struct(scaled: bool, tensors: int, gated: bool = False) -> Struct:
+    if gated:
+        return Struct(_struct(scaled, tensors), GATING)
     if scaled:
         return Struct(rest=_struct(False, tensors), scales=SCALES)
     return Struct(bound_struct(tensors), out=MATRIX, bias=MATRIX)
@@ -82,7 +97,7 @@ def _unscaled_packer(struct: Struct, problem: Problem) -> PackEpilogue:
     bias, has_tensors = problem.bias, bool(struct.fields["all"].type.size)
     if problem.out.layout != "packed" or has_tensors or (bias and bias.layout != "vector"):
         return _strided_packer(struct, problem, has_tensors)
-    result = {"row_stride": problem.n, "column_stride": 1, "format": _code(problem.out)}
+    result = {"row_stride": problem.out_n, "column_stride": 1, "format": _code(problem.out)}
     if bias is None:
         pack = struct.packer(all=[], out=result, bias=_NO_MATRIX)
         return lambda spec, out: pack(out__data=out.data_ptr())
@@ -93,12 +108,12 @@ def _unscaled_packer(struct: Struct, problem: Problem) -> PackEpilogue:
 
 
 def _strided_packer(struct: Struct, problem: Problem, has_tensors: bool) -> PackEpilogue:
-    bias_code = _code(problem.bias) if problem.bias else 0
+    bias_code, has_experts = _code(problem.bias) if problem.bias else 0, bool(problem.groups)
     pack = struct.packer(out={"format": _code(problem.out)}, bias={"format": bias_code})
 
     def pack_strided(spec: GemmSpec, out: torch.Tensor) -> bytes:
         bias, strides = spec.bias, out.stride()
-        bias_strides = (0, 0) if bias is None else (0, *bias.stride())
+        bias_strides = (0, 0) if bias is None else (0, *bias.stride()[has_experts:])
         return pack(
             all=bound_bytes(spec.epilogue) if has_tensors else (),
             out__data=out.data_ptr(),
@@ -116,24 +131,6 @@ def _code(operand: Operand) -> int:
     return FORMAT_CODES[named(operand.format).dtype]
 
 
-def _scales_packer(problem: Problem, gain: float, partial: bool) -> Callable[[object, object], bytes]:
-    pack = SCALES.packer(gain=1 if partial else gain, rounding_carry=ROUNDING_CARRY.get(problem.rounding, 0))
-
-    def slots(operand: object) -> tuple[bytes, bytes]:
-        """Its scales for the epilogue, and those for the main loop."""
-        if not isinstance(operand, Quantized):
-            return _NO_SCALE, _NO_SCALE
-        if operand.scaling not in ("tensor", "row"):
-            return _NO_SCALE, scale_bytes(operand)
-        return _NO_SCALE if partial else scale_bytes(operand), _NO_SCALE
-
-    def pack_scales(a: object, b: object) -> bytes:
-        (outer_a, inner_a), (outer_b, inner_b) = slots(a), slots(b)
-        return pack(a=outer_a, b=outer_b, inner_a=inner_a, inner_b=inner_b)
-
-    return pack_scales
-
-
 def matrix_bytes(tensor: torch.Tensor | None) -> bytes:
     """A `Matrix`, from the last two dimensions. A vector has no row stride: all rows read the same values."""
     if tensor is None:
@@ -141,16 +138,6 @@ def matrix_bytes(tensor: torch.Tensor | None) -> bytes:
     rows, columns = (0, *tensor.stride())[-2:]
     code = FORMAT_CODES[tensor.dtype]
     return _pack_matrix(data=tensor.data_ptr(), row_stride=rows, column_stride=columns, format=code)
-
-
-def scale_bytes(matrix: Quantized) -> bytes:
-    """A `Scale`. For a packed weight it has the packing's second tensor, and is null if that is empty."""
-    tensor, scaling = matrix.scale, matrix.scaling
-    rows, groups = (0, 0) if scaling == "tensor" else tensor.stride()
-    size, shift = tensor.itemsize, 7 * (scaling == "block")
-    return _pack_scale(
-        data=tensor.data_ptr(), row_stride=size * rows, block_stride=size * groups, row_shift=shift
-    )
 
 
 def bound_struct(count: int) -> Struct:
@@ -173,3 +160,8 @@ def batch_strides(tensor: torch.Tensor | None, dims: int) -> tuple[int, ...]:
     if tensor is None:
         return (0,) * dims
     return ((0,) * dims + tuple(stride * tensor.itemsize for stride in tensor.stride()[:-2]))[-dims:]
+
+
+def expert_stride(tensor: torch.Tensor | None) -> int:
+    """In bytes, of a weight or a bias that has experts."""
+    return 0 if tensor is None else tensor.stride(0) * tensor.itemsize

@@ -10,13 +10,13 @@ from gemmcore.backends.cuda.runtime import driver
 
 TENSOR_MAP_BYTES = 128
 _ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}  # by bytes: TMA only moves them
-_SWIZZLES = {64: "64B", 128: "128B"}  # by the bytes in a row of the box
+_SWIZZLES = {32: "32B", 64: "64B", 128: "128B"}  # by the bytes in a row of the box
 
 
 def tensor_map(
     address: int, element_bytes: int, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]
 ) -> bytes:
-    """A TMA descriptor, swizzled if a row of the box has 64 or 128 bytes. Reads past the edges give zeros.
+    """A TMA descriptor, swizzled if a row of the box has 32, 64 or 128 bytes. Past the edges lie zeros.
 
     Dimensions go innermost first. The strides are in bytes, and leave out the innermost.
     """

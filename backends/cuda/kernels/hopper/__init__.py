@@ -10,23 +10,32 @@ A problem becomes a launch in steps, each with a module:
     launch      the grid, the TMA descriptors and the other arguments
 """
 
-import functools
-
-from gemmcore import Access, Dim, Kernel, Launch, Problem, Support, Target
+from gemmcore import Access, Dim, Launch, Problem, Support, Target
+from gemmcore import Kernel as Kernel
 from gemmcore.backends.cuda.archs import ARCHITECTURES, MAX_CLUSTER
-from gemmcore.backends.cuda.kernels import costs, scheduler
+from gemmcore.backends.cuda.kernels import recipes, scheduler
+from gemmcore.backends.cuda.kernels.family import Family, fuses_whole_groups
 from gemmcore.backends.cuda.kernels.hopper import launch
 from gemmcore.backends.cuda.kernels.hopper.choice import plan
+from gemmcore.backends.cuda.kernels.hopper.config import Config
 from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
-from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, check_available
+from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER
+from gemmcore.backends.cuda.runtime import check_available as check_available
 from gemmcore.formats import FLOATS
-from gemmcore.plugin import FormatRow, by_members, member, own_or_fp32
+from gemmcore.plugin import FormatRow as FormatRow
+from gemmcore.plugin import by_members as by_members
+from gemmcore.plugin import member as member
+from gemmcore.plugin import own_or_fp32
 
 BATCH_DIMS = 1  # that one launch takes
 
 
+def config(problem: Problem, target: Target) -> Config:
+    return plan(problem, target).config
+
+
 def estimate_us(problem: Problem, target: Target) -> float:
-    return costs.launches_us(problem, BATCH_DIMS, plan(member(problem, BATCH_DIMS), target).time_us)
+    return plan(problem, target).time_us
 
 
 def build(problem: Problem, target: Target) -> Launch:
@@ -34,49 +43,61 @@ def build(problem: Problem, target: Target) -> Launch:
     return launch.build(chosen, Pipeline.of(chosen, problem, target), problem, target)
 
 
-def _kernel(name: str, summary: str, formats: tuple[FormatRow, ...], *, floats: bool) -> Kernel:
-    rows, size = Access(layouts=("packed", "row")), Dim(max=scheduler.MAX_SIZE)
-    support = Support(
-        archs=tuple(arch for arch, row in ARCHITECTURES.items() if row.wgmma),
-        formats=formats,
-        m=size,
-        n=size,
-        k=size.replace(multiple_of=8 if floats else 16),  # TMA takes rows of whole 16-byte vectors
-        batch_dims=None,
-        a=rows,
-        b=Access(layouts=("packed", "row", "column")) if floats else rows,
-        out=Access.any(),
-        bias=Access.any(),
-        bias_formats=FLOATS if floats else (),
-        fp16_sums=floats,
-        split_k=Dim(max=MAX_CLUSTER),
-        epilogues=True,
-        ready=True,
-        batch_invariant=True,
-    )
-    return Kernel(
-        name,
-        support,
-        functools.partial(by_members, build, BATCH_DIMS),
-        priority=40,
-        summary=summary,
-        config=lambda problem, target: plan(member(problem, BATCH_DIMS), target).config,
-        check_available=check_available,
-        precompiles=True,
-        estimate=estimate_us,
-        verified=(RUN_ON_HOPPER,),
-    )
+def fuses_gate(problem: Problem) -> bool:
+    """A column-major b comes in boxes that cannot hold two sides."""
+    return fuses_whole_groups(problem) and (problem.gated, problem.b.layout) != ("halves", "column")
 
 
-FLOAT = _kernel(
-    "cuda.hopper",
-    "Any M on Hopper: persistent and warp-specialised, with wgmma fed by TMA.",
-    own_or_fp32("fp16", "bf16"),
-    floats=True,
+FAMILY = Family(config, estimate_us, build, BATCH_DIMS, fuses_gate)
+_SIZE = Dim(max=scheduler.MAX_SIZE)
+DENSE = Support(
+    archs=tuple(arch for arch, row in ARCHITECTURES.items() if row.wgmma),
+    formats=own_or_fp32("fp16", "bf16"),
+    m=_SIZE,
+    n=_SIZE,
+    k=_SIZE.replace(multiple_of=8),  # TMA takes rows of whole 16-byte vectors
+    batch_dims=None,
+    a=recipes.ROWS,
+    b=Access(layouts=("packed", "row", "column")),
+    out=Access.any(),
+    bias=Access.any(),
+    bias_formats=FLOATS,
+    fp16_sums=True,
+    split_k=Dim(max=MAX_CLUSTER),
+    epilogues=True,
+    gated=recipes.GATED,
+    ready=True,
+    batch_invariant=True,
+    kinds=("gemm", "grouped"),
+    groups=Dim(max=scheduler.MAX_GROUPS),
 )
-INT8 = _kernel(
-    "cuda.hopper_int8",
-    "cuda.hopper for int8, which wgmma cannot transpose.",
-    (("int8", "int8", "int32"),),
-    floats=False,
+QUANTIZED = recipes.quantized(
+    DENSE,
+    # FP8 tensor cores are not exact enough for an fp32 result.
+    tuple(
+        row
+        for row in recipes.formats(recipes.WEIGHTS, recipes.BOTH)
+        if row != ("fp8_e4m3", "fp8_e4m3", "fp32")
+    ),
+    allowances=("fp8_accumulation", "rounded_weights"),
+)
+_INT8 = DENSE.replace(
+    formats=(("int8", "int8", "int32"),),
+    k=_SIZE.replace(multiple_of=16),
+    b=recipes.ROWS,
+    bias_formats=(),
+    fp16_sums=False,
+    gated=(),
+)
+KERNELS = tuple(
+    FAMILY.kernel(name, support, 40, summary, (RUN_ON_HOPPER,))
+    for name, support, summary in (
+        ("cuda.hopper", DENSE, "Any M on Hopper: persistent and warp-specialised, with wgmma fed by TMA."),
+        ("cuda.hopper_int8", _INT8, "cuda.hopper for int8, which wgmma cannot transpose."),
+        (
+            "cuda.hopper_quant",
+            QUANTIZED,
+            "cuda.hopper, with FP8 and int8 on their own tensor cores, or weights decoded in registers.",
+        ),
+    )
 )

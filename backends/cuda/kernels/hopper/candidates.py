@@ -1,12 +1,14 @@
 """The tiles of the Hopper kernel, and which of them can take a problem. Each costs a compilation."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from gemmcore import Problem
 from gemmcore.backends.cuda.kernels import costs
 from gemmcore.backends.cuda.kernels.hopper.config import TMA_STORE_COLUMNS, Config
-from gemmcore.backends.cuda.kernels.scheme import Scheme
+from gemmcore.backends.cuda.kernels.scheme import HOLDER, SCALE_BLOCK, Scheme
 from gemmcore.jit import Functions
 
 
@@ -22,6 +24,7 @@ def _tiles(rows: int, *widths: int, teams: int = 1) -> tuple[Tile, ...]:
     return tuple(Tile(rows, columns, teams) for columns in widths)
 
 
+MIN_COLUMNS = 16
 # The odd widths share a model's N evenly among the SMs.
 TILES = _tiles(64, 16, 32, 48, 64, 128) + _tiles(128, 32, 48, 64, 96, 128, 160, 192, 256)
 # Only the usual kind of problem gets these too: one whose result TMA stores.
@@ -29,40 +32,67 @@ FINE_TILES = _tiles(128, 80, 112, 144, 176, 208, 224, 240) + _tiles(192, 128, 14
 # For a few tokens, which become the columns.
 SWAPPED_TILES = _tiles(64, 16, 32)
 MAX_SWAPPED_M = 32
+SWAPPED_GROUP_TILES = _tiles(128, 16, 32, 64)
 # W8A8 gets fewer. Those for scales that change along K must divide a block of 128 columns.
 SCALED_TILES = _tiles(64, 32, 64, 128) + _tiles(128, 32, 64, 128, 256)
-UNBLOCKED_TILES = _tiles(64, 48) + _tiles(128, 48, 96, 192)
+UNBLOCKED_TILES = _tiles(64, 48) + _tiles(128, 48, 96, 160, 192)
 STREAMED_TILES = _tiles(64, 64) + _tiles(128, 128, 256)
+GROUP_TILES = _tiles(64, 128, 256) + _tiles(128, 128, 192, 256)
 
-# Where weights are decoded they are the rows. Repacked ones that need no promotion get the most.
-DECODING_TILES = _tiles(256, 16) + _tiles(64, 32) + _tiles(128, 32, 64, 128)
-REPACKED_TILES = _tiles(64, 16, 32, teams=2) + _tiles(128, 16, teams=2) + _tiles(128, 64, 128)
+# Where weights are decoded they are the rows. Those that need no promotion get the most.
+DECODING_TILES = (
+    _tiles(64, 16, 32, 64, teams=2)
+    + _tiles(128, 16, 32, teams=2)
+    + _tiles(128, 32, 64, 96, 128)
+    + _tiles(192, 16, 32, 64)
+)
 UNPROMOTED_TILES = (
     *_tiles(64, 16, teams=4),
-    *_tiles(64, 64, teams=2),
-    *_tiles(128, 32, teams=2),
     *_tiles(64, 128),
-    *_tiles(192, 64, 128),
-    *_tiles(256, 16, 32),
+    *_tiles(192, 128),
+    *_tiles(256, 16, 32, 64),
+    *_tiles(128, 144, 176, 208),
 )
+# Plain weights with scales in groups keep those in registers. They are only those that nobody prepared.
+UNPACKED_TILES = _tiles(64, 32) + _tiles(128, 16, 64, 128)
 QUANTIZING_TILE = Tile(64, 16, teams=2)
+QUANTIZING_GROUP = 32  # values of K
 
 
-def prototype(problem: Problem) -> Config:
-    """A config with no tile yet, and with every option that the problem allows."""
+class Prototype(NamedTuple):
+    """All of a problem that decides its candidates, but for its sizes."""
+
+    like: Config
+    """With no tile yet, and with every option that the problem allows."""
+    shared_scales: int
+    """So many columns have one scale of b, or 0 if none changes along K. A tile's piece must divide them."""
+
+
+def prototype(problem: Problem) -> Prototype:
     scheme, layout = Scheme.of(problem), problem.b.layout
-    is_rounded_in_place = (problem.quantize_a, problem.a.format) == (problem.b.format, scheme.weights.holder)
-    return Config(
+    is_rounded_in_place = (problem.quantize_a, problem.a.format) == (
+        problem.b.format,
+        HOLDER,
+    ) and scheme.weights.group == QUANTIZING_GROUP
+    like = Config(
         scheme,
         rows=0,
         columns=0,
         transposed_b=layout == "column",
-        tma_store=_allows_tma_store(problem, scheme),
-        fragments=layout == "fragments",
-        quantizes=layout == "fragments" and is_rounded_in_place,
+        fragments=problem.b.is_repacked,
+        quantizes=problem.b.is_repacked and is_rounded_in_place and not problem.groups,
         streams=bool(problem.ready_rows),
         functions=Functions.of(problem),
+        grouped=bool(problem.groups),
     )
+    shared = (
+        math.gcd(SCALE_BLOCK, problem.n // 2 if problem.gated == "halves" else 0)
+        if problem.b.scale == "block"
+        else 1
+        if problem.b.scale == "group"
+        else 0
+    )
+    return Prototype(like._replace(tma_store=_allows_tma_store(problem, like)), shared)
 
 
 def has_vector_rows(problem: Problem) -> bool:
@@ -70,14 +100,15 @@ def has_vector_rows(problem: Problem) -> bool:
     return problem.out.layout != "column" and costs.line_alignment(problem.out, problem.n) == 16
 
 
-def _allows_tma_store(problem: Problem, scheme: Scheme) -> bool:
+def _allows_tma_store(problem: Problem, like: Config) -> bool:
     """What csrc_cuda/hopper/tma_output.cuh needs of the result, the bias and the epilogue's tensors."""
     result, bias = problem.out.format, problem.bias
     return (
         has_vector_rows(problem)
         and problem.n % 8 == 0
-        and scheme.a == scheme.b
-        and result == ("bf16" if scheme.scaled else scheme.a)
+        and not (problem.gated or problem.groups)
+        and result == like.result_format
+        and not (like.decodes and like.functions.counts()[0])
         and (bias is None or ((bias.layout, bias.format) == ("vector", result) and bias.alignment >= 4))
         and all(
             each.format == result and each.layout in ("packed", "row", "vector") and each.alignment == 16
@@ -86,39 +117,66 @@ def _allows_tma_store(problem: Problem, scheme: Scheme) -> bool:
     )
 
 
-def candidates(like: Config, m: int, splits: int) -> Iterator[Config]:
-    """The prototype with each tile that can take it."""
-    return _decoding(like) if like.decodes else _direct(like, m, like.tma_store and splits == 1)
+def candidates(kind: Prototype, m: int, splits: int) -> Iterator[Config]:
+    """The prototype with each tile that can take it. `m` is the tokens of one GEMM, or of one group."""
+    like = kind.like._replace(tma_store=kind.like.tma_store and splits == 1)
+    if like.decodes:
+        return _decoding(like)
+    direct = [each for each in _direct(like) if _shares_scales(each, kind.shared_scales)]
+    if like.streams or (direct and m > MAX_SWAPPED_M * (1 + like.grouped)):
+        return iter(direct)
+    tiles = (
+        SWAPPED_GROUP_TILES
+        if (like.grouped or m > MAX_SWAPPED_M) and not like.transposed_b
+        else SWAPPED_TILES
+    )
+    swapped = (
+        like._replace(rows=rows, columns=columns, swapped=True, tma_store=False) for rows, columns, _ in tiles
+    )
+    return itertools.chain(swapped, direct)
 
 
-def _direct(like: Config, m: int, tma_store: bool) -> Iterator[Config]:
-    """Where wgmma reads both operands as they are stored."""
+def _direct(like: Config) -> Iterator[Config]:
+    """Where the tokens are the rows, and wgmma reads both operands as they are stored."""
     scheme = like.scheme
-    if m <= MAX_SWAPPED_M and not scheme.blocked and not like.streams:
-        for tile in SWAPPED_TILES:
-            yield like._replace(rows=tile.rows, columns=tile.columns, swapped=True, tma_store=False)
-    if like.streams:
-        tiles = STREAMED_TILES
+    if like.streams or like.grouped:
+        tiles = STREAMED_TILES if like.streams else GROUP_TILES
     elif scheme.scaled:
         tiles = SCALED_TILES + UNBLOCKED_TILES * (not scheme.blocked)
     else:
-        tiles = TILES + FINE_TILES * tma_store
+        tiles = TILES + FINE_TILES * (like.tma_store or bool(like.functions.gated))
     for rows, columns, _ in tiles:
         # An epilogue's tensor may be the result, so the pieces of a store must not overlap.
         is_irregular = columns > TMA_STORE_COLUMNS and (columns % TMA_STORE_COLUMNS or rows > 128)
+        if like.functions.gated:  # each side is whole runs
+            is_irregular = columns % (2 * MIN_COLUMNS) or rows > 128
         if like.functions.epilogue and is_irregular:
             continue
         if not like.transposed_b or (rows <= 128 and columns in (64, 128, 256)):
             yield like._replace(
-                rows=rows, columns=columns, tma_store=tma_store and columns >= TMA_STORE_COLUMNS
+                rows=rows, columns=columns, tma_store=like.tma_store and columns >= TMA_STORE_COLUMNS
             )
+
+
+def _shares_scales(config: Config, shared: int) -> bool:
+    """See PromotingMath in csrc_cuda/hopper/promoting.cuh."""
+    pieces = 2 if config.columns > SCALE_BLOCK or config.epilogue.sides == 2 else 1
+    return not (config.scheme.blocked and shared % (config.columns // pieces))
 
 
 def _decoding(like: Config) -> Iterator[Config]:
     """Where the weights are decoded in registers."""
-    repacked = REPACKED_TILES + UNPROMOTED_TILES * (not like.scheme.block)
-    for rows, columns, teams in repacked if like.fragments else DECODING_TILES:
-        yield like._replace(rows=rows, columns=columns, teams=teams, swapped=True, quantizes=False)
+    scheme = like.scheme
+    tiles = (
+        DECODING_TILES + UNPROMOTED_TILES * (not scheme.blocked)
+        if like.fragments or not scheme.weights.group
+        else UNPACKED_TILES
+    )
+    for rows, columns, teams in tiles:
+        tma_store = like.tma_store and columns >= TMA_STORE_COLUMNS and teams == 1
+        yield like._replace(
+            rows=rows, columns=columns, teams=teams, swapped=True, tma_store=tma_store, quantizes=False
+        )
     if like.quantizes:
         rows, columns, teams = QUANTIZING_TILE
-        yield like._replace(rows=rows, columns=columns, teams=teams, swapped=True)
+        yield like._replace(rows=rows, columns=columns, teams=teams, swapped=True, tma_store=False)

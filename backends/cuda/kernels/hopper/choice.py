@@ -6,13 +6,13 @@ from typing import NamedTuple
 from gemmcore import Problem, Target
 from gemmcore.backends.cuda.kernels import costs
 from gemmcore.backends.cuda.kernels.hopper import estimate
-from gemmcore.backends.cuda.kernels.hopper.candidates import candidates, prototype
+from gemmcore.backends.cuda.kernels.hopper.candidates import Prototype, candidates, prototype
 from gemmcore.backends.cuda.kernels.hopper.config import Config
 
 SPLITS = (1, 2, 3, 4, 6)
 # Each CTA of a cluster adds the others' accumulators to its own, so with more the order depends on the row.
 INVARIANT_SPLITS = (1, 2)
-INVARIANT_TEAMS = (1, 2)
+INVARIANT_TEAMS = {1, 2}
 MIN_STAGES = 3  # with fewer, loads no longer hide behind the multiplication
 
 
@@ -33,26 +33,31 @@ class Order(NamedTuple):
 
 def plan(problem: Problem, target: Target) -> Plan:
     """The best plan for a problem with at most one batch dimension."""
-    like, work = prototype(problem), costs.Work.of(problem)
+    kind, work = prototype(problem), costs.Work.of(problem)
     if problem.batch_invariant:
-        order = _invariant_order(like, work, target)
+        order = _invariant_order(kind, work, target)
     else:
-        order = Order(splits=1 if like.streams else problem.split_k)
-    return _best(like, estimate.store_us(problem), work, target, order)
+        order = Order(splits=1 if problem.ready_rows or problem.groups else problem.split_k)
+    return _best(kind, estimate.store_us(problem), work, target, order)
 
 
-def _invariant_order(like: Config, work: costs.Work, target: Target) -> Order:
+def _invariant_order(kind: Prototype, work: costs.Work, target: Target) -> Order:
     """The tile's size has no say in a sum. Nor may the result's layout, which changes with M."""
-    any_result, teams = like._replace(tma_store=False), INVARIANT_TEAMS if like.fragments else (1,)
+    any_result = kind._replace(like=kind.like._replace(tma_store=False))
+    teams = {each.teams for each in candidates(any_result, 1, 1)} & INVARIANT_TEAMS
     return costs.best_fixed_order(
-        (Order(splits, each) for splits in INVARIANT_SPLITS for each in teams),
+        (
+            Order(splits, each)
+            for splits in ((1,) if work.groups else INVARIANT_SPLITS)
+            for each in sorted(teams)
+        ),
         work,
         lambda size, order: _best(any_result, estimate.TYPICAL_STORE_US, size, target, order).time_us,
     )
 
 
 @functools.lru_cache(costs.PLANS_KEPT)
-def _best(like: Config, store_us: float, work: costs.Work, target: Target, order: Order) -> Plan:
+def _best(kind: Prototype, store_us: float, work: costs.Work, target: Target, order: Order) -> Plan:
     def is_possible(config: Config, splits: int) -> bool:
         # Unless forced, K is split only to fill SMs that would be idle.
         fills = splits == 1 or order.splits or estimate.blocks(config, splits, work) <= target.multiprocessors
@@ -61,13 +66,13 @@ def _best(like: Config, store_us: float, work: costs.Work, target: Target, order
         return config.storage(splits).lines_that_fit(target) >= MIN_STAGES
 
     def timed(config: Config, splits: int) -> Plan:
-        first = like.quantizes and not config.quantizes
+        first = kind.like.quantizes and not config.quantizes
         time = estimate.time_us(config, splits, work, target, store_us=store_us, quantizes_first=first)
         return Plan(time, config, splits)
 
     return min(
         timed(config, splits)
         for splits in ([order.splits] if order.splits else SPLITS)
-        for config in candidates(like, work.m, splits)
+        for config in candidates(kind, work.m // (work.groups or 1), splits)
         if is_possible(config, splits)
     )

@@ -5,9 +5,10 @@ import math
 from typing import NamedTuple, TypeVar
 
 from gemmcore import Target
+from gemmcore.backends.cuda import packings
 from gemmcore.backends.cuda.kernels import scheduler
 from gemmcore.backends.cuda.kernels.epilogue import Epilogue
-from gemmcore.backends.cuda.kernels.scheme import Scheme
+from gemmcore.backends.cuda.kernels.scheme import FORMATS, HALVES, Scheme
 from gemmcore.backends.cuda.runtime import Program, include
 from gemmcore.jit import I32, I64, PLAIN, U64, Bytes, ConfigValue, Functions, Struct
 
@@ -15,7 +16,8 @@ T = TypeVar("T")
 
 WARP_ROWS, WARPGROUP_ROWS = 16, 64
 LINE_BYTES = 128  # of K in a line (k-block): the width of TMA's swizzle
-DECODED_LINE_K = 128  # values in a line, where weights are decoded
+DECODED_LINE_K = packings.LINE_K  # values in a line, where weights are decoded
+BOX_ALIGNMENT = 128  # bytes
 SWIZZLE_BYTES = 1024  # after which the swizzle repeats, and to which each operand is aligned
 TMA_STORE_COLUMNS = 64  # in one output buffer
 TMA_STORE_BUFFERS = 2  # of each warp; more would cost the widest tile a stage
@@ -24,7 +26,9 @@ MAX_STAGES = 16
 BARRIER_BYTES = 1024  # static shared memory
 
 TENSOR_MAP = Bytes(128, alignment=64)
-OPERAND = Struct(map=TENSOR_MAP, policy=U64, line_bytes=I32, prefetch_lines=I32, prepared=I32, batched=I32)
+OPERAND = Struct(
+    map=TENSOR_MAP, policy=U64, line_bytes=I32, prefetch_lines=I32, prepared=I32, batched=I32, side_rows=I32
+)
 PLAN = Struct(
     paired=I32, last_row=I32, last_column=I32, lines=I32, longer_splits=I32, stage_lines=I32, stages=I32
 )
@@ -60,9 +64,10 @@ class Storage(NamedTuple):
     """For a line of both operands in the ring."""
     other_bytes: int
     """For aligning the ring, the output buffers, and what other CTAs of a split-K cluster send."""
+    static_bytes: int
 
     def lines_that_fit(self, target: Target) -> int:
-        return (target.shared_memory - BARRIER_BYTES - self.other_bytes) // self.line_bytes
+        return (target.shared_memory - self.static_bytes - self.other_bytes) // self.line_bytes
 
 
 class Operands(NamedTuple):
@@ -81,7 +86,7 @@ class Config(NamedTuple):
     swapped: bool = False
     transposed_b: bool = False
     tma_store: bool = False
-    """Whether TMA stores the result: in the operands' format, or in bf16 if it is scaled."""
+    """Whether TMA stores the result, which then has `result_format`."""
     fragments: bool = False
     """Whether b has the packing of that name."""
     teams: int = 1
@@ -91,16 +96,21 @@ class Config(NamedTuple):
     streams: bool = False
     """Whether it waits for the flags of `ready=`."""
     functions: Functions = PLAIN
+    grouped: bool = False
 
     @property
     def decodes(self) -> bool:
         """Whether it is weight-only: W4A16 or W8A16."""
-        return self.scheme.a != self.scheme.b
+        return self.scheme.decodes
 
     @property
     def promotes(self) -> bool:
-        """Whether it uses the FP8 tensor cores, whose partial sums move to fp32 after each line."""
-        return self.scheme.activations.type == "E4m3"
+        """Whether the partial sums of W8A8 move to fp32 after each line: for FP8, and for block scales."""
+        return not self.decodes and (self.scheme.a == "fp8_e4m3" or self.scheme.blocked)
+
+    @property
+    def result_format(self) -> str:
+        return self.scheme.a if self.scheme.a in HALVES else "bf16"
 
     @property
     def warps(self) -> int:
@@ -123,8 +133,13 @@ class Config(NamedTuple):
     def widths(self) -> Operands:
         """The bytes of one row in a team's part of a line. Repacked weights have their scales among them."""
         k, weights = self.line_k // self.teams, self.scheme.weights
-        scales = k // weights.group * weights.scale_bytes if self.fragments else 0
-        return Operands(int(k * self.scheme.activations.bytes), int(k * weights.bytes) + scales)
+        b_bytes = packings.line_bytes(weights) // WARP_ROWS if self.fragments else int(k * weights.bytes)
+        return Operands(int(k * self.scheme.activations.bytes), b_bytes)
+
+    @property
+    def b_boxes(self) -> int:
+        """In a team's part of a line of a packed weight."""
+        return DECODED_LINE_K // packings.piece_k(self.scheme.weights) if self.fragments else 1
 
     @property
     def output_buffers(self) -> int:
@@ -137,6 +152,8 @@ class Config(NamedTuple):
 
     @property
     def scheduler(self) -> scheduler.Scheduler:
+        if self.grouped:
+            return scheduler.grouped(self.swapped)
         return scheduler.STREAMED if self.streams else scheduler.BATCHED
 
     def in_order(self, first: T, second: T) -> tuple[T, T]:
@@ -145,14 +162,20 @@ class Config(NamedTuple):
 
     def storage(self, splits: int) -> Storage:
         extents, widths = self.extents, self.widths
-        b_bytes = SWIZZLE_BYTES * math.ceil(extents.b * widths.b / SWIZZLE_BYTES)
-        inboxes = math.ceil(self.rows / WARP_ROWS / splits) * (splits - 1) * WARP_ROWS * self.columns * 4
+        boxes, row_sides = self.b_boxes * self.epilogue.sides, self.epilogue.sides if self.swapped else 1
+        box_bytes = BOX_ALIGNMENT * math.ceil(extents.b * widths.b / boxes / BOX_ALIGNMENT)
+        b_bytes = SWIZZLE_BYTES * math.ceil(boxes * box_bytes / SWIZZLE_BYTES)
+        receivers = row_sides * math.ceil(self.rows / WARP_ROWS / row_sides / splits)
+        inboxes = receivers * (splits - 1) * WARP_ROWS * self.columns * 4
         buffers = self.warps * self.output_buffers * OUTPUT_BUFFER_BYTES
-        return Storage(self.teams * (extents.a * widths.a + b_bytes), SWIZZLE_BYTES + buffers + inboxes)
+        static = BARRIER_BYTES + self.grouped * scheduler.GROUP_TABLE_BYTES
+        return Storage(
+            self.teams * (extents.a * widths.a + b_bytes), SWIZZLE_BYTES + buffers + inboxes, static
+        )
 
     def registers(self) -> Registers:
         budget, per_set = BUDGETS[self.warps], self.columns // 2
-        accumulators = per_set * (2 if self.promotes or (self.decodes and self.scheme.block) else 1)
+        accumulators = per_set * (2 if self.promotes or self.scheme.block(self.fragments) else 1)
         loop = (
             DECODING_REGISTERS if self.decodes else PROMOTING_REGISTERS if self.promotes else DIRECT_REGISTERS
         )
@@ -169,7 +192,7 @@ class Config(NamedTuple):
 
 @functools.lru_cache(1024)
 def _program(config: Config) -> Program:
-    registers, scheme = config.registers(), config.scheme
+    registers = config.registers()
     members: dict[str, ConfigValue] = {
         "kRows": config.rows,
         "kColumns": config.columns,
@@ -180,7 +203,7 @@ def _program(config: Config) -> Program:
         "kTmaStore": config.tma_store,
         "kEarlyTensors": registers.early_tensors,
         "kRegisters": registers.traded,
-        "Result": "Bf16" if scheme.scaled else scheme.activations.type,
+        "Result": FORMATS[config.result_format].type,
         "Scheduler": config.scheduler.type,
         "Epilogue": config.epilogue.type,
     }
@@ -209,17 +232,24 @@ def _program(config: Config) -> Program:
 
 def _math(config: Config) -> dict[str, ConfigValue]:
     """The Math policy, after the members of `Config` that only it reads."""
-    scheme, wide = config.scheme, config.scheme.activations.type
+    scheme = config.scheme
     if not config.decodes:
-        shared: dict[str, ConfigValue] = {"Format": wide, "kTransposedB": config.transposed_b}
-        if config.promotes:
-            return shared | {"kBlockScales": scheme.blocked, "Math": "PromotingMath<Config>"}
-        return shared | {"Math": "SharedMath<Config>"}
-    plain, repacked = (
-        f"PlainWeights<{scheme.decoder(scheme.b, fp8=True)}>",
-        f"FragmentWeights<Mxfp4Fragments<{wide}>>",
-    )
-    weights: dict[str, ConfigValue] = {"Weights": repacked if config.fragments else plain}
+        shared: dict[str, ConfigValue] = {
+            "Format": scheme.activations.type,
+            "kTransposedB": config.transposed_b,
+        }
+        if not config.promotes:
+            return shared | {"Math": "SharedMath<Config>"}
+        policy = "SwappedPromotingMath" if config.swapped and scheme.blocked else "PromotingMath"
+        return shared | {"kBlockScales": scheme.blocked, "Math": f"{policy}<Config>"}
+    layout = "PackedLayout" if config.fragments else "PlainLayout"
+    weights: dict[str, ConfigValue] = {
+        "Decoder": scheme.b_decoder(scheme.a),
+        "Layout": f"{layout}<Config, Decoder>",
+    }
     if config.quantizes:
-        return weights | {"Encoder": scheme.weights.holder_encoder, "Math": "QuantizingMath<Config, Weights>"}
-    return weights | {"Math": "DecodingMath<Config, Weights>"}
+        return weights | {
+            "Encoder": f"AsBf16<{scheme.weights.encoder}>",
+            "Math": "QuantizingMath<Config, Layout>",
+        }
+    return weights | {"Math": "DecodingMath<Config, Layout>"}

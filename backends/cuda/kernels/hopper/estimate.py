@@ -55,10 +55,10 @@ def store_us(problem: Problem) -> float:
     return plain * costs.itemsize(problem.out) / 2 + INPUT_US * inputs
 
 
-def blocks(config: Config, splits: int, work: costs.Work) -> int:
+def blocks(config: Config, splits: int, work: costs.Work) -> float:
     """The CTAs that would take one tile and split each."""
-    rows, columns = config.in_order(work.m, work.n)
-    return splits * work.batch * math.ceil(rows / config.rows) * math.ceil(columns / config.columns)
+    extents = config.extents
+    return splits * work.batch * work.token_tiles(extents.a) * math.ceil(work.n / extents.b)
 
 
 def time_us(
@@ -100,7 +100,7 @@ def _line_us(config: Config, splits: int, loaded_bytes: int) -> float:
 
 def _decoding_line_us(config: Config) -> float:
     """Decoding and multiplying hardly overlap, and a warpgroup alone also waits for its own loads."""
-    promotes, width = bool(config.scheme.block), config.columns / UNIT
+    promotes, width = bool(config.scheme.block(config.fragments)), config.columns / UNIT
     decode = DECODE_REPACKED_US + PROMOTE_US * promotes if config.fragments else DECODE_US
     own = decode + PROMOTE_US * promotes + QUANTIZE_US * config.quantizes
     issuing = config.warps / 4 * (own + DECODED_WGMMA_US * width * (1 + promotes))

@@ -7,10 +7,16 @@ import torch
 
 from gemmcore import GemmSpec, Launch, Problem, Target
 from gemmcore.backends.cuda.kernels import scheduler
-from gemmcore.backends.cuda.kernels.epilogue import batch_strides
+from gemmcore.backends.cuda.kernels.epilogue import batch_strides, expert_stride
 from gemmcore.backends.cuda.kernels.hopper import tma
 from gemmcore.backends.cuda.kernels.hopper.choice import Plan
-from gemmcore.backends.cuda.kernels.hopper.config import LINE_BYTES, TENSOR_MAP, WARP_ROWS, Config
+from gemmcore.backends.cuda.kernels.hopper.config import (
+    LINE_BYTES,
+    TENSOR_MAP,
+    TMA_STORE_COLUMNS,
+    WARP_ROWS,
+    Config,
+)
 from gemmcore.backends.cuda.kernels.hopper.pipeline import EVICT_NORMAL, Pipeline
 from gemmcore.backends.cuda.kernels.scheduler import Extent, Tiling
 from gemmcore.backends.cuda.kernels.scheme import gain
@@ -20,29 +26,28 @@ from gemmcore.plugin import consumers
 
 VECTOR_COLUMNS = 8  # of a 16-bit result, in 16 bytes
 TRANSPOSED_BOX_ROWS = 64  # values of K
-OUTPUT_BOX = tma.Box(LINE_BYTES, WARP_ROWS)
+OUTPUT_BOX, TRANSPOSED_OUTPUT_BOX = tma.Box(LINE_BYTES, WARP_ROWS), tma.Box(2 * WARP_ROWS, TMA_STORE_COLUMNS)
+UNMOVED = Extent(scheduler.MAX_SIZE, scheduler.MAX_SIZE)  # a last corner that no tile passes
 _NO_MAP = bytes(TENSOR_MAP.size)
 
 
 def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> Launch:
     """The launch for a problem with at most one batch dimension."""
     config = plan.config
-    tiling = _tiling(config, pipeline, problem)
+    # A pair of CTAs takes one of the scheduler's tiles.
+    tiling = Tiling.of(
+        problem, Extent(config.rows << pipeline.paired, config.columns), config.epilogue.sides, config.swapped
+    )
     start = _launcher(plan, pipeline, tiling.tiles, target)
-    a_loads, b_loads = _a_loads(config, problem), _b_loads(config, pipeline, problem)
+    a_loads, b_loads = _a_loads(config, pipeline, problem), _b_loads(config, pipeline, problem)
     pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.scheme.a))
     start_streamed = leaving_room(start, target) if config.streams else None
-    pack_streamed = tiling.streamed() if config.streams else None
-    batched_tiles = scheduler.BATCHED.arguments.pack(**tiling.batched())
+    pack_tiles, box = tiling.packer(problem), TRANSPOSED_OUTPUT_BOX if config.swapped else OUTPUT_BOX
     pack_apart = _packer(plan, pipeline, problem, _last_corner(config, problem))
     # Tiles that overlap would apply the epilogue twice to a tensor that is the result.
-    pack_in_place = _packer(plan, pipeline, problem, tiling.result) if problem.epilogue else pack_apart
-    swapped, transposed_b, tma_store, batch = (
-        config.swapped,
-        config.transposed_b,
-        config.tma_store,
-        problem.batch,
-    )
+    pack_in_place = _packer(plan, pipeline, problem, UNMOVED) if problem.epilogue else pack_apart
+    swapped, transposed_b, tma_store = config.swapped, config.transposed_b, config.tma_store
+    batch, has_experts = problem.batch, config.grouped
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
         a = tma.operand(tma.view(stored(spec.a)), a_loads)
@@ -51,11 +56,13 @@ def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> L
         arguments = (pack_in_place if in_place else pack_apart)(
             rows=b if swapped else a,
             columns=a if swapped else b,
-            out=tma.descriptor(tma.view(out), OUTPUT_BOX) if tma_store else _NO_MAP,
+            out=tma.descriptor(tma.view(out), box) if tma_store else _NO_MAP,
             epilogue=pack_epilogue(spec, out),
             out_batch_stride=batch_strides(out, 1)[0] if batch else 0,
-            bias_batch_stride=batch_strides(spec.bias, 1)[0] if batch else 0,
-            tiles=pack_streamed(spec.ready) if pack_streamed and spec.ready else batched_tiles,
+            bias_batch_stride=batch_strides(spec.bias, 1)[0]
+            if batch
+            else has_experts and expert_stride(spec.bias),
+            tiles=pack_tiles(spec),
         )
         if start_streamed and spec.ready:
             start_streamed(arguments, spec.ready)
@@ -63,16 +70,6 @@ def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> L
             start(arguments)
 
     return launch
-
-
-def _tiling(config: Config, pipeline: Pipeline, problem: Problem) -> Tiling:
-    """A pair of CTAs takes one of the scheduler's tiles. A band needs no more than one streamed chunk."""
-    return Tiling(
-        result=Extent(*config.in_order(problem.m, problem.n)),
-        tile=Extent(config.rows << pipeline.paired, config.columns),
-        members=math.prod(problem.batch),
-        band_rows=min(scheduler.BAND_ROWS, problem.ready_rows or scheduler.BAND_ROWS),
-    )
 
 
 def _launcher(plan: Plan, pipeline: Pipeline, tiles: int, target: Target) -> Callable[[bytes], None]:
@@ -105,6 +102,8 @@ def _packer(plan: Plan, pipeline: Pipeline, problem: Problem, last: Extent) -> C
 
 def _last_corner(config: Config, problem: Problem) -> Extent:
     """Where the last tile starts, moved back. Along N that is a whole vector, or a packing's piece."""
+    if problem.gated or problem.groups:
+        return UNMOVED
     whole_n = problem.n + -problem.n % (WARP_ROWS if config.fragments else VECTOR_COLUMNS)
     last_m, last_n = max(0, problem.m - config.extents.a), max(0, whole_n - config.extents.b)
     if problem.b.scale == "block" and not config.swapped:
@@ -112,20 +111,26 @@ def _last_corner(config: Config, problem: Problem) -> Extent:
     return Extent(*config.in_order(last_m, last_n))
 
 
-def _a_loads(config: Config, problem: Problem) -> tma.Loads:
-    rows = min(config.extents.a, problem.m)
-    return tma.Loads(tma.Box(LINE_BYTES, rows), EVICT_NORMAL, line_bytes=rows * config.widths.a)
+def _a_loads(config: Config, pipeline: Pipeline, problem: Problem) -> tma.Loads:
+    """Each CTA of a pair loads half of the columns."""
+    is_shared = pipeline.paired and config.swapped
+    rows = config.extents.a if is_shared else min(config.extents.a, problem.m)
+    return tma.Loads(tma.Box(LINE_BYTES, rows >> is_shared), EVICT_NORMAL, line_bytes=rows * config.widths.a)
 
 
 def _b_loads(config: Config, pipeline: Pipeline, problem: Problem) -> tma.Loads:
-    """Each CTA of a pair loads half of the rows. A row of a repacked tensor holds one warp's rows."""
+    """Each side, or each CTA of a pair, has half of the rows. A repacked tensor's row holds one warp's."""
     rows, width, piece = config.extents.b, config.widths.b, WARP_ROWS if config.fragments else 1
-    if not (pipeline.paired or config.transposed_b):
+    is_halved = config.epilogue.sides == 2 or (pipeline.paired and not config.swapped)
+    if not (is_halved or config.transposed_b):
         rows = min(rows, problem.n + -problem.n % piece)
-    if config.fragments:
-        box = tma.Box(piece * width, rows // piece)
-    else:
-        box = tma.Box(
-            min(width, LINE_BYTES), (TRANSPOSED_BOX_ROWS if config.transposed_b else rows) >> pipeline.paired
-        )
-    return tma.Loads(box, pipeline.b_policy, rows * width, pipeline.prefetch_lines, problem.prepared)
+    box_rows = (TRANSPOSED_BOX_ROWS if config.transposed_b else rows // piece) >> is_halved
+    box = tma.Box(piece * width // config.b_boxes if config.fragments else min(width, LINE_BYTES), box_rows)
+    return tma.Loads(
+        box,
+        pipeline.b_policy,
+        rows * width,
+        pipeline.prefetch_lines,
+        problem.prepared,
+        problem.n // 2 // piece,
+    )

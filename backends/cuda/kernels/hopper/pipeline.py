@@ -39,11 +39,13 @@ class Pipeline(NamedTuple):
         room = config.storage(plan.splits).lines_that_fit(target)
         least = MIN_SHARED_DECODING_STAGES if config.decodes else MIN_SHARED_STAGES
         stage_lines = 4 if room >= 4 * MIN_SHARED_STAGES else 2 if room >= 2 * least else 1
-        reads_b_once = problem.m <= MAX_READ_ONCE_M and not config.streams
-        is_mostly_b = not problem.batch or MIN_BATCHED_PREFETCH_RATIO * problem.m <= problem.n
+        reads_b_once = problem.m <= MAX_READ_ONCE_M * (problem.groups or 1) and not config.streams
+        is_mostly_b = not problem.groups and (
+            not problem.batch or MIN_BATCHED_PREFETCH_RATIO * problem.m <= problem.n
+        )
         b_line_bytes = config.extents.b * config.widths.b * config.teams
         return cls(
-            paired=_pairs_up(plan, problem.m),
+            paired=_pairs_up(plan, problem),
             stage_lines=stage_lines,
             stages=min(MAX_STAGES, room // stage_lines),
             prefetch_lines=PREFETCH_BYTES // b_line_bytes if reads_b_once and is_mostly_b else 0,
@@ -51,9 +53,13 @@ class Pipeline(NamedTuple):
         )
 
 
-def _pairs_up(plan: Plan, m: int) -> bool:
+def _pairs_up(plan: Plan, problem: Problem) -> bool:
     """A cluster splits K or holds a pair, and pairs need an even number of tiles along M."""
     config = plan.config
     if config.promotes and config.columns > MAX_PAIRED_PROMOTING_COLUMNS:
         return False
-    return plan.splits == 1 and not config.swapped and math.ceil(m / config.rows) % 2 == 0
+    return (
+        plan.splits == 1
+        and not (config.swapped or config.grouped)
+        and math.ceil(problem.m / config.rows) % 2 == 0
+    )

@@ -33,6 +33,7 @@ class Loads(NamedTuple):
     line_bytes: int
     prefetch_lines: int = 0
     prepared: bool = False
+    side_rows: int = 0
 
 
 def view(tensor: torch.Tensor) -> View:
@@ -42,9 +43,11 @@ def view(tensor: torch.Tensor) -> View:
 @functools.lru_cache(MAPS_KEPT)
 def operand(tensor: View, loads: Loads) -> bytes:
     """A packed `HopperOperand`."""
-    *_, strides = tensor
+    *_, shape, strides = tensor
     fields = loads._asdict()
-    return _pack_operand(map=descriptor(tensor, fields.pop("box")), batched=any(strides[:-2]), **fields)
+    return _pack_operand(
+        map=descriptor(tensor, fields.pop("box")), batched=any(strides[:-2]) and shape[0] > 1, **fields
+    )
 
 
 @functools.lru_cache(MAPS_KEPT)
@@ -52,6 +55,7 @@ def descriptor(tensor: View, box: Box) -> bytes:
     """The tensor map of a matrix with contiguous rows, or of a batch of them."""
     address, size, shape, strides = tensor
     (count, rows, columns), (batch_stride, row_stride, _) = (1, *shape)[-3:], (0, *strides)[-3:]
+    batch_stride *= count > 1
     # A dimension of size 1 can have any stride, but TMA wants an aligned one.
     strides = row_stride * size if rows > 1 else STRIDE_ALIGNMENT, batch_stride * size or STRIDE_ALIGNMENT
     element = size if box.bytes <= LINE_BYTES else WIDEST_ELEMENT

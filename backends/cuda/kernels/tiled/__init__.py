@@ -12,19 +12,38 @@ import functools
 
 import torch
 
-from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Target, Verified
-from gemmcore.backends.cuda.archs import ARCHITECTURES
-from gemmcore.backends.cuda.kernels import costs, scheduler
+from gemmcore import (
+    Access,
+    Dim,
+    GemmSpec,
+    Launch,
+    Problem,
+    Support,
+    Target,
+)
+from gemmcore import Kernel as Kernel
+from gemmcore import Verified as Verified
+from gemmcore.backends.cuda.archs import ARCHITECTURES as ARCHITECTURES
+from gemmcore.backends.cuda.kernels import recipes, scheduler
+from gemmcore.backends.cuda.kernels.family import Family, verified_from_ampere
+from gemmcore.backends.cuda.kernels.second_pass import BATCH_DIMS
 from gemmcore.backends.cuda.kernels.tiled import launch
 from gemmcore.backends.cuda.kernels.tiled.choice import flipped, plan
-from gemmcore.backends.cuda.kernels.tiled.config import BATCH_DIMS
-from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, check_available
+from gemmcore.backends.cuda.kernels.tiled.config import Config
+from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER as RUN_ON_HOPPER
+from gemmcore.backends.cuda.runtime import check_available as check_available
 from gemmcore.formats import FLOATS
-from gemmcore.plugin import by_members, member, own_or_fp32
+from gemmcore.plugin import by_members as by_members
+from gemmcore.plugin import member as member
+from gemmcore.plugin import own_or_fp32
 
 
 def estimate_us(turing: bool, problem: Problem, target: Target) -> float:
-    return costs.launches_us(problem, BATCH_DIMS, plan(turing, member(problem, BATCH_DIMS), target).time_us)
+    return plan(turing, problem, target).time_us
+
+
+def config(turing: bool, problem: Problem, target: Target) -> Config:
+    return plan(turing, problem, target).config
 
 
 def build(turing: bool, problem: Problem, target: Target) -> Launch:
@@ -38,54 +57,73 @@ def build(turing: bool, problem: Problem, target: Target) -> Launch:
     return start if as_run is problem else start_flipped
 
 
-def _kernel(name: str, summary: str, *, turing: bool, priority: int, note: str) -> Kernel:
-    floats = own_or_fp32("fp16") if turing else own_or_fp32("fp16", "bf16")
-    anything, size = Access.any(), Dim(max=scheduler.MAX_SIZE)
-    support = Support(
-        archs=("sm_75+" if turing else "sm_80+",),
-        formats=(*floats, ("int8", "int8", "int32")),
-        m=size,
-        n=size,
-        k=size,
-        a=anything,
-        b=anything,
-        out=anything,
-        bias=anything,
-        batch_dims=None,
-        bias_formats=FLOATS,
-        fp16_sums=True,
-        split_k=Dim(),
-        epilogues=True,
-        fused_operands=not turing,
-        batch_invariant=True,
-    )
-    meant_for = (arch for arch, row in ARCHITECTURES.items() if row.cp_async != turing)
-    compiled = (Verified(arch, "compiled", note) for arch in meant_for if arch != RUN_ON_HOPPER.arch)
-    return Kernel(
-        name,
-        support,
-        functools.partial(by_members, functools.partial(build, turing), BATCH_DIMS),
-        priority,
-        summary=summary,
-        config=lambda problem, target: plan(turing, member(problem, BATCH_DIMS), target).config,
-        check_available=check_available,
-        precompiles=True,
-        estimate=functools.partial(estimate_us, turing),
-        verified=(RUN_ON_HOPPER, *compiled),
+def fuses_gate(problem: Problem) -> bool:
+    """Two halves make one tile only if their rows are its lines."""
+    return problem.gated != "halves" or not (problem.fused_b or problem.b.layout == "column")
+
+
+def family(turing: bool) -> Family:
+    return Family(
+        functools.partial(config, turing),
+        functools.partial(estimate_us, turing),
+        functools.partial(build, turing),
+        BATCH_DIMS,
+        fuses_gate,
     )
 
 
-AMPERE = _kernel(
-    "cuda.tiled",
-    "Any sizes and layouts on Ampere and later: cp.async, ldmatrix and mma.sync.",
-    turing=False,
-    priority=30,
-    note="its configs are among those run on sm_90",
+_SIZE = Dim(max=scheduler.MAX_SIZE)
+_INT8 = ("int8", "int8", "int32")
+SUPPORT = Support(
+    archs=("sm_80+",),
+    formats=(*own_or_fp32("fp16", "bf16"), _INT8),
+    m=_SIZE,
+    n=_SIZE,
+    k=_SIZE,
+    a=Access.any(),
+    b=Access.any(),
+    out=Access.any(),
+    bias=Access.any(),
+    batch_dims=None,
+    bias_formats=FLOATS,
+    fp16_sums=True,
+    split_k=Dim(),
+    epilogues=True,
+    gated=recipes.GATED,
+    fused_operands=True,
+    batch_invariant=True,
+    kinds=("gemm", "grouped"),
+    groups=Dim(max=scheduler.MAX_GROUPS),
 )
-TURING = _kernel(
-    "cuda.tiled_sm75",
-    "cuda.tiled with only Turing's instructions, which have no bf16.",
-    turing=True,
-    priority=20,
-    note="its configs are those run on sm_90",
+FAMILY = family(turing=False)
+KERNELS = (
+    FAMILY.kernel(
+        "cuda.tiled",
+        SUPPORT,
+        30,
+        "Any sizes and layouts on Ampere and later: cp.async, ldmatrix and mma.sync.",
+        verified_from_ampere(),
+    ),
+    FAMILY.kernel(
+        "cuda.tiled_int8",
+        recipes.quantized(
+            SUPPORT,
+            recipes.formats((), ["int8"]),
+            b=recipes.ROWS,
+            a_scales=recipes.UNBLOCKED,
+            b_scales=recipes.UNBLOCKED,
+            a_scale_kinds=("row", "tensor", "static"),
+            weight_only=(),
+        ),
+        29,
+        "cuda.tiled for int8 with per-token and per-channel scales (W8A8).",
+        verified_from_ampere(),
+    ),
+    family(turing=True).kernel(
+        "cuda.tiled_sm75",
+        SUPPORT.replace(archs=("sm_75+",), formats=(*own_or_fp32("fp16"), _INT8), fused_operands=False),
+        20,
+        "cuda.tiled with only Turing's instructions, which have no bf16.",
+        verified_from_ampere(cp_async=False),
+    ),
 )

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from gemmcore import Problem, Target
 from gemmcore.backends.cuda.archs import architecture
-from gemmcore.backends.cuda.kernels import costs
+from gemmcore.backends.cuda.kernels import costs, second_pass
 from gemmcore.backends.cuda.kernels.scheme import Scheme
 from gemmcore.backends.cuda.kernels.tiled.candidates import EFFICIENCY, Candidates
-from gemmcore.backends.cuda.kernels.tiled.config import ACCUMULATOR_BYTES, Config, Tile
+from gemmcore.backends.cuda.kernels.tiled.config import Config, Tile
 
 SPLITS = (1, 2, 4, 8, 16)
 MAX_SPLIT_BLOCKS_PER_SM = 2  # unless forced, splitting stops there, which bounds the scratch memory
@@ -53,6 +53,7 @@ def flipped(problem: Problem) -> Problem:
         problem.out.layout != "column"
         or Scheme.of(problem).scaled
         or problem.fusions
+        or problem.groups
         or problem.batch_invariant
     ):
         return problem
@@ -69,7 +70,7 @@ def plan(turing: bool, problem: Problem, target: Target) -> Plan:
     order = (
         _invariant_order(fitting, work, target)
         if problem.batch_invariant
-        else _Order(fitting, problem.split_k)
+        else _Order(fitting, 1 if problem.groups else problem.split_k)
     )
     best = _best(order, work, target)
     return Plan(best.time_us, every.config(best.tile), best.splits)
@@ -79,7 +80,11 @@ def _invariant_order(candidates: Candidates, work: costs.Work, target: Target) -
     """One number of splits, and the tiles of one order along K, for every M."""
     tiles = candidates.tiles
     alike = dict.fromkeys(tuple(other for other in tiles if other.k_order == tile.k_order) for tile in tiles)
-    orders = (_Order(candidates._replace(tiles=some), splits) for some in alike for splits in SPLITS)
+    orders = (
+        _Order(candidates._replace(tiles=some), splits)
+        for some in alike
+        for splits in ((1,) if work.groups else SPLITS)
+    )
     return costs.best_fixed_order(orders, work, lambda size, order: _best(order, size, target).time_us)
 
 
@@ -94,8 +99,8 @@ def _best(order: _Order, work: costs.Work, target: Target) -> _Option:
     )
 
 
-def _tiles(tile: Tile, work: costs.Work) -> int:
-    return work.batch * math.ceil(work.m / tile.rows) * math.ceil(work.n / tile.columns)
+def _tiles(tile: Tile, work: costs.Work) -> float:
+    return work.batch * work.token_tiles(tile.rows) * math.ceil(work.n / tile.columns)
 
 
 def _time_us(candidates: Candidates, tile: Tile, splits: int, work: costs.Work, target: Target) -> float:
@@ -109,6 +114,5 @@ def _time_us(candidates: Candidates, tile: Tile, splits: int, work: costs.Work, 
     block = stages * stage + tile.rows * tile.columns / RESULTS_PER_US
     time = START_US + costs.overlapped(math.ceil(tiles * splits / sms) * block, work.memory_us(target))
     if not like.is_one_launch(splits, target):
-        written_and_read = 2 * ACCUMULATOR_BYTES * splits * work.batch * work.m * work.n
-        return time + (START_US + written_and_read / rates.memory)
+        return time + second_pass.time_us(work, splits, target)
     return time + (CLUSTER_US + CLUSTER_SPLIT_US * splits if splits > 1 else 0)

@@ -6,19 +6,13 @@ from typing import NamedTuple
 
 from gemmcore import Target
 from gemmcore.backends.cuda.archs import architecture
-from gemmcore.backends.cuda.kernels import scheduler
+from gemmcore.backends.cuda.kernels import scheduler, second_pass
 from gemmcore.backends.cuda.kernels.epilogue import Epilogue, bound_struct
-from gemmcore.backends.cuda.kernels.scheme import FORMATS, Scheme
+from gemmcore.backends.cuda.kernels.scheme import Scheme
 from gemmcore.backends.cuda.runtime import Program, include
-from gemmcore.jit import I32, I64, PLAIN, POINTER, U32, ConfigValue, Functions, Struct
-
-BATCH_DIMS = 2  # that one launch takes
-ACCUMULATOR_BYTES = 4
-SUM_THREADS = 256
+from gemmcore.jit import I32, I64, PLAIN, POINTER, ConfigValue, Functions, Struct
 
 LINES = Struct(data=POINTER, stride=I64, element_stride=I64, width=I32)
-STRIDES = Struct(outer=I64, inner=I64)
-BATCH = Struct(a=STRIDES, b=STRIDES, out=STRIDES, bias=STRIDES, inner_size=U32)
 
 
 class Warps(NamedTuple):
@@ -64,11 +58,12 @@ class Config(NamedTuple):
     turing: bool = False
     """Whether it uses only sm_75's instructions."""
     functions: Functions = PLAIN
+    grouped: bool = False
 
     @property
     def element_bytes(self) -> int:
         """The size of a value in shared memory."""
-        return int(FORMATS[self.scheme.multiplied].bytes)
+        return int(self.scheme.activations.bytes)
 
     @property
     def operand_tensors(self) -> int:
@@ -86,24 +81,14 @@ class Config(NamedTuple):
     def program(self) -> Program:
         return _program(self)
 
-    def sum_program(self) -> Program:
-        """The second pass of split-K."""
-        epilogue = self.epilogue
-        return Program(
-            include("tiled/sum_splits.cu"),
-            "SumSplits<Config>",
-            SUM_THREADS,
-            Struct(
-                partials=POINTER, results=I64, epilogue=epilogue.struct, batch=BATCH, m=I32, n=I32, splits=I32
-            ),
-            config={"Sum": self.scheme.activations.accumulator, "Epilogue": epilogue.type},
-            functions=epilogue.functions,
-        )
+    @property
+    def scheduler(self) -> scheduler.Scheduler:
+        return scheduler.grouped(swapped=False) if self.grouped else scheduler.BATCHED
 
 
 @functools.lru_cache(1024)
 def _program(config: Config) -> Program:
-    scheme, tile, multiplied = config.scheme, config.tile, FORMATS[config.scheme.multiplied]
+    tile, multiplied = config.tile, config.scheme.activations
     members: dict[str, ConfigValue] = {
         "kRows": tile.rows,
         "kColumns": tile.columns,
@@ -113,12 +98,10 @@ def _program(config: Config) -> Program:
         "kTransposedB": config.transposed_b,
         "kRagged": config.ragged,
         "kTuring": config.turing,
-        "Scheduler": scheduler.BATCHED.type,
+        "Scheduler": config.scheduler.type,
         "Fragment": "HalfAccumulator" if config.fp16_sums else f"Accumulator<{multiplied.accumulator}>",
         "Math": f"MmaMath<{multiplied.type}, Fragment, kTuring>",
         "Warps": f"WarpLayout<{tile.warps.m}, {tile.warps.n}, {tile.warps.k}>",
-        "DecoderA": scheme.decoder(scheme.a),
-        "DecoderB": scheme.decoder(scheme.b),
         "Epilogue": config.epilogue.type,
     }
     arguments = Struct(
@@ -126,9 +109,9 @@ def _program(config: Config) -> Program:
         a=LINES,
         b=LINES,
         epilogue=config.epilogue.struct,
-        batch=BATCH,
+        batch=second_pass.BATCH,
         split_stride=I64,
-        tiles=scheduler.BATCHED.arguments,
+        tiles=config.scheduler.arguments,
         k=I32,
         split_length=I32,
     )

@@ -1,4 +1,4 @@
-"""NVIDIA's library at its full speed: the cuBLASLt that torch has loaded, called directly.
+"""The cuBLASLt that torch has loaded, called directly.
 
 torch's own calls keep the contract only with an fp32 result and a second pass, or with a global setting
 changed. Called directly, the library can be told for one product to add its partial sums in fp32.
@@ -16,20 +16,10 @@ from typing import NamedTuple
 import torch
 
 from gemmcore import (
-    Access,
     BackendUnavailableError,
     CompileError,
-    Dim,
     GemmError,
-    GemmSpec,
-    Kernel,
-    Launch,
-    Problem,
-    Support,
-    Target,
-    Verified,
 )
-from gemmcore.backends.cuda.kernels import library_costs
 from gemmcore.backends.cuda.runtime import driver
 from gemmcore.plugin import LaunchRefused
 
@@ -40,7 +30,8 @@ ALIGNMENT = 16  # bytes, of each operand: what the kernel's Support asks for
 _TYPES = {"fp32": 0, "fp16": 2, "bf16": 14}  # CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF
 _COMPUTE_32F = 68
 _OP_T = 1
-_DESC_TRANSA, _DESC_EPILOGUE, _DESC_BIAS_POINTER = 3, 7, 8
+_DESC_POINTER_MODE, _DESC_TRANSA, _DESC_EPILOGUE, _DESC_BIAS_POINTER = 2, 3, 7, 8
+_POINTER_MODE_ALPHA_DEVICE_VECTOR_BETA_HOST = 4
 _EPILOGUE_BIAS = 4
 _PREF_MAX_WORKSPACE_BYTES, _PREF_REDUCTION_SCHEME_MASK = 1, 3
 _PREF_MIN_ALIGNMENT_BYTES = {"A": 5, "B": 6, "C": 7, "D": 8}
@@ -53,53 +44,78 @@ class _Heuristic(ctypes.Structure):
     _fields_ = (("algorithm", ctypes.c_uint64 * 8), ("workspace_bytes", c_size_t), ("rest", c_int * 6))
 
 
-class _Layouts(NamedTuple):
+class Gemm(NamedTuple):
+    """out = gain * factors * (a @ b.T) + bias, for contiguous a and b in the result's format."""
+
+    format: str
+    m: int
+    n: int
+    k: int
+    out_stride: int
+    """In elements, from row to row."""
+    has_bias: bool
+    has_factors: bool = False
+    """Whether each column has an fp32 factor, which then includes the gain."""
+    gain: float = 1
+
+
+Multiply = Callable[[torch.Tensor, int, int, int, int], None]
+"""Takes a, and the addresses of b, the result, the bias and the factors."""
+
+
+def multiplier(gemm: Gemm) -> Multiply:
     """The library's matrices are column-major, so it computes out.T = b @ a.T."""
 
-    b: _Opaque
-    a: _Opaque
-    out: _Opaque
+    def layout(rows: int, columns: int, stride: int) -> _Opaque:
+        return _describe("MatrixLayout", _TYPES[gemm.format], *map(c_int64, (rows, columns, stride)))
 
-    @classmethod
-    def of(cls, problem: Problem) -> "_Layouts":
-        def layout(rows: int, columns: int) -> _Opaque:
-            return _describe("MatrixLayout", _TYPES[problem.a.format], *map(c_int64, (rows, columns, rows)))
+    device, (_, m, n, k, out_stride, has_bias, has_factors, gain) = torch.cuda.current_device(), gemm
+    of_b, of_a, of_out = layout(k, n, k), layout(k, m, k), layout(n, m, out_stride)
+    handle, best, found = _handle(device), _Heuristic(), c_int()
+    like = _operation(ALIGNMENT * has_bias, has_factors)  # of the bias's address, only the alignment counts
+    _call(
+        CompileError,
+        "MatmulAlgoGetHeuristic",
+        handle,
+        like,
+        of_b,
+        of_a,
+        of_out,
+        of_out,
+        _preference(),
+        1,
+        byref(best),
+        byref(found),
+    )
+    if not found.value:
+        raise CompileError(f"cuBLASLt has no algorithm with fp32 sums for {gemm}")
+    alpha, zero = byref(c_float(gain)), byref(c_float(0))
 
-        m, n, k = problem.m, problem.n, problem.k
-        return cls(b=layout(k, n), a=layout(k, m), out=layout(n, m))
-
-
-def build(problem: Problem, target: Target) -> Launch:
-    device = torch.cuda.current_device()
-    handle, layouts, unbiased = _handle(device), _Layouts.of(problem), _operation(None)
-    best = _best_algorithm(handle, problem, layouts)
-    one, zero = byref(c_float(1)), byref(c_float(0))
-
-    def launch(spec: GemmSpec, out: torch.Tensor) -> None:
+    def multiply(a: torch.Tensor, b: int, out: int, bias: int, factors: int) -> None:
         if not driver.thread.__dict__:
             driver.adopt_thread(device)
-        operation = unbiased if spec.bias is None else _operation(spec.bias.data_ptr())
-        workspace = out.new_empty(best.workspace_bytes, dtype=torch.uint8)
-        factors = one, _pointer(spec.b), layouts.b, _pointer(spec.a), layouts.a
-        results = zero, *(_pointer(out), layouts.out) * 2
-        scratch = _pointer(workspace), c_size_t(best.workspace_bytes)
+        operation = _operation(bias, has_factors) if has_bias else like
+        workspace = a.new_empty(best.workspace_bytes, dtype=torch.uint8)
+        operands = (
+            c_void_p(factors) if has_factors else alpha,
+            c_void_p(b),
+            of_b,
+            c_void_p(a.data_ptr()),
+            of_a,
+        )
+        results = zero, *(c_void_p(out), of_out) * 2
+        scratch = c_void_p(workspace.data_ptr()), c_size_t(best.workspace_bytes)
         stream = c_void_p(torch._C._cuda_getCurrentRawStream(device))
         # The algorithm may not fit this call's context. Nothing reads `out`, so another kernel can take over.
         _call(
-            LaunchRefused, "Matmul", handle, operation, *factors, *results, best.algorithm, *scratch, stream
+            LaunchRefused, "Matmul", handle, operation, *operands, *results, best.algorithm, *scratch, stream
         )
 
-    return launch
+    return multiply
 
 
-def _best_algorithm(handle: c_void_p, problem: Problem, layouts: _Layouts) -> _Heuristic:
-    best, found = _Heuristic(), c_int()
-    operation = _operation(problem.bias.alignment if problem.bias else None)  # only its alignment counts
-    query = handle, operation, *layouts, layouts.out, _preference(), 1, byref(best), byref(found)
-    _call(CompileError, "MatmulAlgoGetHeuristic", *query)
-    if not found.value:
-        raise CompileError(f"cuBLASLt has no algorithm with fp32 sums for {problem}")
-    return best
+def version() -> str:
+    return f"cuBLASLt {_library().cublasLtGetVersion()}"
 
 
 def _preference() -> _Opaque:
@@ -112,9 +128,11 @@ def _preference() -> _Opaque:
     return preference
 
 
-def _operation(bias_address: int | None) -> _Opaque:
+def _operation(bias_address: int, has_factors: bool) -> _Opaque:
     operation = _describe("MatmulDesc", _COMPUTE_32F, _TYPES["fp32"])
     _set("MatmulDesc", operation, _DESC_TRANSA, c_int(_OP_T))
+    if has_factors:
+        _set("MatmulDesc", operation, _DESC_POINTER_MODE, c_int(_POINTER_MODE_ALPHA_DEVICE_VECTOR_BETA_HOST))
     if bias_address:
         _set("MatmulDesc", operation, _DESC_EPILOGUE, c_int(_EPILOGUE_BIAS))
         _set("MatmulDesc", operation, _DESC_BIAS_POINTER, c_void_p(bias_address))
@@ -131,10 +149,6 @@ def _describe(kind: str, *arguments: object) -> _Opaque:
 def _set(kind: str, descriptor: _Opaque, attribute: int, value: c_int | c_size_t | c_void_p) -> None:
     size = c_size_t(ctypes.sizeof(value))
     _call(CompileError, f"{kind}SetAttribute", descriptor, attribute, byref(value), size)
-
-
-def _pointer(tensor: torch.Tensor) -> c_void_p:
-    return c_void_p(tensor.data_ptr())
 
 
 @functools.cache
@@ -159,22 +173,3 @@ def _library() -> ctypes.CDLL:
         return ctypes.CDLL(f"libcublasLt.so.{torch.version.cuda.partition('.')[0]}")
     except OSError as error:
         raise BackendUnavailableError(f"torch's cuBLASLt does not load ({error}).") from error
-
-
-CUBLASLT = Kernel(
-    "torch.cublaslt",
-    Support(
-        archs=("sm_80+",),
-        formats=(("fp16", "fp16", "fp16"), ("bf16", "bf16", "bf16")),
-        m=Dim(max=2**24),
-        n=Dim(max=2**24, multiple_of=8),
-        k=Dim(max=2**24, multiple_of=8),
-        bias=Access(layouts=("vector",)),
-    ),
-    build,
-    priority=-50,
-    summary="The cuBLASLt that torch ships, with all sums in fp32. Chosen where it beats our kernels.",
-    check_available=lambda: f"cuBLASLt {_library().cublasLtGetVersion()}",
-    verified=(Verified("sm_90", "hardware", "H100"),),
-    estimate=library_costs.cublaslt_us,
-)

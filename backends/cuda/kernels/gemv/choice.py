@@ -1,0 +1,73 @@
+"""Chooses the GEMV kernel's block, and estimates its time in µs. The constants are fitted on an H100."""
+
+import math
+
+from gemmcore import Problem, Target
+from gemmcore.backends.cuda import packings
+from gemmcore.backends.cuda.kernels import costs
+from gemmcore.backends.cuda.kernels.gemv.config import VECTOR_BYTES, WARP_SIZE, Block, Config
+
+FEW_TOKENS, MAX_TOKENS = 8, 16  # the two sizes of the activations' fragment
+NARROW_ROWS = 8  # for each SM: with fewer, a block's own time counts and not the memory's
+RESIDENT_BLOCKS = {16: 3, 8: 6, 4: 9}  # that take lines, on an SM, by their warps
+
+START_US = 0.5  # the time of a launch with nothing to read
+ROUND_US = 0.5  # the latency of one round of loads
+VECTORS_PER_US = 4000  # that the warps of an SM can issue, idle lanes included
+
+
+def choose_config(problem: Problem, target: Target) -> Config:
+    like = Config.like(
+        problem, 1 if problem.m == 1 else FEW_TOKENS if problem.m <= FEW_TOKENS else MAX_TOKENS
+    )
+    return with_block(like, problem.n / target.multiprocessors, problem.k)
+
+
+def with_block(like: Config, rows_per_sm: float, k: int) -> Config:
+    """Few enough threads that a row keeps all busy, and enough that it takes them few rounds of loads."""
+    scheme = like.scheme
+    if like.tokens > 1:
+        block = Block(warps=8, rows=16, loads=2)
+    elif like.takes_lines:
+        block = _block_of_lines(k / packings.LINE_K, rows_per_sm / packings.GROUP_ROWS)
+    else:
+        block = _block_of_rows(
+            k * scheme.weights.bytes / VECTOR_BYTES, rows_per_sm < NARROW_ROWS, scheme.scaled
+        )
+    return like._replace(block=block._replace(rows=max(block.rows, like.epilogue.sums)))
+
+
+def _block_of_lines(row_lines: float, blocks_per_sm: float) -> Block:
+    """The size at which all blocks are resident, if there is one: a short second wave would cost the most."""
+    if row_lines <= 4:  # more warps would be idle
+        return Block(warps=4, rows=packings.GROUP_ROWS, loads=1)
+    if blocks_per_sm <= RESIDENT_BLOCKS[16] and row_lines > 8:
+        return Block(warps=16, rows=packings.GROUP_ROWS, loads=1)
+    if RESIDENT_BLOCKS[8] < blocks_per_sm <= RESIDENT_BLOCKS[4]:
+        return Block(warps=4, rows=packings.GROUP_ROWS, loads=2)
+    return Block(warps=8, rows=packings.GROUP_ROWS, loads=1)
+
+
+def _block_of_rows(row_vectors: float, is_narrow: bool, is_quantized: bool) -> Block:
+    """The first block that takes a row in at most so many rounds, or else the one for long rows."""
+    small = Block(warps=4, rows=4, loads=1)
+    if is_quantized and is_narrow:
+        rounds, long = {small: 1}, Block(warps=16, rows=2, loads=1)
+    elif is_quantized:  # more rows share the work of widening the activations
+        rounds, long = {small: 4}, Block(warps=8, rows=4, loads=1)
+    else:
+        medium, large = Block(warps=8, rows=2, loads=1), Block(warps=8, rows=2, loads=2)
+        rounds, long = {small: 1, medium: 1, large: 1 if is_narrow else 2}, Block(warps=8, rows=1, loads=4)
+    fitting = (
+        each for each, most in rounds.items() if row_vectors <= most * WARP_SIZE * each.warps * each.loads
+    )
+    return next(fitting, long)
+
+
+def estimate_us(problem: Problem, target: Target) -> float:
+    """Bound by memory; or by the warps' instructions, where rows are short; or by the rounds of one block."""
+    config = choose_config(problem, target)
+    rounds = math.ceil(problem.k / config.round_k)
+    vectors = problem.n * rounds * config.round_k * config.scheme.weights.bytes / VECTOR_BYTES
+    issuing = vectors / target.multiprocessors / VECTORS_PER_US
+    return START_US + max(costs.Work.of(problem).memory_us(target), issuing, ROUND_US * rounds)

@@ -1,0 +1,147 @@
+"""A layer of experts for a token or two. csrc_cuda/moe/few_tokens.cu says how it works.
+
+Times are in µs, and the constants are fitted on an H100.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from gemmcore import GemmSpec, Launch, Problem, Target
+from gemmcore.backends.cuda import packings
+from gemmcore.backends.cuda.archs import architecture
+from gemmcore.backends.cuda.kernels import activations, costs
+from gemmcore.backends.cuda.kernels.epilogue import expert_stride
+from gemmcore.backends.cuda.kernels.gemv.choice import with_block
+from gemmcore.backends.cuda.kernels.gemv.config import (
+    EARLY_LOADS,
+    OPERANDS,
+    VECTOR_BYTES,
+    WARP_SIZE,
+    Block,
+    Config,
+)
+from gemmcore.backends.cuda.kernels.moe.routing import ROUTING, down_spec, routing_packer
+from gemmcore.backends.cuda.kernels.scheme import gain
+from gemmcore.backends.cuda.runtime import Program, include, launcher
+from gemmcore.formats import stored
+from gemmcore.jit import I64, Struct
+
+MAX_TOKENS = 16
+MAX_WARPS = 16  # of a block of the second launch
+PREFETCH_BYTES = 24 * 2**20  # of the second weights, which L2 keeps while the first launch ends
+
+START_US, QUANTIZER_US = 4, 1.6
+MEMORY_SLOWDOWN = 1.08
+
+
+class Stage(NamedTuple):
+    """One of the two launches."""
+
+    gemv: Config
+    top_k: int
+    is_down: bool
+
+    def program(self) -> Program:
+        gemv, sets = self.gemv, self.top_k if self.is_down else 1
+        arguments = Struct(
+            operands=OPERANDS,
+            early=EARLY_LOADS,
+            epilogue=gemv.epilogue.struct,
+            routing=ROUTING,
+            b_expert_stride=I64,
+            bias_expert_stride=I64,
+        )
+        return Program(
+            include("moe/few_tokens.cu"),
+            "ExpertsDown<Config>" if self.is_down else "ExpertsUp<Config>",
+            WARP_SIZE * sets * gemv.sides * gemv.block.warps,
+            arguments,
+            config={"kTopK": self.top_k} | gemv.members(sets),
+            functions=gemv.functions,
+        )
+
+
+def config(problem: Problem, target: Target) -> tuple[Stage, Stage]:
+    assert problem.moe
+    (first, second), top_k = problem.stages, problem.moe.top_k
+    gate_up = with_block(Config.like(first), top_k * first.n / target.multiprocessors, first.k)
+    like = Config.like(second)
+    if like.takes_lines:
+        block = Block(
+            warps=max(1, min(MAX_WARPS // top_k, math.ceil(second.k / packings.LINE_K))),
+            rows=packings.GROUP_ROWS,
+            loads=2,
+        )
+    else:
+        rounds = math.ceil(second.k * like.scheme.weights.bytes / VECTOR_BYTES / WARP_SIZE)
+        block = Block(warps=max(1, min(MAX_WARPS // top_k, rounds // 2)), rows=4, loads=2)
+    return Stage(gate_up, top_k, is_down=False), Stage(like._replace(block=block), top_k, is_down=True)
+
+
+def estimate_us(problem: Problem, target: Target) -> float:
+    """Each pair reads its expert's weights."""
+    first = problem.stages[0]
+    read = sum(first.m * each.n * each.k * costs.Work.of(each).b_bytes for each in problem.stages)
+    return (
+        START_US
+        + 2 * QUANTIZER_US * bool(problem.quantize_a)
+        + MEMORY_SLOWDOWN * read / costs.rates(target).memory
+    )
+
+
+def scratch_bytes(problem: Problem, target: Target) -> int:
+    first = problem.stages[0]
+    return (2 + 3 * bool(problem.quantize_a)) * (first.m * first.out_n + problem.m * problem.k)
+
+
+def build(problem: Problem, target: Target) -> Launch:
+    return build_config(config(problem, target), problem, target)
+
+
+def build_config(stages: tuple[Stage, Stage], problem: Problem, target: Target) -> Launch:
+    first, second = problem.stages
+    gate_up = _build_stage(stages[0], first.model_copy(update={"m": problem.m}), first.m, problem, target)
+    down = _build_stage(stages[1], second.model_copy(update={"out": problem.out}), problem.m, problem, target)
+    shape = first.m, first.out_n
+
+    def launch(spec: GemmSpec, out: torch.Tensor) -> None:
+        activated = out.new_empty(shape)
+        gate_up(spec, activated)
+        down(down_spec(spec, activated), out)
+
+    return launch
+
+
+def _build_stage(stage: Stage, gemm: Problem, results: int, layer: Problem, target: Target) -> Launch:
+    """`gemm` has the rows of its `a`, and the grid's y the rows of its result."""
+    gemv, program, pdl = stage.gemv, stage.program(), architecture(target).pdl
+    convert = activations.converter(gemm, target, pdl)
+    start = launcher(program, target, (math.ceil(gemm.n / gemv.rows), results), pdl=pdl)
+    line_bytes = gemv.line_bytes(gemm.k)
+    early = {"blocks": PREFETCH_BYTES // (gemm.m * gemv.lines * line_bytes), "bytes": line_bytes}
+    pack = program.arguments.packer(operands={"m": 1, "n": gemm.n, "k": gemm.k}, early=early)
+    pack_epilogue, pack_routing = (
+        gemv.epilogue.packer(gemm, gain=gain(gemm, gemv.decoded)),
+        routing_packer(layer),
+    )
+
+    def launch(spec: Any, out: torch.Tensor) -> None:
+        if convert:
+            spec = spec.replace(a=convert(spec.a, spec.a_scale))
+        a, b = stored(spec.a), stored(spec.b)
+        start(
+            pack(
+                operands__a=a.data_ptr(),
+                operands__b=b.data_ptr(),
+                operands__a_stride=a.stride(0) * a.itemsize,
+                operands__b_stride=b.stride(-2) * b.itemsize,
+                epilogue=pack_epilogue(spec, out),
+                routing=pack_routing(spec),
+                b_expert_stride=expert_stride(b),
+                bias_expert_stride=expert_stride(spec.bias),
+            )
+        )
+
+    return launch

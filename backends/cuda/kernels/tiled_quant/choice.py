@@ -1,0 +1,120 @@
+"""Chooses the tile and the number of splits for quantised weights: the candidate with the least estimate.
+
+Times are in µs, and the constants are fitted on an H100.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gemmcore import Problem, Target
+from gemmcore.backends.cuda.archs import architecture
+from gemmcore.backends.cuda.kernels import costs, second_pass
+from gemmcore.backends.cuda.kernels.scheme import Scheme, is_blocked
+from gemmcore.backends.cuda.kernels.tiled_quant.config import LINE_K, Config, Tile
+from gemmcore.jit import Functions
+
+TILES = (
+    *(Tile(tokens, 1, 2, 4) for tokens in (8, 16)),
+    *(Tile(tokens, 2, 1, 8) for tokens in (8, 16)),
+    *(Tile(tokens, 2, 2, 4) for tokens in (8, 16, 32, 64)),
+    *(Tile(tokens, 2, 4, 2) for tokens in (8, 16, 32, 64)),
+    Tile(16, 1, 4, 1),
+    Tile(16, 1, 4, 4),
+    Tile(64, 1, 8, 1),
+    Tile(64, 2, 8, 1),
+    Tile(64, 4, 4, 1),
+    Tile(64, 4, 4, 2),
+    Tile(64, 4, 2, 2),
+    Tile(128, 2, 8, 1),
+)
+MIN_STAGES, MAX_STAGES = 2, 4
+MAX_PROMOTED_SUMS = 128  # groups times tokens, which leaves the registers for each line's own accumulators
+SPLITS = (1, 2, 3, 4, 8)
+MAX_SPLIT_BLOCKS_PER_SM = 2  # unless forced, splitting stops there, which bounds the scratch memory
+
+START_US = 2.5
+
+
+class Plan(NamedTuple):
+    """A candidate and its estimate. The least is the best, and ties go the same way in every process."""
+
+    time_us: float
+    tile: Tile
+    splits: int
+    config: Config
+
+
+class _Order(NamedTuple):
+    """What decides the order in which K is added up. None leaves it to the estimates."""
+
+    splits: int | None
+    teams: int | None = None
+
+
+def prototype(problem: Problem, target: Target) -> Config:
+    """A config with no tile yet. FP8 tensor cores are not exact enough for an fp32 result."""
+    scheme = Scheme.of(problem)
+    return Config(
+        scheme,
+        fragments=problem.b.is_repacked,
+        scaled_tokens=is_blocked(problem.multiplied_a),
+        widens=scheme.a == "fp8_e4m3" and (problem.out.format == "fp32" or not architecture(target).fp8),
+        grouped=bool(problem.groups),
+        functions=Functions.of(problem),
+    )
+
+
+def candidates(like: Config, target: Target) -> Iterator[Config]:
+    """Those that fit the registers and the shared memory."""
+    scheme = like.scheme
+    most_groups = (
+        4 if like.fragments or not (scheme.weights.group or scheme.blocked) else 2 if scheme.blocked else 1
+    )
+    for tile in TILES:
+        if tile.groups > most_groups or (
+            like.promotes_lines and tile.groups * tile.tokens > MAX_PROMOTED_SUMS
+        ):
+            continue
+        config = like._replace(tile=tile)
+        config = config._replace(stages=min(MAX_STAGES, target.shared_memory // config.stage_bytes))
+        if config.stages >= MIN_STAGES and config.shared_bytes <= target.shared_memory:
+            yield config
+
+
+def plan(problem: Problem, target: Target) -> Plan:
+    like, work = prototype(problem, target), costs.Work.of(problem)
+    order = _Order(1 if problem.groups else problem.split_k)
+    if problem.batch_invariant:
+        teams = dict.fromkeys(each.tile.teams for each in candidates(like, target))
+        orders = (_Order(splits, each) for splits in ((1,) if work.groups else SPLITS) for each in teams)
+        order = costs.best_fixed_order(
+            orders, work, lambda size, each: _best(like, size, target, each).time_us
+        )
+    return _best(like, work, target, order)
+
+
+@functools.lru_cache(costs.PLANS_KEPT)
+def _best(like: Config, work: costs.Work, target: Target, order: _Order) -> Plan:
+    most_blocks = MAX_SPLIT_BLOCKS_PER_SM * target.multiprocessors
+    return min(
+        Plan(time_us(config, splits, work, target), config.tile, splits, config)
+        for config in candidates(like, target)
+        if order.teams in (None, config.tile.teams)
+        for splits in ([order.splits] if order.splits else SPLITS)
+        if order.splits or splits == 1 or splits * tiles(config.tile, work) <= most_blocks
+    )
+
+
+def tiles(tile: Tile, work: costs.Work) -> float:
+    return work.token_tiles(tile.tokens) * math.ceil(work.n / tile.rows)
+
+
+def time_us(config: Config, splits: int, work: costs.Work, target: Target) -> float:
+    tile = config.tile
+    lines = math.ceil(work.k / LINE_K / splits / tile.teams)
+    line = tile.teams * tile.rows * max(tile.tokens, 24) * LINE_K / costs.rates(target).mma
+    busy = math.ceil(tiles(tile, work) * splits / target.multiprocessors) * (1 + lines * line)
+    time = START_US + costs.overlapped(busy, work.memory_us(target))
+    return time + (second_pass.time_us(work, splits, target) if splits > 1 else 0)

@@ -1,0 +1,123 @@
+// The tile scheduler (schedule/scheduler.cuh) for `offsets=`: a grouped GEMM, in which each group of tokens
+// has its own matrix of b. Only the device knows where the groups end, so each CTA first counts their tiles.
+#pragma once
+#include "epilogue/matrix.cuh"
+#include "ptx/sync.cuh"
+#include "schedule/scheduler.cuh"
+
+constexpr int kMaxGroups = 1024;
+
+struct Groups {
+  const int* ends;
+  int count, tokens;
+};
+
+// Where each group starts, in tokens and in tiles of them. An end counts as at least the one before it, and
+// as at most the number of tokens, so no offsets lead outside the tensors.
+struct GroupTable {
+  u32 begins[kMaxGroups + 1], first_tiles[kMaxGroups + 1];
+
+  // By every thread of the block, once the previous kernel has ended.
+  INLINE void fill(const Groups& groups, u32 tile_tokens) {
+#pragma unroll 4
+    for (int i = threadIdx.x; i < groups.count; i += blockDim.x)
+      begins[i + 1] = min(max(int(load_element<4>(groups.ends + i)), 0), groups.tokens);
+    if (threadIdx.x == 0) begins[0] = first_tiles[0] = 0;
+    __syncthreads();
+    if (threadIdx.x < kWarpSize) {
+      accumulate(begins, groups.count, [](u32 x, u32 y) { return max(x, y); });
+      for (int i = threadIdx.x; i < groups.count; i += kWarpSize)
+        first_tiles[i + 1] = (begins[i + 1] - begins[i] + tile_tokens - 1) / tile_tokens;
+      __syncwarp();
+      accumulate(first_tiles, groups.count, [](u32 x, u32 y) { return x + y; });
+    }
+    __syncthreads();
+  }
+
+  // The last group that starts at or before this token, or tile.
+  static INLINE int find(const u32* starts, int groups, u32 value) {
+    int found = 0;
+#pragma unroll 1
+    for (int step = 1 << 31 - __clz(groups); step; step /= 2) {
+      if (found + step < groups && starts[found + step] <= value) found += step;
+    }
+    return found;
+  }
+
+ private:
+  // A scan of values 1 to `count`. Each lane has an odd number of them, so that the lanes use different
+  // banks.
+  template <class Combine>
+  static INLINE void accumulate(u32* values, int count, Combine combine) {
+    const int each = (count + kWarpSize - 1) / kWarpSize | 1, lane = lane_index();
+    const int begin = 1 + lane * each, end = min(begin + each, count + 1);
+    u32 total = 0;
+    for (int i = begin; i < end; ++i) total = combine(total, values[i]);
+#pragma unroll
+    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
+      const u32 earlier = __shfl_up_sync(~0u, total, lanes);
+      if (lane >= lanes) total = combine(total, earlier);
+    }
+    total = __shfl_up_sync(~0u, total, 1) * (lane > 0);
+    for (int i = begin; i < end; ++i) values[i] = total = combine(total, values[i]);
+    __syncwarp();
+  }
+};
+
+// The tokens are the kernel's rows, or with kSwapped its columns. Each group is in the dense order.
+template <bool kSwapped>
+class GroupedScheduler : public FixedSchedule {
+ public:
+  struct Arguments {
+    Groups groups;
+    int n;  // as the kernel's tiles cover it
+    u32 tile_tokens, n_tiles, band;
+    int zeroed_columns;  // of the result, in the rows past the last group
+  };
+  using Table = GroupTable;
+  static constexpr bool kGrouped = true;
+
+  // By every thread of the grid, before anything else.
+  static INLINE void set_up(const Arguments& arguments, Table& table, const Matrix& out) {
+    if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
+    table.fill(arguments.groups, arguments.tile_tokens);
+    if (blockIdx.y > 0 || arguments.zeroed_columns == 0) return;
+#pragma unroll 1
+    for (int row = table.begins[arguments.groups.count] + blockIdx.x; row < arguments.groups.tokens;
+         row += gridDim.x) {
+      for (int column = threadIdx.x; column < arguments.zeroed_columns; column += blockDim.x)
+        out.clear(row, column);
+    }
+  }
+
+  INLINE GroupedScheduler(const Arguments& arguments, const Table& table) : all(arguments), table(table) {}
+
+  INLINE bool has(u32 index) const { return index < table.first_tiles[all.groups.count] * all.n_tiles; }
+
+  INLINE WorkTile tile(u32 index) const {
+    const int group = Table::find(table.first_tiles, all.groups.count, index / all.n_tiles);
+    const u32 first = table.first_tiles[group], token_tiles = max(1, table.first_tiles[group + 1] - first);
+    const DenseScheduler::Arguments grid = {0, 0, kSwapped ? all.n_tiles : token_tiles,
+                                            kSwapped ? token_tiles : all.n_tiles, all.band};
+    const WorkTile found = DenseScheduler(grid).tile(min(index - first * all.n_tiles, grid.tiles() - 1));
+    const Span tokens = {int(table.begins[group]), int(table.begins[group + 1])}, outputs = {0, all.n};
+    return {group, found.row, found.column, kSwapped ? outputs : tokens, kSwapped ? tokens : outputs};
+  }
+
+ private:
+  const Arguments& all;
+  const Table& table;
+};
+
+// For a kernel with a CTA for each number. False if this one has no tile. The table borrows the dynamic
+// shared memory.
+template <class Scheduler>
+INLINE bool own_tile(const typename Scheduler::Arguments& arguments, const Matrix& out, WorkTile& tile) {
+  auto& table = *reinterpret_cast<typename Scheduler::Table*>(dynamic_shared);
+  if constexpr (Scheduler::kGrouped) Scheduler::set_up(arguments, table, out);
+  const Scheduler scheduler(arguments, table);
+  const bool has_one = !Scheduler::kGrouped || scheduler.has(blockIdx.x);
+  tile = scheduler.tile(blockIdx.x);
+  if constexpr (Scheduler::kGrouped) __syncthreads();
+  return has_one;
+}

@@ -1,0 +1,128 @@
+// Weights as they are stored, for the kernels that take them by lines (weights/lines.cuh).
+#pragma once
+#include "weights/lines.cuh"
+
+// Of every 8 values, the instruction wants the lane at place t of its quad to have values 2t and 2t + 1. So
+// the whole quad reads each vector, and picks from it.
+template <class Policy>
+class PlainWeights {
+  using Queue = ScaleQueue<Policy>;
+
+ public:
+  using Decoder = Policy;
+  using Shortcut = PlainWeights;
+  static constexpr int kRowBytes = kDecodedLine / Policy::kPerVector * kVectorBytes;
+  static constexpr int kBlock = Decoder::kAppliesScales ? 0 : Decoder::kGroup;
+  static constexpr bool kPacked = false, kHasShortcut = false;  // it tests each line's scales instead
+  static constexpr float kGain = 1;
+
+  INLINE PlainWeights(const GroupedScale& scale, const WarpTile& tile)
+      : queues{{scale, tile, tile.lane_row(0)}, {scale, tile, tile.lane_row(1)}} {}
+
+  INLINE void read(u32 address, int line) {
+    own = address + swizzled<kRowBytes>(quad_index(), 0);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      queues[half].advance(line);
+      scales[half] = queues[half].of_line(line), watches[half] = {};
+    }
+    const GroupScales checked[] = {select_run(scales[0]), select_run(scales[1])};
+    usual = Decoder::are_usual(checked);
+  }
+
+  INLINE Runs<2> run(int index) {
+    if constexpr (Decoder::kBits == 8) {
+      return {{step_of_bytes(2 * index), step_of_bytes(2 * index + 1)}};
+    } else {
+      const u32 words[] = {gather_nibbles(0, index), gather_nibbles(1, index)};
+      return usual ? run_of_nibbles<true>(words, index) : run_of_nibbles<false>(words, index);
+    }
+  }
+
+  INLINE float factor(int half, int block) const { return Decoder::factor(scales[half].slots[block].scale); }
+
+ private:
+  INLINE uint4 vector(int half, int index) const {
+    return load_shared((own ^ index * kVectorBytes) + half * 8 * kRowBytes);
+  }
+
+  // Each lane of the quad tests one run.
+  static INLINE GroupScales select_run(const typename Queue::Line& line) {
+    const int place = lane_index() % 4;
+    return place < 2 ? line.of_run(place == 1) : place == 2 ? line.of_run(2) : line.of_run(3);
+  }
+
+  INLINE uint4 step_of_bytes(int step) {
+    const uint4 upper = vector(0, step), lower = vector(1, step);
+    const u32 i = lane_index() % 4 * 2;
+    uint4 pairs = Decoder::template finished<false>(
+        {Decoder::widen(upper.x, upper.y, i), Decoder::widen(lower.x, lower.y, i),
+         Decoder::widen(upper.z, upper.w, i), Decoder::widen(lower.z, lower.w, i)},
+        ScalePair::of(scales[0].of_run(step / 2), scales[1].of_run(step / 2)));
+    watches[0].see(pairs.x), watches[1].see(pairs.y), watches[0].see(pairs.z), watches[1].see(pairs.w);
+    if (step == 2 * kLineRuns - 1) pairs.z = watches[0].mended(pairs.z), pairs.w = watches[1].mended(pairs.w);
+    return pairs;
+  }
+
+  // This lane's eight codes of a run.
+  INLINE u32 gather_nibbles(int half, int run) const {
+    const uint4 v = vector(half, run);
+    const u32 selector = 0x40 + 0x11 * (lane_index() % 4);
+    return permute_bytes(permute_bytes(v.x, v.y, selector), permute_bytes(v.z, v.w, selector), 0x5410);
+  }
+
+  template <bool kUsual>
+  INLINE Runs<2> run_of_nibbles(const u32 (&words)[2], int index) const {
+    const auto row = [&](int half) {
+      const GroupScales first = scales[half].of_run(index);
+      const GroupScales second = Decoder::kHasTwoGroups ? GroupScales{first.other} : first;
+      return Decoder::template in_order<kUsual>(words[half], ScalePair::of(first, second));
+    };
+    const uint4 x = row(0), y = row(1);
+    return {{{x.x, y.x, x.y, y.y}, {x.z, y.z, x.w, y.w}}};
+  }
+
+  Queue queues[2];
+  typename Queue::Line scales[2];
+  typename Decoder::template Watch<false> watches[2];
+  u32 own;
+  bool usual;
+};
+
+// Weights that the tensor cores multiply as they are. With one byte to a value, a run is a single step.
+template <class Policy>
+class StoredWeights {
+  using Queue = ScaleQueue<Policy>;
+
+ public:
+  using Decoder = Policy;
+  using Shortcut = StoredWeights;
+  static constexpr int kSteps = Decoder::To::kBytes, kRowBytes = kDecodedLine * Decoder::To::kBytes;
+  // FP8 tensor cores may keep few bits of a sum, so each line's go to fp32 even without scales.
+  static constexpr int kBlock = kIsSame<typename Decoder::To, E4m3> ? kDecodedLine : Decoder::kGroup;
+  static constexpr bool kPacked = false, kHasShortcut = false;
+  static constexpr float kGain = 1;
+
+  INLINE StoredWeights(const GroupedScale& scale, const WarpTile& tile)
+      : queues{{scale, tile, tile.lane_row(0)}, {scale, tile, tile.lane_row(1)}} {}
+
+  INLINE void read(u32 address, int line) {
+    own = address + swizzled<kRowBytes>(lane_index() % 16, lane_index() / 16);
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      queues[half].advance(line), scales[half] = queues[half].of_line(line).slots[0].scale;
+  }
+
+  INLINE Runs<kSteps> run(int index) const {
+    Runs<kSteps> steps;
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) steps.of[i] = load_matrices<false>(own ^ (index * kSteps + i) * 32);
+    return steps;
+  }
+
+  INLINE float factor(int half, int /*block*/) const { return Decoder::factor(scales[half]); }
+
+ private:
+  Queue queues[2];
+  u32 own, scales[2];
+};

@@ -2,8 +2,7 @@
 //
 //   kLineRows                                          the rows of b in one of `GemvOperands`' lines
 //   prefetch(epilogue)                                 brings what it will load first into L2
-//   add_up(operands, epilogue, token, row, of_warp)    a warp's sums from that token and row on, as
-//   [token][row]
+//   add_up(operands, epilogue, token, row, of_warp)    a warp's sums of that token, from that row on
 //
 // Rows are numbered as the epilogue wants them: see `weight_row` in epilogue/gated.cuh.
 #pragma once
@@ -12,7 +11,7 @@
 struct GemvOperands {
   const char *a, *b;
   i64 a_stride, b_stride;  // in bytes, from line to line. A line is a row, or in a packing a group of rows.
-  int m, n, k;
+  int n, k;
 
   INLINE const char* token(int index) const { return a + index * a_stride; }
   INLINE const char* line(int index) const { return b + index * b_stride; }

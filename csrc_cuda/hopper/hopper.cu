@@ -23,8 +23,8 @@
 //   kRegisters       unless 0, the producers are a whole warpgroup, and give up their registers so that each
 //                    consumer thread has this many
 //   Scheduler        orders the tiles (schedule/scheduler.cuh)
-//   Math             multiplies a line (hopper/math.cuh, decoding.cuh, promoting.cuh), and reads more of
-//   Config Epilogue         stores the result
+//   Math             multiplies a line (hopper/math.cuh, decoding.cuh, promoting.cuh)
+//   Epilogue         stores the result
 #include "hopper/decoding.cuh"
 #include "hopper/promoting.cuh"
 #include "hopper/reduce.cuh"
@@ -149,7 +149,8 @@ struct Hopper {
       wait_for_previous_kernel(!Scheduler::kWaitsForProducer);  // the next one's CTAs would take its room
       const TileScales<Config> scales(epilogue, tile);
       const auto& rest = arguments.epilogue.unscaled();
-      Output output(rest, tile, at.member);
+      const i64 bias_offset = Scheduler::kGrouped ? at.member * arguments.bias_batch_stride : 0;
+      Output output(rest, rest.bias.data + bias_offset, tile, Scheduler::kGrouped ? 0 : at.member);
       multiply_tile(pipeline, Policy(epilogue, tile), acc, output, warp);
       const auto fragment = [&](int j) { return scales.apply(epilogue, acc[j], j); };
       if (tile.row >= tile.rows) continue;

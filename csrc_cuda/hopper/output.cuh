@@ -60,6 +60,14 @@ struct TeamWarps {
   static INLINE int in_team(u32 warp) { return warp - team(warp) * kCount; }
   static INLINE int side(u32 warp) { return kSides > 1 && in_team(warp) >= kPlaces; }
   static INLINE int place(u32 warp) { return in_team(warp) - side(warp) * kPlaces; }
+
+  // From a warp's output buffers to those at the same place of the second side.
+  static constexpr int kSideBytes = kPlaces * Config::kOutputBuffers * kOutputBufferBytes;
+
+  static INLINE void sync_sides(u32 warp) {
+    constexpr int kLastBarrier = 15;
+    kSides == 2 ? sync_threads<2 * kWarpSize>(kLastBarrier - place(warp)) : __syncwarp();
+  }
 };
 
 // Any result, bias and epilogue, through an output tile in one buffer. With kSwapped, the accumulators' rows
@@ -77,11 +85,7 @@ INLINE void store_by_warp(Fragments fragment, u32 buffer, const Epilogue& epilog
                 kOfSide = kAtOnce / kSides;
   using Tile = OutputTile<Sum, 1, kSwapped ? kWidth : 16, kSwapped ? 16 : kWidth, kSwapped>;
   constexpr int kResults = Tile::kRuns / kSums, kRounds = (kResults + kWarpSize - 1) / kWarpSize;
-  constexpr int kSideBytes = Warps::kPlaces * Config::kOutputBuffers * kOutputBufferBytes, kLastBarrier = 15;
   const Tile tile{buffer};
-  const auto sync = [&] {
-    kTogether ? sync_threads<2 * kWarpSize>(kLastBarrier - Warps::place(warp)) : __syncwarp();
-  };
   const auto run = [&](int result, int i) {
     return kTogether ? Warps::side(warp) * kResults + result : Tile::template run_for<Epilogue>(result, i);
   };
@@ -96,11 +100,11 @@ INLINE void store_by_warp(Fragments fragment, u32 buffer, const Epilogue& epilog
         tile.write(0, 0, 8 * i, acc, 0), tile.write(0, 8, 8 * i, acc, 1);
       }
     }
-    sync();
+    Warps::sync_sides(warp);
     Run<Sum> totals[kRounds][kSums] = {};
 #pragma unroll
     for (int i = 0; i < kRounds * kSums; ++i) {
-      const Tile from{buffer + kTogether * (i % kSums - Warps::side(warp)) * kSideBytes};
+      const Tile from{buffer + kTogether * (i % kSums - Warps::side(warp)) * Warps::kSideBytes};
       from.add_to(totals[i / kSums][i % kSums],
                   run((i / kSums * kWarpSize + lane_index()) % kResults, i % kSums), load_shared);
     }
@@ -114,6 +118,6 @@ INLINE void store_by_warp(Fragments fragment, u32 buffer, const Epilogue& epilog
       if ((kResults >= kWarpSize || result < kResults) && m < (kSwapped ? at.columns : at.rows) && left > 0)
         epilogue.store(m, n, totals[i], left);
     }
-    sync();
+    Warps::sync_sides(warp);
   }
 }

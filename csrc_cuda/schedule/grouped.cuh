@@ -17,15 +17,17 @@ struct Groups {
 struct GroupTable {
   u32 begins[kMaxGroups + 1], first_tiles[kMaxGroups + 1];
 
-  // By every thread of the block, once the previous kernel has ended.
+  // By every thread of the block, once the previous kernel has ended. Behind unrolled forms of these loops,
+  // ptxas takes the warps for divergent, and serialises wgmma.
   INLINE void fill(const Groups& groups, u32 tile_tokens) {
-#pragma unroll 4
+#pragma unroll 1
     for (int i = threadIdx.x; i < groups.count; i += blockDim.x)
       begins[i + 1] = min(max(int(load_element<4>(groups.ends + i)), 0), groups.tokens);
     if (threadIdx.x == 0) begins[0] = first_tiles[0] = 0;
     __syncthreads();
     if (threadIdx.x < kWarpSize) {
       accumulate(begins, groups.count, [](u32 x, u32 y) { return max(x, y); });
+#pragma unroll 1
       for (int i = threadIdx.x; i < groups.count; i += kWarpSize)
         first_tiles[i + 1] = (begins[i + 1] - begins[i] + tile_tokens - 1) / tile_tokens;
       __syncwarp();
@@ -52,6 +54,7 @@ struct GroupTable {
     const int each = (count + kWarpSize - 1) / kWarpSize | 1, lane = lane_index();
     const int begin = 1 + lane * each, end = min(begin + each, count + 1);
     u32 total = 0;
+#pragma unroll 1
     for (int i = begin; i < end; ++i) total = combine(total, values[i]);
 #pragma unroll
     for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
@@ -59,6 +62,7 @@ struct GroupTable {
       if (lane >= lanes) total = combine(total, earlier);
     }
     total = __shfl_up_sync(~0u, total, 1) * (lane > 0);
+#pragma unroll 1
     for (int i = begin; i < end; ++i) values[i] = total = combine(total, values[i]);
     __syncwarp();
   }
@@ -85,6 +89,7 @@ class GroupedScheduler : public FixedSchedule {
 #pragma unroll 1
     for (int row = table.begins[arguments.groups.count] + blockIdx.x; row < arguments.groups.tokens;
          row += gridDim.x) {
+#pragma unroll 1
       for (int column = threadIdx.x; column < arguments.zeroed_columns; column += blockDim.x)
         out.clear(row, column);
     }

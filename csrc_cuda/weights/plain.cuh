@@ -3,7 +3,8 @@
 #include "weights/lines.cuh"
 
 // Of every 8 values, the instruction wants the lane at place t of its quad to have values 2t and 2t + 1. So
-// the whole quad reads each vector, and picks from it.
+// a lane reads the words that hold those, and picks from them. Whole vectors would take twice the bandwidth
+// of shared memory, which wgmma needs.
 template <class Policy>
 class PlainWeights {
   using Queue = ScaleQueue<Policy>;
@@ -42,8 +43,8 @@ class PlainWeights {
   INLINE float factor(int half, int block) const { return Decoder::factor(scales[half].slots[block].scale); }
 
  private:
-  INLINE uint4 vector(int half, int index) const {
-    return load_shared((own ^ index * kVectorBytes) + half * 8 * kRowBytes);
+  INLINE u32 address_of(int half, int vector) const {
+    return (own ^ vector * kVectorBytes) + half * 8 * kRowBytes;
   }
 
   // Each lane of the quad tests one run.
@@ -53,11 +54,13 @@ class PlainWeights {
   }
 
   INLINE uint4 step_of_bytes(int step) {
-    const uint4 upper = vector(0, step), lower = vector(1, step);
-    const u32 i = lane_index() % 4 * 2;
+    const auto pair = [&](int i) {
+      Words<4> word;
+      load_shared_words(word, address_of(i % 2, step) + i / 2 * 8 + lane_index() % 4 / 2 * 4);
+      return Decoder::widen(word.of[0], 0, lane_index() % 2 * 2);
+    };
     uint4 pairs = Decoder::template finished<false>(
-        {Decoder::widen(upper.x, upper.y, i), Decoder::widen(lower.x, lower.y, i),
-         Decoder::widen(upper.z, upper.w, i), Decoder::widen(lower.z, lower.w, i)},
+        {pair(0), pair(1), pair(2), pair(3)},
         ScalePair::of(scales[0].of_run(step / 2), scales[1].of_run(step / 2)));
     watches[0].see(pairs.x), watches[1].see(pairs.y), watches[0].see(pairs.z), watches[1].see(pairs.w);
     if (step == 2 * kLineRuns - 1) pairs.z = watches[0].mended(pairs.z), pairs.w = watches[1].mended(pairs.w);
@@ -66,7 +69,7 @@ class PlainWeights {
 
   // This lane's eight codes of a run.
   INLINE u32 gather_nibbles(int half, int run) const {
-    const uint4 v = vector(half, run);
+    const uint4 v = load_shared(address_of(half, run));
     const u32 selector = 0x40 + 0x11 * (lane_index() % 4);
     return permute_bytes(permute_bytes(v.x, v.y, selector), permute_bytes(v.z, v.w, selector), 0x5410);
   }

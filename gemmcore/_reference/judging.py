@@ -141,6 +141,7 @@ def _tighten(
     terms, magnitudes = factors.terms(real, index), factors.terms(magnitude, index)
     is_random, device = noise.have_random_signs(terms), error.rounding.device
     tolerance = noise.tolerance(terms, magnitudes, bias[index].cpu(), arithmetic)
+    tolerance += factors.drift(arithmetic.weights, index)
     error.rounding[index] = error.rounding[index].fmin(tolerance.where(is_random, math.inf).to(device))
     fits = 2 * noise.largest_partial_sum(terms, magnitudes) < torch.finfo(torch.float16).max
     error.overflows_fp16[index] &= ~(is_random & fits).to(device)

@@ -72,6 +72,7 @@ class Layer:
             factors, own = Factors(second), (row, columns[which])
             terms, bias = factors.terms(real, own), bias_of(second).expand(self._stages[1].n)[own[1]].cpu()
             tolerance = noise.tolerance(terms, factors.terms(magnitude, own), bias, self._arithmetic[1])
+            tolerance += factors.drift(self._arithmetic[1].weights, own)
             factors.a = self._hidden.typical[rows]
             tolerance += DOUBT_DEVIATIONS * factors.terms(real, own).norm(dim=-1)
             tolerance = tolerance.where(noise.have_random_signs(terms), math.inf)

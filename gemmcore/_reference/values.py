@@ -89,6 +89,16 @@ class Factors:
                 found[inside] = _rows(decode(piece), [*own, column[inside] - start])
         return (found * _rows(a, [*members, *row])).cpu()
 
+    def drift(self, dtype: torch.dtype | None, index: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        """How far those elements move if the weights are rounded to `a`'s type, which is given.
+
+        Equal weights are rounded alike, and a group has few distinct ones, so these errors need not cancel.
+        """
+        if dtype is None:
+            return torch.zeros(len(index[-1]))
+        rounded = self.terms(lambda each: real(each).to(dtype).double(), index)
+        return (rounded - self.terms(real, index)).sum(-1).abs()
+
     def _pieces(self) -> Iterator[tuple[int, Matrix | Bound]]:
         n, members = self.b.shape[-2], (slice(None),) * (len(self.b.shape) - 2)
         rows = max(1, _PIECE * n // max(1, self.b.shape.numel()))

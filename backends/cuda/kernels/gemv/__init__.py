@@ -1,4 +1,4 @@
-"""The GEMV kernels: one token or a few, on Hopper. csrc_cuda/gemv/gemv.cu says how they work."""
+"""The GEMV kernels: one token, on Hopper. csrc_cuda/gemv/gemv.cu says how they work."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 from gemmcore import Dim, GemmSpec, Kernel, Launch, Problem, Support, Target
 from gemmcore.backends.cuda.kernels import decode, recipes
 from gemmcore.backends.cuda.kernels.family import Family
-from gemmcore.backends.cuda.kernels.gemv.choice import MAX_TOKENS, choose_config, estimate_us
+from gemmcore.backends.cuda.kernels.gemv.choice import choose_config, estimate_us
 from gemmcore.backends.cuda.kernels.gemv.config import Config
 from gemmcore.backends.cuda.kernels.scheme import gain
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, launcher
@@ -22,10 +22,9 @@ def build_config(config: Config, problem: Problem, target: Target) -> Launch:
     program, scheme = config.program(), config.scheme
     start = launcher(program, target, (math.ceil(problem.n / config.rows), 1), pdl=True)
 
-    sizes = {"m": problem.m, "n": problem.n, "k": problem.k}
+    sizes = {"a_stride": 0, "n": problem.n, "k": problem.k}
     pack = program.arguments.packer(operands=sizes, early=config.early_loads(problem, target))
     pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.decoded))
-    a_stride = 2 * problem.k if problem.m == 1 else scheme.activations.contiguous_stride(problem.a, problem.k)
     b_stride, scaled = scheme.weights.contiguous_stride(problem.b, problem.k), scheme.scaled
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
@@ -34,7 +33,6 @@ def build_config(config: Config, problem: Problem, target: Target) -> Launch:
             pack(
                 operands__a=a.data_ptr(),
                 operands__b=b.data_ptr(),
-                operands__a_stride=a_stride or a.stride(0) * a.itemsize,
                 operands__b_stride=b_stride or b.stride(0) * b.itemsize,
                 epilogue=pack_epilogue(spec, out),
             )
@@ -44,7 +42,7 @@ def build_config(config: Config, problem: Problem, target: Target) -> Launch:
 
 
 FAMILY = Family(choose_config, estimate_us, build)
-_DENSE = decode.HOPPER.support.replace(m=Dim(max=MAX_TOKENS))
+_DENSE = decode.HOPPER.support.replace(m=Dim(max=1))
 
 
 def _kernel(name: str, summary: str, support: Support) -> Kernel:
@@ -56,7 +54,7 @@ def _weight_only(*weights: str, **limits: object) -> Support:
 
 
 KERNELS = (
-    _kernel("cuda.gemv", "A few tokens on Hopper: many small blocks, which start reading at once.", _DENSE),
+    _kernel("cuda.gemv", "One token on Hopper: many small blocks, which start reading at once.", _DENSE),
     _kernel(
         "cuda.gemv_fp8",
         "cuda.gemv for FP8 and int8 weights with fp32 scales (W8A16).",
@@ -69,14 +67,12 @@ KERNELS = (
     ),
     _kernel(
         "cuda.gemv_mxfp4",
-        "cuda.gemv for one token and MXFP4 weights (W4A16).",
-        _weight_only("mxfp4", m=Dim(max=1)),
+        "cuda.gemv for MXFP4 weights (W4A16).",
+        _weight_only("mxfp4"),
     ),
     _kernel(
         "cuda.gemv_quant",
-        "cuda.gemv for one token and the other weights with scales in groups.",
-        _weight_only(
-            "int4", "int8", "nvfp4", "mxfp8", m=Dim(max=1), b_scales=("int4:*", "int8:*_*", "nvfp4:*")
-        ),
+        "cuda.gemv for the other weights with scales in groups.",
+        _weight_only("int4", "int8", "nvfp4", "mxfp8", b_scales=("int4:*", "int8:*_*", "nvfp4:*")),
     ),
 )

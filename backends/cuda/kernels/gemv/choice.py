@@ -7,7 +7,6 @@ from gemmcore.backends.cuda import packings
 from gemmcore.backends.cuda.kernels import costs
 from gemmcore.backends.cuda.kernels.gemv.config import VECTOR_BYTES, WARP_SIZE, Block, Config
 
-FEW_TOKENS, MAX_TOKENS = 8, 16  # the two sizes of the activations' fragment
 NARROW_ROWS = 8  # for each SM: with fewer, a block's own time counts and not the memory's
 RESIDENT_BLOCKS = {16: 3, 8: 6, 4: 9}  # that take lines, on an SM, by their warps
 
@@ -17,18 +16,13 @@ VECTORS_PER_US = 4000  # that the warps of an SM can issue, idle lanes included
 
 
 def choose_config(problem: Problem, target: Target) -> Config:
-    like = Config.like(
-        problem, 1 if problem.m == 1 else FEW_TOKENS if problem.m <= FEW_TOKENS else MAX_TOKENS
-    )
-    return with_block(like, problem.n / target.multiprocessors, problem.k)
+    return with_block(Config.like(problem), problem.n / target.multiprocessors, problem.k)
 
 
 def with_block(like: Config, rows_per_sm: float, k: int) -> Config:
     """Few enough threads that a row keeps all busy, and enough that it takes them few rounds of loads."""
     scheme = like.scheme
-    if like.tokens > 1:
-        block = Block(warps=8, rows=16, loads=2)
-    elif like.takes_lines:
+    if like.takes_lines:
         block = _block_of_lines(k / packings.LINE_K, rows_per_sm / packings.GROUP_ROWS)
     else:
         block = _block_of_rows(

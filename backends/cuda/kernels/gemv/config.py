@@ -12,9 +12,8 @@ from gemmcore.backends.cuda.runtime import Program, include
 from gemmcore.jit import I32, I64, PLAIN, POINTER, U32, ConfigValue, Functions, Struct
 
 VECTOR_BYTES, WARP_SIZE = 16, 32
-PIECE_BYTES = 128  # of a row, that a warp takes at a time for several tokens
 
-OPERANDS = Struct(a=POINTER, b=POINTER, a_stride=I64, b_stride=I64, m=I32, n=I32, k=I32)
+OPERANDS = Struct(a=POINTER, b=POINTER, a_stride=I64, b_stride=I64, n=I32, k=I32)
 EARLY_LOADS = Struct(blocks=I32, bytes=U32)
 
 
@@ -25,7 +24,7 @@ class Block(NamedTuple):
     """That split K."""
     rows: int
     loads: int
-    """In a round: vectors of each row by a thread, or lines or pieces by a warp."""
+    """In a round: vectors of each row by a thread, or lines by a warp."""
 
 
 class Config(NamedTuple):
@@ -33,20 +32,14 @@ class Config(NamedTuple):
 
     scheme: Scheme
     block: Block = Block(1, 1, 1)
-    tokens: int = 1
     fragments: bool = False
     """Whether the weights are in that packing."""
     functions: Functions = PLAIN
 
     @classmethod
-    def like(cls, problem: Problem, tokens: int = 1) -> "Config":
+    def like(cls, problem: Problem) -> "Config":
         """With no block yet."""
-        return cls(
-            Scheme.of(problem),
-            tokens=tokens,
-            fragments=problem.b.is_repacked,
-            functions=Functions.of(problem),
-        )
+        return cls(Scheme.of(problem), fragments=problem.b.is_repacked, functions=Functions.of(problem))
 
     @property
     def epilogue(self) -> Epilogue:
@@ -54,7 +47,7 @@ class Config(NamedTuple):
 
     @property
     def takes_lines(self) -> bool:
-        """Whether one token's weights are so narrow, or so packed, that they need the tensor cores."""
+        """Whether the weights are so narrow, or so packed, that they need the tensor cores."""
         weights = self.scheme.weights
         return self.fragments or (weights.bytes < 1 and self.scheme.a in weights.applies_in)
 
@@ -71,19 +64,17 @@ class Config(NamedTuple):
     def decoded(self) -> str:
         """What the weights are decoded to. FP8 and int8 reach fp32 most quickly by way of fp16."""
         scheme, weights = self.scheme, self.scheme.weights
-        if self.takes_lines or self.tokens > 1 or not scheme.scaled or scheme.a in weights.applies_in:
+        if self.takes_lines or not scheme.scaled or scheme.a in weights.applies_in:
             return scheme.a
         return HOLDER if weights.applies_in else "fp16"
 
     @property
     def round_k(self) -> int:
         """The values of K that a block takes in one round."""
-        each = PIECE_BYTES if self.tokens > 1 else WARP_SIZE * VECTOR_BYTES
-        return (
-            self.block.warps
-            * self.block.loads
-            * (packings.LINE_K if self.takes_lines else int(each / self.scheme.weights.bytes))
+        each = (
+            packings.LINE_K if self.takes_lines else int(WARP_SIZE * VECTOR_BYTES / self.scheme.weights.bytes)
         )
+        return self.block.warps * self.block.loads * each
 
     def line_bytes(self, k: int) -> int:
         """Of so many values of a row, or in a packing of a group of rows."""
@@ -112,12 +103,11 @@ class Config(NamedTuple):
         if self.takes_lines:
             sums = f"LineSums<Config, {'PackedLine' if self.fragments else 'PlainLine'}<B>>"
         else:
-            sums = "TokenSums<Config>" if self.tokens > 1 else "RowSums<Config>"
+            sums = "RowSums<Config>"
         return {
             "kWarps": sets * self.sides * block.warps,
             "kParts": block.warps,
             "kRows": self.rows,
-            "kTokens": self.tokens,
             "kLoads": block.loads,
             "A": scheme.a_decoder(scheme.a if scheme.activations.bytes == 2 else "fp16"),
             "B": scheme.b_decoder(self.decoded),

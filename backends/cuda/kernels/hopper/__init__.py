@@ -11,7 +11,6 @@ A problem becomes a launch in steps, each with a module:
 """
 
 from gemmcore import Access, Dim, Launch, Problem, Support, Target
-from gemmcore import Kernel as Kernel
 from gemmcore.backends.cuda.archs import ARCHITECTURES, MAX_CLUSTER
 from gemmcore.backends.cuda.kernels import recipes, scheduler
 from gemmcore.backends.cuda.kernels.family import Family, fuses_whole_groups
@@ -20,11 +19,7 @@ from gemmcore.backends.cuda.kernels.hopper.choice import plan
 from gemmcore.backends.cuda.kernels.hopper.config import Config
 from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER
-from gemmcore.backends.cuda.runtime import check_available as check_available
 from gemmcore.formats import FLOATS
-from gemmcore.plugin import FormatRow as FormatRow
-from gemmcore.plugin import by_members as by_members
-from gemmcore.plugin import member as member
 from gemmcore.plugin import own_or_fp32
 
 BATCH_DIMS = 1  # that one launch takes

@@ -32,12 +32,13 @@ FINE_TILES = _tiles(128, 80, 112, 144, 176, 208, 224, 240) + _tiles(192, 128, 14
 # For a few tokens, which become the columns.
 SWAPPED_TILES = _tiles(64, 16, 32)
 MAX_SWAPPED_M = 32
-SWAPPED_GROUP_TILES = _tiles(128, 16, 32, 64)
+MANY_TOKENS = 2 * MAX_SWAPPED_M + 1  # from here on, the candidates are the same
+SWAPPED_GROUP_TILES = _tiles(128, 16, 32, 64) + _tiles(256, 16, 32)
 # W8A8 gets fewer. Those for scales that change along K must divide a block of 128 columns.
 SCALED_TILES = _tiles(64, 32, 64, 128) + _tiles(128, 32, 64, 128, 256)
 UNBLOCKED_TILES = _tiles(64, 48) + _tiles(128, 48, 96, 160, 192)
 STREAMED_TILES = _tiles(64, 64) + _tiles(128, 128, 256)
-GROUP_TILES = _tiles(64, 128, 256) + _tiles(128, 128, 192, 256)
+GROUP_TILES = _tiles(64, 128, 256) + _tiles(128, 128, 192, 256) + _tiles(192, 128)
 
 # Where weights are decoded they are the rows. Those that need no promotion get the most.
 DECODING_TILES = (
@@ -97,7 +98,7 @@ def prototype(problem: Problem) -> Prototype:
 
 def has_vector_rows(problem: Problem) -> bool:
     """Whether the result's rows are contiguous and 16-byte aligned."""
-    return problem.out.layout != "column" and costs.line_alignment(problem.out, problem.n) == 16
+    return problem.out.layout != "column" and costs.line_alignment(problem.out, problem.out_n) == 16
 
 
 def _allows_tma_store(problem: Problem, like: Config) -> bool:
@@ -105,10 +106,10 @@ def _allows_tma_store(problem: Problem, like: Config) -> bool:
     result, bias = problem.out.format, problem.bias
     return (
         has_vector_rows(problem)
-        and problem.n % 8 == 0
-        and not (problem.gated or problem.groups)
+        and problem.out_n % 8 == 0
+        and (problem.gated != "interleaved" or not like.decodes)
         and result == like.result_format
-        and not (like.decodes and like.functions.counts()[0])
+        and not ((like.decodes or problem.gated or problem.groups) and like.functions.counts()[0])
         and (bias is None or ((bias.layout, bias.format) == ("vector", result) and bias.alignment >= 4))
         and all(
             each.format == result and each.layout in ("packed", "row", "vector") and each.alignment == 16
@@ -149,12 +150,14 @@ def _direct(like: Config) -> Iterator[Config]:
         # An epilogue's tensor may be the result, so the pieces of a store must not overlap.
         is_irregular = columns > TMA_STORE_COLUMNS and (columns % TMA_STORE_COLUMNS or rows > 128)
         if like.functions.gated:  # each side is whole runs
-            is_irregular = columns % (2 * MIN_COLUMNS) or rows > 128
-        if like.functions.epilogue and is_irregular:
+            is_irregular = columns % (2 * MIN_COLUMNS) or (rows > 128 and not like.tma_store)
+        if (like.functions.epilogue and is_irregular) or (rows > 128 and scheme.scaled):
             continue
         if not like.transposed_b or (rows <= 128 and columns in (64, 128, 256)):
             yield like._replace(
-                rows=rows, columns=columns, tma_store=like.tma_store and columns >= TMA_STORE_COLUMNS
+                rows=rows,
+                columns=columns,
+                tma_store=like.tma_store and columns >= like.epilogue.sums * TMA_STORE_COLUMNS,
             )
 
 

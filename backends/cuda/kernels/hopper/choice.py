@@ -1,12 +1,15 @@
 """Chooses the Hopper kernel's config and number of splits: the candidate with the least estimate."""
 
 import functools
+import itertools
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gemmcore import Problem, Target
 from gemmcore.backends.cuda.kernels import costs
 from gemmcore.backends.cuda.kernels.hopper import estimate
-from gemmcore.backends.cuda.kernels.hopper.candidates import Prototype, candidates, prototype
+from gemmcore.backends.cuda.kernels.hopper.candidates import MANY_TOKENS, Prototype, candidates, prototype
 from gemmcore.backends.cuda.kernels.hopper.config import Config
 
 SPLITS = (1, 2, 3, 4, 6)
@@ -58,21 +61,25 @@ def _invariant_order(kind: Prototype, work: costs.Work, target: Target) -> Order
 
 @functools.lru_cache(costs.PLANS_KEPT)
 def _best(kind: Prototype, store_us: float, work: costs.Work, target: Target, order: Order) -> Plan:
-    def is_possible(config: Config, splits: int) -> bool:
-        # Unless forced, K is split only to fill SMs that would be idle.
-        fills = splits == 1 or order.splits or estimate.blocks(config, splits, work) <= target.multiprocessors
-        if not fills or order.teams not in (None, config.teams):
-            return False
-        return config.storage(splits).lines_that_fit(target) >= MIN_STAGES
-
     def timed(config: Config, splits: int) -> Plan:
         first = kind.like.quantizes and not config.quantizes
         time = estimate.time_us(config, splits, work, target, store_us=store_us, quantizes_first=first)
         return Plan(time, config, splits)
 
-    return min(
-        timed(config, splits)
-        for splits in ([order.splits] if order.splits else SPLITS)
-        for config in candidates(kind, work.m // (work.groups or 1), splits)
-        if is_possible(config, splits)
-    )
+    return min(itertools.starmap(timed, options(kind, work, target, order)))
+
+
+def options(kind: Prototype, work: costs.Work, target: Target, order: Order) -> Iterator[tuple[Config, int]]:
+    """The configs and splits to choose among. Unless forced, K is split only to fill idle SMs."""
+    m = min(work.m // (work.groups or 1), MANY_TOKENS)
+    for splits in [order.splits] if order.splits else SPLITS:
+        most = math.inf if splits == 1 or order.splits else target.multiprocessors
+        for config in _fitting(kind, m, splits, target):
+            if order.teams in (None, config.teams) and estimate.blocks(config, splits, work) <= most:
+                yield config, splits
+
+
+@functools.lru_cache(costs.PLANS_KEPT)
+def _fitting(kind: Prototype, m: int, splits: int, target: Target) -> tuple[Config, ...]:
+    every = candidates(kind, m, splits)
+    return tuple(each for each in every if each.storage(splits).lines_that_fit(target) >= MIN_STAGES)

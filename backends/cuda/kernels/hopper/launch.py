@@ -26,7 +26,6 @@ from gemmcore.plugin import consumers
 
 VECTOR_COLUMNS = 8  # of a 16-bit result, in 16 bytes
 TRANSPOSED_BOX_ROWS = 64  # values of K
-OUTPUT_BOX, TRANSPOSED_OUTPUT_BOX = tma.Box(LINE_BYTES, WARP_ROWS), tma.Box(2 * WARP_ROWS, TMA_STORE_COLUMNS)
 UNMOVED = Extent(scheduler.MAX_SIZE, scheduler.MAX_SIZE)  # a last corner that no tile passes
 _NO_MAP = bytes(TENSOR_MAP.size)
 
@@ -42,7 +41,7 @@ def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> L
     a_loads, b_loads = _a_loads(config, pipeline, problem), _b_loads(config, pipeline, problem)
     pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.scheme.a))
     start_streamed = leaving_room(start, target) if config.streams else None
-    pack_tiles, box = tiling.packer(problem), TRANSPOSED_OUTPUT_BOX if config.swapped else OUTPUT_BOX
+    pack_tiles, box = tiling.packer(problem), _output_box(config)
     pack_apart = _packer(plan, pipeline, problem, _last_corner(config, problem))
     # Tiles that overlap would apply the epilogue twice to a tensor that is the result.
     pack_in_place = _packer(plan, pipeline, problem, UNMOVED) if problem.epilogue else pack_apart
@@ -109,6 +108,12 @@ def _last_corner(config: Config, problem: Problem) -> Extent:
     if problem.b.scale == "block" and not config.swapped:
         last_n = problem.n  # the columns of a tile must stay within their block
     return Extent(*config.in_order(last_m, last_n))
+
+
+def _output_box(config: Config) -> tma.Box:
+    if config.swapped:
+        return tma.Box(2 * WARP_ROWS, TMA_STORE_COLUMNS // config.epilogue.sides)
+    return tma.Box(LINE_BYTES, WARP_ROWS)
 
 
 def _a_loads(config: Config, pipeline: Pipeline, problem: Problem) -> tma.Loads:

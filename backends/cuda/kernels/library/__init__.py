@@ -13,7 +13,6 @@ from gemmcore import (
     Target,
     Verified,
 )
-from gemmcore import BackendUnavailableError as BackendUnavailableError
 from gemmcore.backends.cuda.kernels import recipes
 from gemmcore.backends.cuda.kernels.family import Family
 from gemmcore.backends.cuda.kernels.library import cublaslt, decoded, estimate
@@ -32,9 +31,7 @@ def _build_dense(problem: Problem, target: Target) -> Launch:
     )
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
-        multiply(
-            spec.a, spec.b.data_ptr(), out.data_ptr(), 0 if spec.bias is None else spec.bias.data_ptr(), 0
-        )
+        multiply(spec.a, spec.b.data_ptr(), out.data_ptr(), 0 if spec.bias is None else spec.bias.data_ptr())
 
     return launch
 

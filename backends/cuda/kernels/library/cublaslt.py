@@ -30,8 +30,7 @@ ALIGNMENT = 16  # bytes, of each operand: what the kernel's Support asks for
 _TYPES = {"fp32": 0, "fp16": 2, "bf16": 14}  # CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF
 _COMPUTE_32F = 68
 _OP_T = 1
-_DESC_POINTER_MODE, _DESC_TRANSA, _DESC_EPILOGUE, _DESC_BIAS_POINTER = 2, 3, 7, 8
-_POINTER_MODE_ALPHA_DEVICE_VECTOR_BETA_HOST = 4
+_DESC_TRANSA, _DESC_EPILOGUE, _DESC_BIAS_POINTER = 3, 7, 8
 _EPILOGUE_BIAS = 4
 _PREF_MAX_WORKSPACE_BYTES, _PREF_REDUCTION_SCHEME_MASK = 1, 3
 _PREF_MIN_ALIGNMENT_BYTES = {"A": 5, "B": 6, "C": 7, "D": 8}
@@ -45,7 +44,7 @@ class _Heuristic(ctypes.Structure):
 
 
 class Gemm(NamedTuple):
-    """out = gain * factors * (a @ b.T) + bias, for contiguous a and b in the result's format."""
+    """out = gain * (a @ b.T) + bias, for contiguous a and b in one format."""
 
     format: str
     m: int
@@ -54,55 +53,38 @@ class Gemm(NamedTuple):
     out_stride: int
     """In elements, from row to row."""
     has_bias: bool
-    has_factors: bool = False
-    """Whether each column has an fp32 factor, which then includes the gain."""
     gain: float = 1
+    keeps_sums: bool = False
+    """Whether the result is fp32, and not in that format."""
 
 
-Multiply = Callable[[torch.Tensor, int, int, int, int], None]
-"""Takes a, and the addresses of b, the result, the bias and the factors."""
+Multiply = Callable[[torch.Tensor, int, int, int], None]
+"""Takes a, and the addresses of b, the result and the bias."""
 
 
 def multiplier(gemm: Gemm) -> Multiply:
     """The library's matrices are column-major, so it computes out.T = b @ a.T."""
 
-    def layout(rows: int, columns: int, stride: int) -> _Opaque:
-        return _describe("MatrixLayout", _TYPES[gemm.format], *map(c_int64, (rows, columns, stride)))
+    def layout(format: str, rows: int, columns: int, stride: int) -> _Opaque:
+        return _describe("MatrixLayout", _TYPES[format], *map(c_int64, (rows, columns, stride)))
 
-    device, (_, m, n, k, out_stride, has_bias, has_factors, gain) = torch.cuda.current_device(), gemm
-    of_b, of_a, of_out = layout(k, n, k), layout(k, m, k), layout(n, m, out_stride)
+    device, (own, m, n, k, out_stride, has_bias, gain, keeps_sums) = torch.cuda.current_device(), gemm
+    of_b, of_a = layout(own, k, n, k), layout(own, k, m, k)
+    of_out = layout("fp32" if keeps_sums else own, n, m, out_stride)
     handle, best, found = _handle(device), _Heuristic(), c_int()
-    like = _operation(ALIGNMENT * has_bias, has_factors)  # of the bias's address, only the alignment counts
-    _call(
-        CompileError,
-        "MatmulAlgoGetHeuristic",
-        handle,
-        like,
-        of_b,
-        of_a,
-        of_out,
-        of_out,
-        _preference(),
-        1,
-        byref(best),
-        byref(found),
-    )
+    like = _operation(ALIGNMENT * has_bias)  # of the bias's address, only the alignment counts
+    layouts, answer = (of_b, of_a, of_out, of_out), (1, byref(best), byref(found))
+    _call(CompileError, "MatmulAlgoGetHeuristic", handle, like, *layouts, _preference(), *answer)
     if not found.value:
         raise CompileError(f"cuBLASLt has no algorithm with fp32 sums for {gemm}")
     alpha, zero = byref(c_float(gain)), byref(c_float(0))
 
-    def multiply(a: torch.Tensor, b: int, out: int, bias: int, factors: int) -> None:
+    def multiply(a: torch.Tensor, b: int, out: int, bias: int) -> None:
         if not driver.thread.__dict__:
             driver.adopt_thread(device)
-        operation = _operation(bias, has_factors) if has_bias else like
+        operation = _operation(bias) if has_bias else like
         workspace = a.new_empty(best.workspace_bytes, dtype=torch.uint8)
-        operands = (
-            c_void_p(factors) if has_factors else alpha,
-            c_void_p(b),
-            of_b,
-            c_void_p(a.data_ptr()),
-            of_a,
-        )
+        operands = alpha, c_void_p(b), of_b, c_void_p(a.data_ptr()), of_a
         results = zero, *(c_void_p(out), of_out) * 2
         scratch = c_void_p(workspace.data_ptr()), c_size_t(best.workspace_bytes)
         stream = c_void_p(torch._C._cuda_getCurrentRawStream(device))
@@ -128,11 +110,9 @@ def _preference() -> _Opaque:
     return preference
 
 
-def _operation(bias_address: int, has_factors: bool) -> _Opaque:
+def _operation(bias_address: int) -> _Opaque:
     operation = _describe("MatmulDesc", _COMPUTE_32F, _TYPES["fp32"])
     _set("MatmulDesc", operation, _DESC_TRANSA, c_int(_OP_T))
-    if has_factors:
-        _set("MatmulDesc", operation, _DESC_POINTER_MODE, c_int(_POINTER_MODE_ALPHA_DEVICE_VECTOR_BETA_HOST))
     if bias_address:
         _set("MatmulDesc", operation, _DESC_EPILOGUE, c_int(_EPILOGUE_BIAS))
         _set("MatmulDesc", operation, _DESC_BIAS_POINTER, c_void_p(bias_address))

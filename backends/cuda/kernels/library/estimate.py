@@ -16,6 +16,7 @@ MEMORY_SLOWDOWN, OVERLAPPED_MEMORY_SLOWDOWN = 1.03, 1.1
 
 SLICE_US = 4  # for the launch that decodes it, and the wait for that
 DECODING_SLOWDOWN = 1.1  # against the memory's rate
+RESCALED_BYTES = 7  # that do not hide behind the GEMM, for each fp32 sum that is written, read and rounded
 FP8_SPEEDUP = 1.45  # against 16 bits
 
 TORCH_START_US = 6  # for its two launches
@@ -39,7 +40,8 @@ def decoded_us(problem: Problem, target: Target) -> float:
     work, dense = costs.Work.of(problem), problem.model_copy(update={"b": problem.out})
     slices = math.ceil(problem.n / decoded.slice_rows(problem))
     moved = DECODING_SLOWDOWN * work.n * work.k * (work.b_bytes + 2) / costs.rates(target).memory
-    return slices * SLICE_US + moved + cublaslt_us(dense, target)
+    rescaling = slices * START_US + RESCALED_BYTES * work.m * work.n / costs.rates(target).memory
+    return slices * SLICE_US + moved + cublaslt_us(dense, target) + decoded.has_factors(problem) * rescaling
 
 
 def fp8_us(problem: Problem, target: Target) -> float:

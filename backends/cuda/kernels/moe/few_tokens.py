@@ -121,7 +121,7 @@ def _build_stage(stage: Stage, gemm: Problem, results: int, layer: Problem, targ
     start = launcher(program, target, (math.ceil(gemm.n / gemv.rows), results), pdl=pdl)
     line_bytes = gemv.line_bytes(gemm.k)
     early = {"blocks": PREFETCH_BYTES // (gemm.m * gemv.lines * line_bytes), "bytes": line_bytes}
-    pack = program.arguments.packer(operands={"m": 1, "n": gemm.n, "k": gemm.k}, early=early)
+    pack = program.arguments.packer(operands={"n": gemm.n, "k": gemm.k}, early=early)
     pack_epilogue, pack_routing = (
         gemv.epilogue.packer(gemm, gain=gain(gemm, gemv.decoded)),
         routing_packer(layer),

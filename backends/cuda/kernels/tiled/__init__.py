@@ -21,20 +21,13 @@ from gemmcore import (
     Support,
     Target,
 )
-from gemmcore import Kernel as Kernel
-from gemmcore import Verified as Verified
-from gemmcore.backends.cuda.archs import ARCHITECTURES as ARCHITECTURES
 from gemmcore.backends.cuda.kernels import recipes, scheduler
 from gemmcore.backends.cuda.kernels.family import Family, verified_from_ampere
 from gemmcore.backends.cuda.kernels.second_pass import BATCH_DIMS
 from gemmcore.backends.cuda.kernels.tiled import launch
 from gemmcore.backends.cuda.kernels.tiled.choice import flipped, plan
 from gemmcore.backends.cuda.kernels.tiled.config import Config
-from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER as RUN_ON_HOPPER
-from gemmcore.backends.cuda.runtime import check_available as check_available
 from gemmcore.formats import FLOATS
-from gemmcore.plugin import by_members as by_members
-from gemmcore.plugin import member as member
 from gemmcore.plugin import own_or_fp32
 
 

@@ -12,7 +12,7 @@ from gemmcore import Problem, Target
 from gemmcore.backends.cuda.archs import architecture
 from gemmcore.backends.cuda.kernels import costs, second_pass
 from gemmcore.backends.cuda.kernels.scheme import Scheme, is_blocked
-from gemmcore.backends.cuda.kernels.tiled_quant.config import LINE_K, Config, Tile
+from gemmcore.backends.cuda.kernels.tiled_quant.config import GROUP_ROWS, LINE_K, Config, Tile
 from gemmcore.jit import Functions
 
 TILES = (
@@ -21,6 +21,12 @@ TILES = (
     *(Tile(tokens, 2, 2, 4) for tokens in (8, 16, 32, 64)),
     *(Tile(tokens, 2, 4, 2) for tokens in (8, 16, 32, 64)),
     Tile(16, 1, 4, 1),
+    Tile(16, 1, 1, 8),
+    Tile(16, 3, 1, 8),
+    Tile(16, 2, 8, 1),
+    Tile(32, 2, 1, 4),
+    Tile(32, 4, 2, 4),
+    Tile(128, 2, 4, 1),
     Tile(16, 1, 4, 4),
     Tile(64, 1, 8, 1),
     Tile(64, 2, 8, 1),
@@ -46,7 +52,7 @@ class Plan(NamedTuple):
     config: Config
 
 
-class _Order(NamedTuple):
+class Order(NamedTuple):
     """What decides the order in which K is added up. None leaves it to the estimates."""
 
     splits: int | None
@@ -77,6 +83,8 @@ def candidates(like: Config, target: Target) -> Iterator[Config]:
             like.promotes_lines and tile.groups * tile.tokens > MAX_PROMOTED_SUMS
         ):
             continue
+        if tile.rows % (like.epilogue.sides * GROUP_ROWS):
+            continue
         config = like._replace(tile=tile)
         config = config._replace(stages=min(MAX_STAGES, target.shared_memory // config.stage_bytes))
         if config.stages >= MIN_STAGES and config.shared_bytes <= target.shared_memory:
@@ -85,10 +93,10 @@ def candidates(like: Config, target: Target) -> Iterator[Config]:
 
 def plan(problem: Problem, target: Target) -> Plan:
     like, work = prototype(problem, target), costs.Work.of(problem)
-    order = _Order(1 if problem.groups else problem.split_k)
+    order = Order(1 if problem.groups else problem.split_k)
     if problem.batch_invariant:
         teams = dict.fromkeys(each.tile.teams for each in candidates(like, target))
-        orders = (_Order(splits, each) for splits in ((1,) if work.groups else SPLITS) for each in teams)
+        orders = (Order(splits, each) for splits in ((1,) if work.groups else SPLITS) for each in teams)
         order = costs.best_fixed_order(
             orders, work, lambda size, each: _best(like, size, target, each).time_us
         )
@@ -96,10 +104,18 @@ def plan(problem: Problem, target: Target) -> Plan:
 
 
 @functools.lru_cache(costs.PLANS_KEPT)
-def _best(like: Config, work: costs.Work, target: Target, order: _Order) -> Plan:
-    most_blocks = MAX_SPLIT_BLOCKS_PER_SM * target.multiprocessors
+def _best(like: Config, work: costs.Work, target: Target, order: Order) -> Plan:
+    every = options(like, work, target, order)
     return min(
-        Plan(time_us(config, splits, work, target), config.tile, splits, config)
+        Plan(time_us(config, splits, work, target), config.tile, splits, config) for config, splits in every
+    )
+
+
+def options(like: Config, work: costs.Work, target: Target, order: Order) -> Iterator[tuple[Config, int]]:
+    """The configs and splits to choose among."""
+    most_blocks = MAX_SPLIT_BLOCKS_PER_SM * target.multiprocessors
+    return (
+        (config, splits)
         for config in candidates(like, target)
         if order.teams in (None, config.tile.teams)
         for splits in ([order.splits] if order.splits else SPLITS)

@@ -12,7 +12,7 @@
 //   To                    the type that the tensor cores multiply: Fp16 or Bf16
 //   kBits                 of a code: 4 or 8
 //   widen(word)           for 4 bits: the pairs of codes (0, 4), (1, 5), (2, 6) and (3, 7) of a word
-//   widen(low, high, i)   for 8 bits: the pair in bytes i and i + 1 of two words
+//   widen(word, i)        for 8 bits: the pair in bytes i and i + 1
 //   Factors<kUsual>       is made from a ScalePair. Its `apply<half>(pair)` finishes what `widen` gave.
 //
 //   kGroup                the values in a group, or 0 if no scale changes along K
@@ -21,8 +21,8 @@
 //   kAppliesScales        whether `Factors<false>` applies the scales. If not, the kernel multiplies each
 //   factor(scale)         group's accumulators by this, in fp32.
 //
-//   kHasShortcut          whether there is a quicker `Factors<true>`. It applies the scales, and is right
-//   only is_usual(scale)       for usual ones. A packing has a flag that says whether all of a weight's are.
+//   kHasShortcut          whether there is a quicker `Factors<true>`, which applies the scales. It is right
+//   is_usual(scale)       only for these. A packing has a flag that says whether all of a weight's are.
 //   kShortcutGain         what the shortcut's sums must be multiplied by, to be those of the other way
 //   kLosesNan             whether `Factors<false>` makes a number of NaN, which `NanWatch` then mends
 //
@@ -81,8 +81,8 @@ struct ScalePair {
 template <class Decoder>
 constexpr INLINE u32 first_group(u32 vector) {
   constexpr int kGroup = Decoder::kGroup, kPerVector = Decoder::kPerVector;
-  if constexpr (kGroup == 0) return 0;
-  return kGroup > kPerVector ? vector / (kGroup / kPerVector) : vector * (kPerVector / kGroup);
+  if constexpr (kGroup > kPerVector) return vector / (kGroup / kPerVector);
+  return kGroup ? vector * (kPerVector / max(kGroup, 1)) : 0;
 }
 
 // What a format with no groups need not say.

@@ -13,9 +13,9 @@ struct E4m3Bits : Ungrouped {
   static constexpr int kBits = 8, kRebias = To::kBias - E4m3::kBias;
   static constexpr bool kLosesNan = true;
 
-  static INLINE u32 widen(u32 low, u32 high, u32 i) {
+  static INLINE u32 widen(u32 word, u32 i) {
     constexpr int kShift = To::kMantissaBits - E4m3::kMantissaBits;
-    return permute_bytes(low, high, signed_bytes(i)) << kShift & twice(0x8000 | 0x7f << kShift);
+    return permute_bytes(word, 0, signed_bytes(i)) << kShift & twice(0x8000 | 0x7f << kShift);
   }
 
   template <bool kUsual>
@@ -29,32 +29,38 @@ struct E4m3Bits : Ungrouped {
   };
 };
 
-// sm_89 has an instruction that gives fp16.
+// For codes that `widen` leaves finished.
+struct NoFactors {
+  INLINE NoFactors(const ScalePair&) {}
+
+  template <int kHalf>
+  INLINE u32 apply(u32 pair) const {
+    return pair;
+  }
+};
+
+// sm_89 has an instruction that gives fp16. bf16 comes by way of fp32, which keeps a NaN too.
+template <class Format>
 struct E4m3Conversion : Ungrouped {
-  using To = Fp16;
+  using To = Format;
   static constexpr int kBits = 8;
 
-  static INLINE u32 widen(u32 low, u32 high, u32 i) {
+  static INLINE u32 widen(u32 word, u32 i) {
     u32 pair;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(permute_bytes(low, high, 0x10 + 0x11 * i))));
-    return pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(word >> 8 * i)));
+    if (kIsSame<To, Fp16>) return pair;
+    return permute_bytes(__float_as_uint(Fp16::to_float(pair)), __float_as_uint(Fp16::to_float(pair >> 16)),
+                         0x7632);
   }
 
   template <bool kUsual>
-  struct Factors {
-    INLINE Factors(const ScalePair&) {}
-
-    template <int kHalf>
-    INLINE u32 apply(u32 pair) const {
-      return pair;
-    }
-  };
+  using Factors = NoFactors;
 };
 
 constexpr bool kHasFp8Conversions = __CUDA_ARCH__ >= 890;
 
 template <class To>
-using FromE4m3 = Widening<Either<kHasFp8Conversions && kIsSame<To, Fp16>, E4m3Conversion, E4m3Bits<To>>>;
+using FromE4m3 = Widening<Either<kHasFp8Conversions, E4m3Conversion<To>, E4m3Bits<To>>>;
 
 // The FNUZ dialect has a bias larger by one, and no negative zero.
 template <bool kFnuz>

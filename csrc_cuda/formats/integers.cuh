@@ -13,9 +13,7 @@ struct Int8Values : Ungrouped {
   using To = Format;
   static constexpr int kBits = 8;
 
-  static INLINE u32 widen(u32 low, u32 high, u32 i) {
-    return of_halves(permute_bytes(low, high, signed_bytes(i)));
-  }
+  static INLINE u32 widen(u32 word, u32 i) { return of_halves(permute_bytes(word, 0, signed_bytes(i))); }
 
   // bf16 has room for seven bits. The sign, which weighs -128, goes into what is subtracted.
   static INLINE u32 of_halves(u32 bytes) {
@@ -25,7 +23,7 @@ struct Int8Values : Ungrouped {
   static INLINE u32 widen_zeros(u32 zeros) { return of_halves(zeros); }
 
   template <bool kUsual>
-  using Factors = E4m3Conversion::Factors<kUsual>;
+  using Factors = NoFactors;
 };
 
 // These still have kIntegerBase added, and so have the zero points.

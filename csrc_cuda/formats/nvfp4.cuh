@@ -25,7 +25,7 @@ struct Nvfp4Codes : E2m1Bits<Format> {
         both = scales.halves * (1 << kShift) + power_of_two<To>(kExponent - E4m3::kBias);
       } else {
         using Scales = FromE4m3<To>;
-        const u32 bits = Scales::widen(permute_bytes(scales.halves, 0, 0x20), 0, 0);
+        const u32 bits = Scales::widen(permute_bytes(scales.halves, 0, 0x20), 0);
         const u32 values = typename Scales::template Factors<false>(scales).template apply<0>(bits);
         typename Scales::template Watch<false> watch;
         watch.see(values);

@@ -6,9 +6,8 @@
 //   quick_run(v, i, ...)   one of them, in whichever order is quickest to decode: that of K, or with kCrossed
 //                          the pairs (0, 4), (1, 5), (2, 6), (3, 7). Then `Crossed` decodes the other
 //                          operand.
-//   alternating(...)       a word of four-bit codes, or two words of bytes, as one lane's registers for a
-//   step
-//                          of mma: the first and third pair get the first of two scales
+//   alternating(...)       a word of four-bit codes, or two words of bytes, as a lane's registers for one
+//                          step of mma: the first and third pair get the first of two scales
 #pragma once
 #include "formats/decoder.cuh"
 
@@ -74,9 +73,9 @@ struct Widening : Codes {
   }
   template <bool kUsual>
   static INLINE uint4 alternating(u32 first, u32 second, const ScalePair& scales) {
-    return finished<kUsual>({Codes::widen(first, 0, 0), Codes::widen(first, 0, 2), Codes::widen(second, 0, 0),
-                             Codes::widen(second, 0, 2)},
-                            scales);
+    return finished<kUsual>(
+        {Codes::widen(first, 0), Codes::widen(first, 2), Codes::widen(second, 0), Codes::widen(second, 2)},
+        scales);
   }
 
   // A word of four-bit codes in the order of K. Its first half gets the first of the scales.

@@ -22,6 +22,7 @@
 //   kEarlyTensors    how many of the epilogue's tensors such a store loads into registers beforehand
 //   kRegisters       unless 0, the producers are a whole warpgroup, and give up their registers so that each
 //                    consumer thread has this many
+//   kBlockScales     whether an operand has an fp32 scale for each 128 values of K
 //   Scheduler        orders the tiles (schedule/scheduler.cuh)
 //   Math             multiplies a line (hopper/math.cuh, decoding.cuh, promoting.cuh)
 //   Epilogue         stores the result
@@ -114,6 +115,30 @@ struct Hopper {
       return Epilogue(arguments.epilogue.of_expert(member));
     } else {
       return (arguments.epilogue);
+    }
+  }
+
+  // Into L2: b's block scales for a tile that starts at this row. Consumers load them only four lines ahead,
+  // which is less time than memory takes.
+  static INLINE void prefetch_scales(const Arguments& arguments, int member, int first, int end) {
+    if constexpr (Config::kBlockScales) {
+      constexpr int kSideRows = (Config::kSwapped ? Config::kRows : Config::kColumns) / Epilogue::kSides;
+      constexpr int kAtOnce = 16;  // the scales in 64 bytes
+      const HopperPlan& plan = arguments.plan;
+      Scale scales = arguments.epilogue.scales.inner_b;
+      if (!scales.data) return;
+      if (Scheduler::kGrouped) scales.move_to(member);
+      const int blocks = min(kTeams * (plan.first_line() + plan.own_lines()),
+                             u32(arguments.k + kScaleBlock - 1) / kScaleBlock);
+#pragma unroll 1
+      for (int block = kTeams * plan.first_line(); block < blocks + kAtOnce - 1; block += kAtOnce) {
+#pragma unroll
+        for (int i = 0; i < 2 * Epilogue::kSides; ++i) {
+          const int row =
+              min(first + i % 2 * (kSideRows - 1), end - 1) + i / 2 * arguments.epilogue.side_rows();
+          prefetch_to_l2(scales.address(row, min(block, blocks - 1)));
+        }
+      }
     }
   }
 
@@ -218,8 +243,15 @@ struct Hopper {
       consume<Math>(arguments, scheduler, pipeline, warp);
     } else {
       if constexpr (Config::kRegisters > 0) shrink_registers<kProducerRegisters>();
-      if (warp == kWarps && elect_one()) arguments.rows.produce(scheduler, pipeline, 0);
-      if (warp == kWarps + 1 && elect_one()) arguments.columns.produce(scheduler, pipeline, Rows::kBytes);
+      const auto of_rows = [&](BlockTile at) {
+        if (Config::kSwapped) prefetch_scales(arguments, at.member, at.row, at.rows);
+      };
+      const auto of_columns = [&](BlockTile at) {
+        if (!Config::kSwapped) prefetch_scales(arguments, at.member, at.column, at.columns);
+      };
+      if (warp == kWarps && elect_one()) arguments.rows.produce(scheduler, pipeline, 0, of_rows);
+      if (warp == kWarps + 1 && elect_one())
+        arguments.columns.produce(scheduler, pipeline, Rows::kBytes, of_columns);
     }
   }
 };

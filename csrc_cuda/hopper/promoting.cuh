@@ -39,7 +39,7 @@ struct PromotingMath {
 
  private:
   using Scales = Either<kBlocked, BlockScaled<Stored<E4m3>>, Stored<E4m3>>;
-  using Queue = ScaleQueue<Scales, Scale, kPieces == 1 ? 2 : 1>;
+  using Queue = ScaleQueue<Scales, Scale>;
 
   INLINE void add_piece(Accumulators& acc, int piece) {
     const auto factor = [&](int row) { return kBlocked ? factors[piece][row] : 1.f; };
@@ -111,7 +111,7 @@ struct SwappedPromotingMath : SharedMath<Config> {
 
  private:
   using Scales = BlockScaled<Stored<E4m3>>;
-  using Queue = ScaleQueue<Scales, Scale, kFragments <= 2 ? 4 : kFragments <= 4 ? 2 : 1>;
+  using Queue = ScaleQueue<Scales, Scale>;
 
   Several<Queue, 2> of_rows;
   Several<Queue, kFragments> of_tokens;  // quad q has those of each fragment's token q

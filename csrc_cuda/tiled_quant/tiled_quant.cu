@@ -14,8 +14,8 @@
 //   kStages               of each ring
 //   Weights               reads the lines of b
 //   kScaledTokens         whether a has a scale for each line
-//   kWidens               whether FP8 operands are widened to fp16, for want of tensor cores or for exact
-//   sums Scheduler, Epilogue   as in tiled/tiled.cu, but the scheduler's rows are those of b
+//   kWidens               whether FP8 operands are widened to fp16, for exact sums or on Ampere
+//   Scheduler, Epilogue   as in tiled/tiled.cu, but the scheduler's rows are those of b
 #include "epilogue/output_tile.cuh"
 #include "schedule/grouped.cuh"
 #include "tiled_quant/math.cuh"

@@ -71,15 +71,11 @@ struct Several<Thing, 0> {
 };
 
 // Brings one row's group scales to a quad, well ahead of the lines that need them. The lane at place t loads
-// those of every fourth line from t on, a round of lines ahead, and passes them round. With few tokens, four
-// lines take less time than one load, so a round is longer where that costs few registers.
-template <class Decoder>
-constexpr bool kHasBlockScales = Decoder::kGroup == kDecodedLine && !Decoder::kAppliesScales;
-
-template <class Decoder, class Tensors = GroupedScale, int kDepth = kHasBlockScales<Decoder> ? 2 : 1>
+// those of every fourth line from t on, four lines ahead, and passes them round.
+template <class Decoder, class Tensors = GroupedScale>
 class ScaleQueue {
   static constexpr int kGroup = Decoder::kGroup, kSlotLength = kGroup > kRunLength ? kGroup : kRunLength;
-  static constexpr int kSlots = kGroup ? kDecodedLine / kSlotLength : 1, kRound = 4 * kDepth;
+  static constexpr int kSlots = kGroup ? kDecodedLine / kSlotLength : 1;
 
  public:
   struct Line {
@@ -94,14 +90,10 @@ class ScaleQueue {
   }
 
   // For each line in turn, by the whole warp.
-  INLINE void advance(u32 line) {
+  INLINE void advance(int line) {
     if (kGroup == 0 || line % 4) return;
-#pragma unroll
-    for (int i = 0; i + 1 < kDepth; ++i) current[i] = current[i + 1];
-    if (line % kRound) return;
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) current[i] = fetched[i];
-    fetch(line + kRound);
+    current = fetched;
+    fetch(line + 4);
   }
 
   // That line's scales, for the row of a given quad.
@@ -110,9 +102,9 @@ class ScaleQueue {
 #pragma unroll
     for (int i = 0; i < kSlots && kGroup; ++i) {
       const int holder = 4 * quad + line % 4;
-      found.slots[i].scale = __shfl_sync(~0u, current[0].slots[i].scale, holder);
+      found.slots[i].scale = __shfl_sync(~0u, current.slots[i].scale, holder);
       if (Decoder::kHasZeros || kGroup < kRunLength)
-        found.slots[i].other = __shfl_sync(~0u, current[0].slots[i].other, holder);
+        found.slots[i].other = __shfl_sync(~0u, current.slots[i].other, holder);
     }
     return found;
   }
@@ -121,12 +113,11 @@ class ScaleQueue {
   // Past the end of K the last scales stand in, as the activations are zero there.
   INLINE void fetch(int line) {
     if constexpr (kGroup > 0) {
+      const int first = (tile.first_line + (line + lane_index() % 4) * tile.line_step) * kSlots;
 #pragma unroll
-      for (int i = 0; i < kDepth * kSlots; ++i) {
-        const int own = tile.first_line + (line + i / kSlots * 4 + lane_index() % 4) * tile.line_step;
-        const int slot = min(own * kSlots + i % kSlots, u32(tile.k - 1) / kSlotLength);
-        fetched[i / kSlots].slots[i % kSlots] =
-            Decoder::load_scales(tensors, row, slot * (kSlotLength / kGroup));
+      for (int i = 0; i < kSlots; ++i) {
+        const int slot = min(first + i, u32(tile.k - 1) / kSlotLength);
+        fetched.slots[i] = Decoder::load_scales(tensors, row, slot * (kSlotLength / kGroup));
       }
     }
   }
@@ -134,5 +125,5 @@ class ScaleQueue {
   const Tensors& tensors;
   const WarpTile& tile;
   int row;
-  Line current[kDepth] = {}, fetched[kDepth] = {};
+  Line current = {}, fetched = {};
 };

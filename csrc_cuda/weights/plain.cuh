@@ -2,9 +2,9 @@
 #pragma once
 #include "weights/lines.cuh"
 
-// Of every 8 values, the instruction wants the lane at place t of its quad to have values 2t and 2t + 1. So
-// a lane reads the words that hold those, and picks from them. Whole vectors would take twice the bandwidth
-// of shared memory, which wgmma needs.
+// Of every 8 values, the instruction wants the lane at place t of its quad to have values 2t and 2t + 1. A
+// lane loads just those where they are bytes. With four bits the whole quad reads each vector, and picks from
+// it.
 template <class Policy>
 class PlainWeights {
   using Queue = ScaleQueue<Policy>;
@@ -21,7 +21,7 @@ class PlainWeights {
       : queues{{scale, tile, tile.lane_row(0)}, {scale, tile, tile.lane_row(1)}} {}
 
   INLINE void read(u32 address, int line) {
-    own = address + swizzled<kRowBytes>(quad_index(), 0);
+    own = address + swizzled<kRowBytes>(quad_index(), 0) + (Decoder::kBits == 8) * lane_index() % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       queues[half].advance(line);
@@ -55,9 +55,9 @@ class PlainWeights {
 
   INLINE uint4 step_of_bytes(int step) {
     const auto pair = [&](int i) {
-      Words<4> word;
-      load_shared_words(word, address_of(i % 2, step) + i / 2 * 8 + lane_index() % 4 / 2 * 4);
-      return Decoder::widen(word.of[0], 0, lane_index() % 2 * 2);
+      Words<2> bytes;
+      load_shared_words(bytes, address_of(i % 2, step) + i / 2 * 8);
+      return Decoder::widen(bytes.of[0], 0);
     };
     uint4 pairs = Decoder::template finished<false>(
         {pair(0), pair(1), pair(2), pair(3)},

@@ -9,6 +9,7 @@ from gemmcore import Target
 from gemmcore._base.frozen import Frozen
 from gemmcore.bench.compare import Mode, Row
 from gemmcore.bench.overhead import Overhead
+from gemmcore.bench.recipes import Cell
 
 
 class Report(Frozen):
@@ -21,6 +22,16 @@ class Report(Frozen):
     """The name or pattern that kernels had to match."""
     suites: dict[str, Annotated[list[Row], Field(min_length=1)]]
     overhead: Overhead | None = None
+    recipes: list[Cell] = Field(default_factory=list)
+    disabled: list[str] = Field(default_factory=list)
+    """The kernels that GEMMCORE_DISABLE had switched off."""
+
+    def recipes_by_name(self) -> dict[str, list[Cell]]:
+        names = dict.fromkeys(each.recipe for each in self.recipes)
+        return {name: [each for each in self.recipes if each.recipe == name] for name in names}
+
+    def recipes_title(self) -> str:
+        return f"recipes on {self.device}" + f", with {len(self.disabled)} kernels off" * bool(self.disabled)
 
     def label(self, suite: str) -> str:
         return f"{suite} ({self.pinned})" if self.pinned else suite

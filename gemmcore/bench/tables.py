@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gemmcore import Problem
+from gemmcore.bench import recipes
 from gemmcore.bench.compare import Mode, Row
 from gemmcore.bench.overhead import Overhead
 from gemmcore.bench.report import Report, summary
@@ -36,6 +37,8 @@ def tables(report: Report, *, narrow: bool = False) -> Iterator[Table]:
             table = _suite(f"{report.label(name)}, {formats}, on {report.device}", own)
             headers, *cells = ([row[0], *row[2:]] for row in [table.headers, *table.rows])
             yield table._replace(headers=headers, rows=cells, text_columns=table.text_columns - 1)
+    if report.recipes:
+        yield _recipes(report)
     if report.overhead:
         yield _overhead(report.overhead)
 
@@ -64,6 +67,27 @@ def _suite(title: str, rows: list[Row]) -> Table:
         f"{fallbacks} of {len(rows)} rows ran on torch.*: they time torch's kernels, and are losses of ours."
     )
     return Table(f"{title}, against {peers}", headers, cells, 3, note if fallbacks else "")
+
+
+def _recipes(report: Report) -> Table:
+    def text(found: tuple[float, float] | None) -> str:
+        return f"{found[0]:.2f} ({found[1]:.2f})" if found else ""
+
+    columns = [(f"M = {label}", tokens, False) for label, tokens in recipes.COLUMNS.items()]
+    columns += [
+        (f"{label}, op between", tokens, True)
+        for label, tokens in recipes.COLUMNS.items()
+        if max(tokens) <= recipes.MOST_TOKENS_BETWEEN
+    ]
+    rows = [
+        [name, *(text(recipes.mean_and_least(cells, *column[1:])) for column in columns)]
+        for name, cells in report.recipes_by_name().items()
+    ]
+    shapes = len({(each.n, each.k) for each in report.recipes})
+    note = f"Speed-ups: the geometric mean over {shapes} layer shapes, and in brackets the least."
+    note += f" Switched off: {', '.join(report.disabled)}." * bool(report.disabled)
+    title = f"{report.recipes_title()}, against torch.nn.Linear in bf16"
+    return Table(title, ["recipe", *(column[0] for column in columns)], rows, 1, note)
 
 
 def _formats(problem: Problem) -> str:

@@ -20,9 +20,14 @@ ROTATED_BYTES = 256 * 2**20  # several times any L2, so that weights come from m
 MAX_COPIES = 1024
 
 
+def copies_of(nbytes: int) -> int:
+    """So many copies of a weight that none is still cached when its turn comes."""
+    return min(MAX_COPIES, math.ceil(ROTATED_BYTES / max(1, nbytes)))
+
+
 def rotation(weight: Matrix) -> list[Matrix]:
-    """Enough copies of a weight, each in its layout, that none is still cached when its turn comes."""
-    count = min(MAX_COPIES, math.ceil(ROTATED_BYTES / max(1, stored(weight).nbytes)))
+    """That many copies, each in the weight's layout."""
+    count = copies_of(stored(weight).nbytes)
     return [weight, *(each_tensor(_copy, weight) for _ in range(count - 1))]
 
 
@@ -33,13 +38,19 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def device_times(calls: Mapping[Key, Call], copies: int, device: torch.device) -> dict[Key, float]:
     """Microseconds per call: on a GPU from replays of a graph, elsewhere by the wall clock."""
+    return times_in_turns({key: (call, copies) for key, call in calls.items()}, device, MIN_CALLS, ROUNDS)
+
+
+def times_in_turns(
+    calls: Mapping[Key, tuple[Call, int]], device: torch.device, min_calls: int, rounds: int
+) -> dict[Key, float]:
+    """The same, where each call has its own number of copies."""
     if device.type != "cuda":
-        return _medians({key: wall_timer(call, copies, device) for key, call in calls.items()})
-    count = math.ceil(MIN_CALLS / copies) * copies
+        return _medians({key: wall_timer(*each, device) for key, each in calls.items()}, rounds)
     stream = torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
-        return _medians({key: _graph_timer(call, copies, count) for key, call in calls.items()})
+        return _medians({key: _graph_timer(*each, min_calls) for key, each in calls.items()}, rounds)
 
 
 def host_times(calls: Mapping[Key, Callable[[], object]], device: torch.device) -> dict[Key, float]:
@@ -59,14 +70,14 @@ def host_times(calls: Mapping[Key, Callable[[], object]], device: torch.device) 
     return _medians({key: timer(call) for key, call in calls.items()}, rounds=5 * ROUNDS)
 
 
-def _medians(timers: Mapping[Key, Callable[[], float]], rounds: int = ROUNDS) -> dict[Key, float]:
+def _medians(timers: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, float]:
     samples = [{key: timer() for key, timer in timers.items()} for _ in range(1 + rounds)][1:]
     return {key: statistics.median(sample[key] for sample in samples) for key in timers}
 
 
-def _graph_timer(call: Call, copies: int, count: int) -> Callable[[], float]:
+def _graph_timer(call: Call, copies: int, min_calls: int) -> Callable[[], float]:
     call(0)
-    graph = torch.cuda.CUDAGraph()
+    graph, count = torch.cuda.CUDAGraph(), math.ceil(min_calls / copies) * copies
     graph.capture_begin()
     for index in range(count):
         call(index % copies)

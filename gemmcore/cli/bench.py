@@ -10,7 +10,9 @@ import gemmcore
 from gemmcore import Problem, SpecError, UnsupportedError
 from gemmcore._base.devices import device_name, made_current, resolve_device
 from gemmcore._base.validation import validated
+from gemmcore._selection.choice import disabled_kernels
 from gemmcore._selection.registry import target_of
+from gemmcore.bench import recipes
 from gemmcore.bench.compare import Row, check_timeable, compare, timed_spec
 from gemmcore.bench.overhead import measure_overhead
 from gemmcore.bench.report import Report
@@ -21,7 +23,7 @@ from gemmcore.cli.lookup import matching_kernels, software
 from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_shape, read_problem
 from gemmcore.cli.terminal import with_progress
 
-SUITE_NAMES = (*SUITES, "overhead")
+SUITE_NAMES = (*SUITES, "recipes", "overhead")
 TOKENS = (1, 16)
 
 
@@ -99,6 +101,8 @@ def bench(
     if unknown := set(names) - set(SUITE_NAMES):
         raise SpecError(f"suite is {unknown.pop()!r}; the suites are {', '.join(SUITE_NAMES)}")
     suites = {name: SUITES[name] for name in names if name in SUITES} | ({"own shapes": own} if own else {})
+    if "recipes" in names and (kernel or batch_invariant):
+        raise SpecError("the suite recipes times the default dispatch, without --kernel or --batch-invariant")
     if batch_invariant:
         suites = {
             f"{name}, batch-invariant": [
@@ -121,9 +125,17 @@ def bench(
                 name: [_measure(each, where, kernel) for each in with_progress(problems, name)]
                 for name, problems in suites.items()
             },
+            recipes=_recipes(where) if "recipes" in names else [],
+            disabled=sorted(disabled_kernels()),
             overhead=measure_overhead(where) if "overhead" in names else None,
         )
     outputs.write([report])
+
+
+def _recipes(device: torch.device) -> list[recipes.Cell]:
+    return [
+        cell for n, k in with_progress(recipes.SHAPES, "recipes") for cell in recipes.measure(n, k, device)
+    ]
 
 
 def _pin(problem: Problem, device: torch.device, pattern: str | None) -> str | None:

@@ -52,7 +52,7 @@ AScale = Annotated[
 BatchInvariant = Annotated[bool, Option("--batch-invariant", help="A row's bits must not depend on M.")]
 
 Config = Annotated[
-    Path | None, Option(help="A Hugging Face config.json, or its folder: take that model's layers.")
+    Path | None, Option(help="A model's config.json, its folder, or its name on the Hugging Face hub.")
 ]
 Ranks = Annotated[
     int | None,

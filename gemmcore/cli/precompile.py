@@ -1,9 +1,7 @@
 """`gemmcore precompile`."""
 
 import contextlib
-import os
 from collections.abc import Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +11,7 @@ import typer
 import gemmcore
 from gemmcore import BackendUnavailableError, Operand, Problem, SpecError, Target
 from gemmcore._base.files import check_writable
-from gemmcore._dispatch.trial import small_problem
+from gemmcore._dispatch.precompile import build_ahead, started
 from gemmcore._selection import trust
 from gemmcore._selection.choice import why_unavailable
 from gemmcore._selection.registry import kernel_named, quantizer_of
@@ -88,9 +86,8 @@ def precompile(
             gemmcore.register(table := Table(tuned))
             stack.callback(gemmcore.unregister, table)
         jobs = _jobs(problems, where)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for job in with_progress([pool.submit(each) for each in jobs.values()], "compiling"):
-            job.result()
+    for job in with_progress(started(jobs), "compiling"):
+        job.result()
     say(f"{cache.directory()} has the {len(jobs)} programs that these problems need on {where.arch}")
 
 
@@ -117,10 +114,7 @@ def _jobs(problems: list[Problem], target: Target) -> ahead.Jobs:
                 continue
             if reason := why_unavailable(kernel):
                 raise BackendUnavailableError(f"{kernel.name} cannot be compiled here: {reason}")
-            kernel.build(problem, target)
-            if (variant := (kernel.name, trust.variant(kernel, problem, target))) not in checked:
-                checked.add(variant)
-                kernel.build(small_problem(kernel, problem, target), target)  # for its first-use check
+            build_ahead(kernel, problem, target, checked)
         weights: set[Any] = {(each.b.format, each.b.scale) for each in problems if each.b.is_quantized}
         like = torch.empty(128, 128, device="meta")
         for name, scaling in weights:

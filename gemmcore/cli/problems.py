@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from gemmcore import Bound, Problem, SpecError, Target
+from gemmcore import Bound, Elementwise, Operand, Problem, SpecError, Target
 from gemmcore._base.files import read_json
 from gemmcore._base.validation import validated
 from gemmcore._functions.elementwise import SWIGLU
 from gemmcore._weights.prepare import as_prepared
 from gemmcore.cli.lookup import parse_format
 from gemmcore.cli.model import Layer, read_model
-from gemmcore.formats import FLOATS, Format, registered
+from gemmcore.formats import FLOATS, Format, named, registered
 from gemmcore.formats._registry import default_result
 
 MAX_JSON_BYTES = 2**20
@@ -92,11 +92,13 @@ def _scalings(a: Format, b: Format, asked: str | None) -> list[str | None]:
     ]
 
 
-def with_experts(problem: Problem, experts: int, top_k: int | None, activation: Bound = SWIGLU) -> Problem:
+def with_experts(
+    problem: Problem, experts: int, top_k: int | None, activation: Bound | Elementwise = SWIGLU
+) -> Problem:
     """The grouped GEMM with such weights; or with `top_k` the MoE layer, whose `down` is stored alike."""
     fields = dict(problem) | {"groups": experts}
     if top_k is not None:
-        fields["epilogue"] = {"expression": activation.function.expression}
+        fields["epilogue"] = {"expression": getattr(activation, "function", activation).expression}
         fields["moe"] = {"top_k": top_k, "down": problem.b, "down_bias": problem.bias, "ids": "int64"}
     return validated(Problem, fields)
 
@@ -104,13 +106,15 @@ def with_experts(problem: Problem, experts: int, top_k: int | None, activation: 
 def model_problems(
     path: Path, ranks: int, fusings: Iterable[bool], formats: Formats, target: Target, **options: Any
 ) -> dict[Layer, Problem]:
-    """A model's GEMMs for one token, as `gemmcore.nn.convert` would pose them.
+    """A model's GEMMs for one token, as `gemmcore.nn.from_pretrained` would pose them.
 
-    A quantised --format is the weights' alone.
+    A quantised --format is the weights' alone. With no flag for them, they are as the checkpoint has them.
     """
-    model = read_model(path)
+    model, follows_checkpoint = read_model(path), not (formats.format or formats.b_format or formats.scale)
     if formats.format is None or parse_format(formats.format).name not in FLOATS:
-        formats = formats._replace(format=model.dtype, b_format=formats.b_format or formats.format)
+        formats = formats._replace(
+            format=model.config.sizes.dtype, b_format=formats.b_format or formats.format
+        )
     try:
         layers = [layer for fused in fusings for layer in model.layers(ranks, fused)]
     except SpecError as error:
@@ -118,13 +122,37 @@ def model_problems(
     problems = {}
     for layer in layers:
         try:
-            problem = problem_from_flags(1, layer.n, layer.k, formats, bias=layer.bias, **options)
+            own = _as_stored(layer, formats) if follows_checkpoint else formats
+            layer = _padded(layer, problem_from_flags(1, 0, 0, own).b)
+            problem = problem_from_flags(1, layer.n, layer.k, own, bias=layer.bias, **options)
             if layer.experts:
                 problem = with_experts(problem, layer.experts, layer.top_k, layer.activation)
         except SpecError as error:
             raise SpecError(f"{layer.name} of {path}: {error}") from None
         problems[layer] = as_prepared(problem, target) if problem.b.is_quantized else problem
     return problems
+
+
+def _as_stored(layer: Layer, formats: Formats) -> Formats:
+    if layer.stored is None:
+        return formats
+    weight, activations = layer.stored
+    if not formats.quantize_a:
+        formats = formats._replace(quantize_a=activations.quantize_a, a_scale=activations.a_scale)
+    return formats._replace(b_format=weight.format, scale=weight.scale)
+
+
+def _padded(layer: Layer, weight: Operand) -> Layer:
+    """A rank's share of an MLP's width, or of any K, is padded to whole groups of scales."""
+    group = (
+        max((part.k or 1 for part in named(weight.format).parts(weight.scale)), default=1)
+        if weight.is_quantized
+        else 1
+    )
+    if layer.widths:
+        width = layer.n // layer.widths
+        return layer._replace(n=layer.widths * (width + -width % group))
+    return layer._replace(k=layer.k + -layer.k % group) if layer.shares_k else layer
 
 
 def check_model_flags(config: Path | None, *others: object) -> None:

@@ -1,87 +1,134 @@
 """Puts gemmcore's layers into a model."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 from gemmcore._base.errors import SpecError
-from gemmcore.formats._registry import named
-from gemmcore.nn._linear import Linear, check_weight, checked_options, matrix_of, quantized
+from gemmcore.nn import _offload, _sharded, _transformers
+from gemmcore.nn._coverage import report
+from gemmcore.nn._linear import Linear
+from gemmcore.nn._options import Options, matrix_of
+from gemmcore.nn._site import Site
+from gemmcore.nn._survey import survey
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+Filter = Callable[[str, torch.nn.Linear], object]
 
 
 def convert(
     model: Model,
     format: str | None = None,
     *,
-    filter: Callable[[str, torch.nn.Linear], object] | None = None,
+    filter: Filter | None = None,
     scale: str | None = None,
+    group_size: int | None = None,
+    zero_point: bool = False,
     quantize_a: str | None = None,
+    a_scale: str | torch.Tensor | None = None,
     batch_invariant: bool = False,
 ) -> Model:
-    """Replace the model's `torch.nn.Linear` layers, and return it. The other arguments are `Linear`'s.
+    """Replace the model's linear layers and experts, and return it. The other arguments are `Linear`'s.
 
-    `filter(name, layer)` says whether a layer is converted. A weight that is tied to a module which is not,
-    such as an embedding, stays dense and tied.
+    `filter(name, layer)` says whether a layer is converted; it is always shown a `torch.nn.Linear`. A weight
+    that is tied to a module which is not converted, such as an embedding, stays dense and tied. What is left
+    is logged, and `coverage` tells it again.
     """
     if not isinstance(model, torch.nn.Module):
         raise SpecError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    options = Options(format, scale, group_size, zero_point, quantize_a, a_scale, batch_invariant)
+    plan, reasons = planned(model, options, filter)
+    converted: Any = model
+    weights: dict[int, torch.nn.Parameter] = {}
+    while plan:  # each old layer is let go before the next is quantised
+        site, own = plan.popitem()
+        converted = install(converted, site, own, weights)
+    _transformers.teach_to_save(converted)
+    report(converted, reasons)
+    return converted  # type: ignore[no-any-return]
+
+
+def planned(
+    model: torch.nn.Module, options: Options, filter: Filter | None
+) -> tuple[dict[Site, Options], dict[str, str]]:
+    """The sites to convert, with their options; and by name, why others are not. It changes nothing."""
     if not (filter is None or callable(filter)):
         raise SpecError(f"filter is {filter!r:.60}; it must be a function of a layer's name and the layer")
-    format, quantize_a = checked_options(format, scale, quantize_a, batch_invariant)
-    places = _places(model, filter)
-    others = (module for module in model.modules() if module not in places)
-    tied = {id(each) for module in others for each in module.parameters(recurse=False)}
-    for layer, names in places.items():
+    sites = [
+        site
+        for site in survey(model).sites
+        if not filter or all(filter(*each) for each in site.as_linear_layers())
+    ]
+    chosen = {site.module for site in sites if not site.transposed}
+    others = (each for each in model.modules() if each not in chosen)
+    users: dict[int, set[torch.nn.Module]] = {}
+    for module in others:
+        for parameter in module.parameters(recurse=False):
+            users.setdefault(id(parameter), set()).add(module)
+
+    plan, reasons, tied_names = {}, {}, tied_by_name(model)
+    for site in sites:
+        is_tied = any(
+            users.get(id(site.weight(name)), set()) - {site.module} or f"{site.names[0]}.{name}" in tied_names
+            for name in site.weight_names
+        )
+        own = Options(batch_invariant=options.batch_invariant) if is_tied and options.format else options
         try:
-            check_weight(layer.weight, None if id(layer.weight) in tied else format, scale)
-            if quantize_a:
-                named(quantize_a).check_k(layer.in_features)
+            if is_tied and site.transposed:
+                raise SpecError("its weight is tied, and transposed")
+            for name in site.weight_names:
+                own.check(site.weight(name), site.is_transposed(name))
+            plan[site] = own
         except SpecError as error:
-            raise SpecError(
-                f"cannot convert {names[0] or 'the layer'}: {error}. filter= can skip it"
-            ) from None
-
-    weights: dict[int, torch.nn.Parameter] = {}
-    while places:  # each old layer is let go before the next is quantised
-        layer, names = places.popitem()
-        new = _copied(layer)
-        stays_dense = format is not None and id(layer.weight) in tied
-        new.quantize_a, new.batch_invariant = None if stays_dense else quantize_a, batch_invariant
-        if format is not None and not stays_dense and not matrix_of(layer.weight):
-            if id(layer.weight) not in weights:
-                weights[id(layer.weight)] = quantized(layer.weight, format, scale)
-            new.weight = weights[id(layer.weight)]
-        if layer is model:
-            return new  # type: ignore[return-value]
-        for name in names:
-            model.set_submodule(name, new)
-    return model
+            if type(site.module) not in (torch.nn.Linear, Linear):  # release 0.1.0 passed over these
+                reasons[site.names[0]] = str(error)
+                continue
+            name = site.names[0] or "the layer"
+            raise SpecError(f"cannot convert {name}: {error}. filter= can skip it") from None
+    return plan, reasons
 
 
-def _places(model: torch.nn.Module, filter: Any) -> dict[Any, list[str]]:
-    """Each layer to convert, with all its names. One with a `forward` of its own does something else."""
-    found: dict[Any, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if type(module) in (torch.nn.Linear, Linear) and "forward" not in vars(module):
-            found.setdefault(module, []).append(name)
-    return {
-        layer: names
-        for layer, names in found.items()
-        if not filter or all(filter(name, layer) for name in names)
+def tied_by_name(model: torch.nn.Module) -> set[str]:
+    """The parameters that transformers ties, where being on the meta device may hide that."""
+    empty = {name for name, each in model.named_parameters(remove_duplicate=False) if each.is_meta}
+    return empty & {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        for pair in vars(module).get("all_tied_weights_keys", {}).items()
+        for name in pair
     }
 
 
-def _copied(layer: torch.nn.Linear) -> Linear:
-    """With the same parameters, hooks and attributes."""
-    new = object.__new__(Linear)
-    vars(new).update(
-        {
-            name: copy.copy(each) if isinstance(each, dict | set) else each
-            for name, each in vars(layer).items()
-        }
-    )
-    return new
+def install(
+    model: torch.nn.Module, site: Site, options: Options, weights: dict[int, torch.nn.Parameter]
+) -> torch.nn.Module:
+    """Put a site's layer in its place, and return the model. Ties hold through `weights`, the new ones."""
+    new_weights = {}
+    for name in site.weight_names:
+        if id(old := site.weight(name)) not in weights or _offload.hook_of(site.module):
+            weights[id(old)] = _new_weight(site, name, options)
+        new_weights[name] = weights[id(old)]
+    layer = site.exchanged()
+    for name, weight in new_weights.items():
+        if weight is not getattr(layer, name):
+            _offload.store(layer, name, weight)
+    layer._use(options)
+    if site.module is model:
+        return layer
+    for name in site.names:
+        parent_name, _, own_name = name.rpartition(".")
+        setattr(parent := model.get_submodule(parent_name), own_name, layer)
+        if site.transposed and getattr(parent, "fan_in_fan_out", False):
+            parent.fan_in_fan_out = False  # type: ignore[assignment]  # peft would merge a transposed sum
+    return model
+
+
+def _new_weight(site: Site, name: str, options: Options) -> torch.nn.Parameter:
+    weight, transposed = site.weight(name), site.is_transposed(name)
+    if matrix_of(weight) or not (options.format or transposed):
+        return weight  # type: ignore[no-any-return]
+    values = _offload.values_of(site.module, name)
+    if options.format:
+        return options.quantized(values, transposed)
+    return torch.nn.Parameter(_sharded.transposed(values.detach()), weight.requires_grad)

@@ -1,30 +1,34 @@
 """`torch.nn.Linear` on gemmcore, with a dense or a quantised weight."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._C import _is_any_autocast_enabled
 
 from gemmcore._base.errors import SpecError
-from gemmcore._base.validation import check_choice
+from gemmcore._dispatch.keys import bound_token, signature
+from gemmcore._dispatch.routes import execute
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._torch.calls import run
-from gemmcore._weights.quantize import check_quantizable, quantize
-from gemmcore.formats._plain import FLOATS, PLAIN
-from gemmcore.formats._quantized import Quantized
-from gemmcore.formats._registry import named, quantized_named
+from gemmcore._torch.tracked import is_tracked
 from gemmcore.nn import _sharded
-from gemmcore.nn._weight import QuantizedWeight, describe
+from gemmcore.nn._layer import FROZEN, SMOOTHING, STATIC_SCALE, Layer, placeholder
+from gemmcore.nn._options import Options, matrix_of
+from gemmcore.nn._weight import QuantizedWeight, operand
+
+_Tensor = torch.Tensor
+_UNSHARDED = (QuantizedWeight, torch.nn.Parameter)
 
 
-class Linear(torch.nn.Linear):
+class Linear(Layer, torch.nn.Linear):
     """`torch.nn.Linear` on gemmcore. It takes torch's arguments, and those below.
 
-    format, scale:   as for `quantize`. The weight is then frozen, and stands for its real values.
-    quantize_a, batch_invariant: as in a `GemmSpec`
+    format, scale, group_size, zero_point: as for `quantize`. The weight is then frozen, and stands for its
+        real values.
+    quantize_a, a_scale, batch_invariant: as in a `GemmSpec`
     """
-
-    # Of the state dict: `weight`, `bias` and, if quantised, `weight_<part>`, in the plain layout.
-    _version = 1
 
     def __init__(
         self,
@@ -36,149 +40,91 @@ class Linear(torch.nn.Linear):
         *,
         format: str | None = None,
         scale: str | None = None,
+        group_size: int | None = None,
+        zero_point: bool = False,
         quantize_a: str | None = None,
+        a_scale: str | torch.Tensor | None = None,
         batch_invariant: bool = False,
     ) -> None:
-        format, quantize_a = checked_options(format, scale, quantize_a, batch_invariant)
+        options = Options(format, scale, group_size, zero_point, quantize_a, a_scale, batch_invariant)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.quantize_a, self.batch_invariant = quantize_a, batch_invariant
+        self._use(options)
         if format is not None:
-            self.weight = quantized(self.weight, format, scale)
-
-    @property
-    def format(self) -> str | None:
-        """The name of the weight's format, or None if it is dense."""
-        matrix = matrix_of(self.weight)
-        return matrix.format if matrix else None
+            self.weight = options.quantized(self.weight)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """`input @ weight.T + bias`, under the numerical contract."""
-        weight: Any = self.weight
-        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
+        weight: Any
+        own = self._parameters
+        if "weight" in own and "bias" in own:
+            weight, bias = own["weight"], own["bias"]  # in a fifth of the time of `self.weight`
+        else:  # one is pruned or parametrised
+            weight, bias = self.weight, self.bias
+        if _is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
             input = input.to(torch.get_autocast_dtype(input.device.type))
             weight = weight if matrix_of(weight) else weight.to(input.dtype)
-        if _sharded.is_sharded(weight):
-            return _sharded.linear(self._multiply, input, weight, self.bias)
-        return self._multiply(input, weight, self.bias, None)
+        if type(input) is not _Tensor and _sharded.is_sharded(weight) and _sharded.is_sharded(input):
+            return _sharded.linear(functools.partial(_multiply, self), input, weight, bias)
+        return _multiply(self, input, weight, bias, None)
 
-    def _multiply(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype | None
-    ) -> torch.Tensor:
-        if hasattr(x, "trigger_wait"):  # the result of a collective that may still be on its way
-            x = x.clone()
-        b: Any = weight  # not prepared if dense: it is a parameter, which may be written at any time
-        if isinstance(weight, QuantizedWeight):
-            if torch.is_grad_enabled() and weight.requires_grad:
-                raise SpecError("a quantised weight requires grad, but gets none; freeze it, or use no_grad")
-            b = weight.prepared
-        return run(
-            GemmSpec(
-                x, b, bias, out_dtype=dtype, quantize_a=self.quantize_a, batch_invariant=self.batch_invariant
-            )
-        )
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """torch would swap a quantised weight with its new self, which fails once it has been compiled."""
-        weight: Any = self.weight
-        if not isinstance(weight, QuantizedWeight):
-            return super()._apply(fn, recurse)
-        with torch.no_grad():
-            applied = fn(weight)
-        if torch._has_compatible_shallow_copy_type(weight, applied):
-            weight.data = applied  # so that ties hold
+    def _templates(self, dtype: torch.dtype | None) -> Iterator[GemmSpec]:
+        weight, bias = _sharded.local(self.weight), _sharded.local(self.bias)
+        x = placeholder(weight, weight.shape[1], dtype)
+        if dtype is not None and not matrix_of(weight):
+            weight = weight.to(dtype)
+        if _sharded.shares_k(self.weight):
+            yield from (_spec(self, x, weight, None, each) for each in (None, torch.float32))
         else:
-            weight = torch.nn.Parameter(applied, requires_grad=False)
-        self._parameters["weight"] = None
-        try:
-            return super()._apply(fn, recurse)
-        finally:
-            self._parameters["weight"] = weight
+            yield _spec(self, x, weight, bias, None)
 
     def extra_repr(self) -> str:
         """torch's description of the layer, with the options that are set."""
-        options = ((name, getattr(self, name)) for name in ("format", "quantize_a", "batch_invariant"))
-        return super().extra_repr() + "".join(f", {name}={value!r}" for name, value in options if value)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if matrix := matrix_of(self.weight):
-            saved = _sharded.saved(matrix._plain(), self.weight)
-            destination.update({f"{prefix}weight{suffix}": tensor for suffix, tensor in saved.items()})
-            # Two formats may store tensors of the same types and shapes.
-            getattr(destination, "_metadata", {}).get(prefix[:-1], {})["format"] = matrix.format
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *others: Any
-    ) -> None:
-        """`state_dict` is this layer's own copy, and the last argument takes the errors."""
-        key = f"{prefix}weight"
-        try:
-            if (version := local_metadata.get("version", 1)) > self._version:
-                raise SpecError(f"it has version {version} of gemmcore's layout; update gemmcore")
-            if self.format and (stored := local_metadata.get("format", self.format)) != self.format:
-                raise SpecError(f"it is {stored}, but the layer's is {self.format}")
-            if key in state_dict:
-                own = matrix_of(self.weight)
-                names = (name for name in (own.parts if own else ["scale"]) if f"{key}_{name}" in state_dict)
-                parts = {name: _sharded.local(state_dict.pop(f"{key}_{name}")) for name in names}
-                state_dict[key] = self._loaded(state_dict[key], parts)
-        except SpecError as error:
-            others[-1].append(f"cannot load {key}: {error}")
-        else:
-            super()._load_from_state_dict(state_dict, prefix, local_metadata, *others)
-
-    def _loaded(self, data: torch.Tensor, parts: dict[str, torch.Tensor]) -> torch.Tensor:
-        own = matrix_of(self.weight)
-        if "scale" not in parts:
-            if parts or data.itemsize == 1 or (own and not data.is_floating_point()):
-                raise SpecError(f"it is {data.dtype}, and has no weight_scale beside it")
-            return quantized(data, own.format, own.scaling) if own and not matrix_of(data) else data
-        if own is None:
-            raise SpecError("it is quantised, but the layer is not; convert the model to that format first")
-        matrix = Quantized(_sharded.local(data), format=own.format, **parts)
-        wanted = [part.shape(own.shape) for part in named(own.format).parts(own.scaling)]
-        if matrix.shape != own.shape or [each.shape for each in matrix.parts.values()] != wanted:
-            raise SpecError(f"it is {describe(matrix)}, but the layer's is {describe(own)}")
-        matrix._scaling = own.scaling  # a shard's shapes may fit another one too
-        return _sharded.placed_like(QuantizedWeight(matrix, self.weight.dtype), self.weight)
+        return super().extra_repr() + self._options_repr()
 
 
-def checked_options(
-    format: Any, scale: Any, quantize_a: Any, batch_invariant: Any
-) -> tuple[str | None, str | None]:
-    """The full names of `format` and `quantize_a`."""
-    check_choice("batch_invariant", batch_invariant, (False, True))
-    if format is None:
-        check_choice("scale", scale, (None,), " with no format")
+# These are not methods, as torch.compile would guard each one on each layer.
+
+
+def _multiply(
+    layer: Linear, x: torch.Tensor, weight: Any, bias: torch.Tensor | None, dtype: torch.dtype | None
+) -> torch.Tensor:
+    if type(x) is not _Tensor and hasattr(x, "trigger_wait"):
+        x = x.clone()  # the result of a collective that may still be on its way
+    spec, is_quantized = _spec(layer, x, weight, bias, dtype), type(weight) is QuantizedWeight
+    if not is_tracked(spec.a, weight, bias, None, None):
+        return execute(spec, _key(weight, spec) if is_quantized else None)
+    if is_quantized and torch.is_grad_enabled() and weight.requires_grad:
+        raise SpecError(FROZEN)
+    return run(spec)
+
+
+def _spec(
+    layer: Linear, x: torch.Tensor, weight: Any, bias: torch.Tensor | None, dtype: torch.dtype | None
+) -> GemmSpec:
+    if type(weight) not in _UNSHARDED and _sharded.is_sharded(weight):
+        raise SpecError(
+            "the weight is a DTensor, but the input is not; shard the layer with parallelize_module"
+        )
+    spec = GemmSpec(x, operand(weight), bias)
+    spec.out_dtype, spec.batch_invariant = dtype, layer.batch_invariant
+    if layer.quantize_a is not None:
+        spec.quantize_a, spec.a_scale = layer.quantize_a, layer._buffers.get(STATIC_SCALE, layer._scale_kind)
+    if SMOOTHING in layer._buffers:
+        spec.a = (x * layer._buffers[SMOOTHING]).to(x.dtype)  # type: ignore[operator]
+    return spec
+
+
+def _key(weight: QuantizedWeight, spec: GemmSpec) -> tuple[object, ...]:
+    """It decides `bound_key`, which would look at each of the weight's tensors at every call."""
+    address, token = weight._keyed
+    if address != weight.codes.data_ptr():
+        weight._keyed = _, token = weight.codes.data_ptr(), bound_token(GemmSpec(spec.a, spec.b))
+    bias, a_scale = spec.bias, spec.a_scale
     return (
-        None if format is None else quantized_named(format).name,
-        None if quantize_a is None else quantized_named(quantize_a, "quantize_a").name,
+        token,
+        bias is not None and signature(bias),
+        spec.out_dtype,
+        spec.quantize_a,
+        signature(a_scale) if a_scale is not None and isinstance(a_scale, _Tensor) else a_scale,
+        spec.batch_invariant,
     )
-
-
-def check_weight(weight: torch.Tensor, format: str | None, scale: str | None) -> None:
-    if not isinstance(weight, torch.nn.Parameter):
-        raise SpecError("its weight is no parameter, as after pruning or weight_norm")
-    if PLAIN.get(weight.dtype) not in FLOATS:
-        raise SpecError(f"its weight is {weight.dtype}; it must be float16, bfloat16 or float32")
-    if format is None:
-        return
-    if (matrix := matrix_of(weight)) is None:
-        check_quantizable(torch.empty(weight.shape, device="meta"), format).scaling_for(scale)
-    elif matrix.format != format or (
-        scale is not None and named(format).scaling_for(scale) != matrix.scaling
-    ):
-        raise SpecError(f"its weight is already {describe(matrix)}")
-
-
-def matrix_of(weight: torch.Tensor) -> Quantized | None:
-    """This rank's part, if it is quantised."""
-    own = _sharded.local(weight)
-    return own.matrix if isinstance(own, QuantizedWeight) else None
-
-
-def quantized(weight: torch.Tensor, format: str, scale: str | None) -> torch.nn.Parameter:
-    def of_whole(whole: torch.Tensor) -> torch.Tensor:
-        return QuantizedWeight(quantize(whole, format, scale=scale), whole.dtype)
-
-    return torch.nn.Parameter(_sharded.changed_as_a_whole(of_whole, weight.detach()), requires_grad=False)

@@ -1,13 +1,18 @@
 """A model's config.json on the command line."""
 
 import json
+import sys
 
+import checkpoints
 import pytest
 import torch
 from helpers import ROOT
 
 import gemmcore
+from gemmcore._weights.checkpoints.layers import Layers
 from gemmcore.bench.report import Report
+from gemmcore.cli.model import families
+from gemmcore.formats import FLOATS
 
 LLAMA = ROOT / "tests/data/llama-3-8b.json"
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -61,6 +66,8 @@ LATENT = {"q_lora_rank": 40, "kv_lora_rank": 24, "moe_intermediate_size": 48, "n
         ("mixtral", {"num_key_value_heads": 2}),
         ("qwen2_moe", {"num_key_value_heads": 2, "moe_intermediate_size": 48}),
         ("deepseek_v3", LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 1}),
+        ("qwen3_next", {"num_hidden_layers": 4, "num_experts": 16, "moe_intermediate_size": 48}),
+        ("gemma3_text", {}),
     ],
 )
 def test_the_shapes_are_those_of_transformers_own_model(shapes, tmp_path, family, fields):
@@ -70,9 +77,95 @@ def test_the_shapes_are_those_of_transformers_own_model(shapes, tmp_path, family
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    real = {tuple(each.shape[-2:]) for each in model.parameters() if each.dim() > 1 and each.shape[-2] > 1}
-    fused, unfused = (set(shapes(tmp_path, *flags).values()) for flags in ((), ["--unfused"]))
-    assert fused & unfused <= real <= fused | unfused
+    real = {
+        tuple(each.shape[-2:])
+        for name, each in model.named_parameters()
+        if each.dim() > 1 and "conv" not in name
+    }
+    assert set(shapes(tmp_path, "--unfused").values()) == real
+
+
+@pytest.mark.parametrize("family", sorted(families.GATED - {""} | families.UNGATED))
+def test_without_transformers_a_known_family_has_the_same_shapes(shapes, tmp_path, monkeypatch, family):
+    import transformers
+
+    even = {"moe_intermediate_size": 256} if family == "deepseek_v2" else {}
+    transformers.AutoConfig.for_model(family, num_hidden_layers=4, **even).save_pretrained(
+        tmp_path
+    )
+    built = {each for each in shapes(tmp_path, "--tp", 2).values() if each[0] > 1}
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert set(shapes(tmp_path, "--tp", 2).values()) == built
+
+
+def test_without_transformers_another_family_is_refused(cli, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(TINY | {"model_type": "qwen3_next"}))
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    status, text = cli("explain", "--config", tmp_path)
+    assert (status, "needs transformers" in text) == (2, True), text
+
+
+def test_a_config_that_leaves_its_defaults_out(shapes, tmp_path):
+    """As Gemma 3 4B's does."""
+    text = {
+        "model_type": "gemma3_text",
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 2,
+    }
+    config = {
+        "model_type": "gemma3",
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "text_config": text,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert list(shapes(tmp_path).values()) == [
+        (4096, 2560),
+        (2560, 2048),
+        (20480, 2560),
+        (2560, 10240),
+        (262208, 2560),
+    ]
+
+
+def test_a_name_on_the_hub(shapes):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name := "HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    except Exception as error:
+        pytest.skip(f"the hub cannot be reached, so this proves nothing: {error}")
+    assert shapes(name)["qkv"] == (960, 576)
+
+
+@pytest.mark.parametrize("name", checkpoints.NAMES)
+def test_a_checkpoints_recipes_are_those_that_it_loads_with(cli, name):
+    status, text = cli("explain", "--config", checkpoints.folder(name), "--unfused", "--tokens", 1, "--json")
+    assert status == 0, text
+    problems = [row["problem"] for row in json.loads(text)]
+    found = {
+        (each["b"]["format"], each["quantize_a"]) for each in problems if each["b"]["format"] not in FLOATS
+    }
+    layers = Layers(checkpoints.folder(name))
+    assert found == {
+        (each.weight.format, each.activations.quantize_a) for each in map(layers.load, layers.quantized)
+    }
+
+
+def test_shards_that_would_cut_a_group_are_padded(shapes, tmp_path):
+    import transformers
+
+    stored = json.loads((checkpoints.folder("transformers-gpt-oss") / "config.json").read_text())
+    config = transformers.GptOssConfig(num_hidden_layers=2).to_dict()
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"quantization_config": stored["quantization_config"]})
+    )
+    found = shapes(tmp_path, "--tp", 4)
+    assert (found["experts"], found["expert down"], found["qkv"]) == (
+        (2 * 736, 2880),
+        (2880, 736),
+        (1280, 2880),
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -103,7 +196,10 @@ def test_a_quantised_model_is_explained_as_convert_prepares_it(cli, arch):
     ("fields", "flags", "cause"),
     [
         (TINY, ["--tp", 3], "num_attention_heads is 4, which 3 ranks cannot share"),
-        (TINY, ["--tp", 2, "--format", "mxfp4"], "down of"),
+        (TINY | {"intermediate_size": 48}, ["--format", "mxfp4"], "down of"),
+        (TINY | {"model_type": "acme"}, [], "does not know the model_type 'acme'"),
+        (TINY | {"model_type": "llama", "num_hidden_layers": 10**9}, [], "less than or equal to 1024"),
+        (TINY | {"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),
         (TINY | {"hidden_size": 64.5}, [], "hidden_size: Input should be a valid integer"),
         (TINY | {"vocab_size": 10**12}, [], "vocab_size: Input should be less than or equal to 16777216"),
         (TINY | {"is_encoder_decoder": True}, [], "encoder-decoder"),
@@ -124,7 +220,7 @@ def test_flags_that_do_not_go_together(cli):
         (["explain", "--config", LLAMA, "-m", 4], "for M use --tokens"),
         (["bench", "--tp", 2], "give its --config"),
         (["tune"], "give a model's --config"),
-        (["explain", "--config", "nowhere"], "there is no file nowhere"),
+        (["explain", "--config", "nowhere.json"], "there is no file nowhere.json"),
     ):
         status, text = cli(*arguments)
         assert (status, cause in text) == (2, True), text

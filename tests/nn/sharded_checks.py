@@ -13,13 +13,17 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from gemmcore import GemmSpec, SpecError, quantize
 from gemmcore.nn import convert
-from gemmcore.nn._linear import matrix_of
+from gemmcore.nn._options import matrix_of
 from gemmcore.testing import check_result, simulate
 
 KINDS = [
     (None, None),
     ("mxfp4", None),
     ("int8", "row"),
+    ("int4", "group64_bf16_zero"),
+    ("nvfp4", "row"),
+    ("nvfp4", "tensor"),
+    ("mxfp8", None),
     *(("fp8_e4m3", each) for each in ("tensor", "row", "block", "group")),
 ]
 
@@ -58,7 +62,7 @@ def each_way_gives_the_unsharded_result(mesh, kinds):
             if format:
                 assert matrix_of(first.weight).shape[dim] <= (dense.weight.shape[dim] + 1) // 2
                 state = copy.deepcopy(loaded).state_dict()
-                assert torch.equal(state["weight_scale"].full_tensor(), spec.b.scale)
+                assert torch.equal(state["weight_scale"].float().full_tensor(), spec.b.scale.float())
                 assert state["weight"].shape == spec.b.data.shape
 
 

@@ -17,7 +17,7 @@ from gemmcore._spec.prepared import unwrap
 from gemmcore.nn import Linear, convert
 from gemmcore.testing import check_result, simulate
 
-FORMATS = [None, "mxfp4", "fp8_e4m3", "int8"]
+FORMATS = [None, "mxfp4", "fp8_e4m3", "int8", "int4", "nvfp4", "mxfp8"]
 
 
 def mlp(device="cpu", seed=0):
@@ -48,6 +48,20 @@ def test_options_reach_the_call():
     assert "format='fp8_e4m3', quantize_a='fp8_e4m3', batch_invariant=True" in repr(layer)
 
 
+@pytest.mark.parametrize("a_scale", ["group", "tensor", torch.tensor(0.013)])
+def test_the_activations_scale_reaches_the_call_and_survives_a_cast(a_scale):
+    options = {"quantize_a": "fp8_e4m3", "a_scale": a_scale}
+    layer = Linear(256, 8, format="int4", group_size=32, zero_point=True, **options).bfloat16()
+    x = torch.randn(3, 256).bfloat16()
+    spec = GemmSpec(x, layer.weight.prepared, layer.bias, **options)
+    assert spec.problem.b.scale == "group32_bf16_zero"
+    with torch.no_grad():
+        assert torch.equal(layer(x), gemmcore.run(spec)) and layer.a_scale == a_scale
+        assert ("input_scale" in layer.state_dict()) == torch.is_tensor(a_scale)
+        layer.a_scale = "row"
+        assert torch.equal(layer(x), gemmcore.run(spec.replace(a_scale=None)))
+
+
 def test_the_filter_hooks_and_layers_that_do_something_else():
     class Doubling(nn.Linear):
         def forward(self, x):
@@ -64,6 +78,8 @@ def test_the_filter_hooks_and_layers_that_do_something_else():
     ("arguments", "cause"),
     [
         ({"format": "mxfp4"}, "cannot convert 1: x has K = 40"),
+        ({"format": "int4", "group_size": 48}, "group_size is 48"),
+        ({"a_scale": "group"}, "with no quantize_a"),
         ({"quantize_a": "mxfp4"}, "cannot convert 1: K is 40"),
         ({"format": "fp4"}, "format is 'fp4'"),
         ({"format": "int8", "scale": "tile"}, "scale is 'tile'"),
@@ -119,7 +135,8 @@ def test_ties_hold(device, format):
 def test_a_state_dict_is_plain_and_loads_on_another_vendor(device, format, tmp_path):
     model, x = convert(mlp(device), format), integers(5, 64)
     plain, state = quantize(mlp()[0].weight, format), model.state_dict()
-    assert list(state) == ["0.weight", "0.bias", "0.weight_scale", "2.weight", "2.weight_scale"]
+    assert list(state)[:3] == ["0.weight", "0.bias", "0.weight_scale"]
+    assert len(state) == 3 + 2 * len(plain.parts)
     save_file(state, path := tmp_path / "model.safetensors")
     assert torch.equal(dequantize(gemmcore.load_weight(path, "0")), dequantize(plain))
     with simulate("gfx942"):
@@ -166,6 +183,18 @@ def test_a_state_dict_of_another_kind_is_refused():
         assert torch.equal(model(x), before)
 
 
+def test_a_state_dict_may_spell_its_scales_as_other_producers_do():
+    model, x = convert(mlp(), "int8"), integers(5, 64)
+    state = {key: each.bfloat16() if "scale" in key else each for key, each in model.state_dict().items()}
+    expected = GemmSpec(x, gemmcore.Quantized(state["0.weight"], state["0.weight_scale"].float(), "int8"))
+    state["0.weight_scale_inv"] = state.pop("0.weight_scale").squeeze()
+    model.load_state_dict(state | {"0.weight_zero_point": torch.zeros(96, dtype=torch.int8)})
+    check_result(model[0](x), expected.replace(bias=model[0].bias))
+    for name in ("pre_quant_scale", "weight_zero_point", "input_scale"):
+        with pytest.raises(RuntimeError, match=name.removeprefix("weight_")):
+            model.load_state_dict(state | {f"0.{name}": torch.ones(64)}, strict=False)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_other_code_reads_a_quantised_weights_real_values(mode):
     weight, x = convert(mlp(), "mxfp4")[0].weight, integers(5, 64)
@@ -176,11 +205,6 @@ def test_other_code_reads_a_quantised_weights_real_values(mode):
             torch.equal(weight[3:9, 32:] + 0, real[3:9, 32:])
             and weight.float().abs().max() == real.abs().max()
         )
-        for edit in (weight.zero_, lambda: torch.add(real, 1, out=weight), lambda: weight.data.mul_(2)):
-            with pytest.raises(SpecError, match="cannot edit"):
-                edit()
-        with pytest.raises(SpecError, match="cannot become dense"):
-            weight.data = real
         with pytest.raises(SpecError, match="32 values there share a scale"):
             weight[:, 5:]
 

@@ -133,7 +133,9 @@ def encoder(job: Job, target: Target, pdl: bool = False) -> Encode:
 def _in_one_pass(job: Job, target: Target, pdl: bool) -> Encode:
     assert job.aligned
     (batch, rows, k), group = job.shape, job.extents[1] or 0
-    threads = next(each for each in HELD_THREADS if group or RUN * HELD_RUNS * each >= k)
+    # With few rows the time is that of one thread's work, so each gets as few runs as can be.
+    needed = k / RUN if batch * rows <= target.multiprocessors else 0 if group else k / RUN / HELD_RUNS
+    threads = next((each for each in HELD_THREADS if each >= needed), HELD_THREADS[-1])
     grid = batch * rows, math.ceil(k / (RUN * HELD_RUNS * threads))
     start = launcher(rows_program(job.encoder, job.aligned, threads, group), target, grid, pdl=pdl)
     pack = ROWS_ARGUMENTS.packer(to={"rounding_carry": job.rounding_carry}, k=k)

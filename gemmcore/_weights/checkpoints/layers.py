@@ -17,7 +17,16 @@ from gemmcore.formats import PLAIN
 
 _CODES = (".weight_packed", ".qweight", ".weight", "_blocks", ".blocks")
 """What follows a layer's name in the key of its codes. A stack of experts may have none of them."""
-_BESIDE_A_STACK = ("_scale", "_scale_inv", "_scale_2", "_zero_point", "_global_scale", "_g_idx")
+_BESIDE_A_STACK = (
+    "_scale",
+    "_scale_inv",
+    "_scale_2",
+    "_zero_point",
+    "_global_scale",
+    "_g_idx",
+    "_zero",
+    "_order",
+)
 _CHANGE_ANY_WEIGHT = ("pre_quant_scale", "input_rotation", "_input.weight", "SCB", "absmax")
 """The endings of tensors that change the meaning even of a weight in floats."""
 _OF_AN_UNNAMED_LAYER = ("weight", "qweight", "qzeros", "scales", "g_idx", "blocks", "input_")
@@ -59,9 +68,11 @@ class Layers:
     def keys_of(self, layer: str) -> dict[str, str]:
         """The keys of a layer's tensors, by their names within it. Its bias and a KV cache's are left out."""
         if layer in self.keys:
-            beside = {f"weight{ending}": layer + ending for ending in ("", *_BESIDE_A_STACK)}
-            beside |= {name: f"{layer}_{name}" for name in ("weight_scale", "weight_scale_2", "input_scale")}
-            return {name: key for name, key in beside.items() if key in self.keys}
+            beside = [(f"weight{ending}", layer + ending) for ending in ("", *_BESIDE_A_STACK)]
+            beside += [
+                (name, f"{layer}_{name}") for name in ("weight_scale", "weight_scale_2", "input_scale")
+            ]
+            return {name: key for name, key in beside if key in self.keys}
         if f"{layer}_blocks" in self.keys:
             return {name: key for name in ("blocks", "scales") if (key := f"{layer}_{name}") in self.keys}
         prefix = _joined(layer, ".")

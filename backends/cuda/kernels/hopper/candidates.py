@@ -33,7 +33,7 @@ FINE_TILES = _tiles(128, 80, 112, 144, 176, 208, 224, 240) + _tiles(192, 128, 14
 SWAPPED_TILES = _tiles(64, 16, 32)
 MAX_SWAPPED_M = 32
 MANY_TOKENS = 2 * MAX_SWAPPED_M + 1  # from here on, the candidates are the same
-SWAPPED_GROUP_TILES = _tiles(128, 16, 32, 64) + _tiles(256, 16, 32)
+SWAPPED_GROUP_TILES = _tiles(128, 16, 32, 64) + _tiles(256, 16)
 # W8A8 gets fewer. Those for scales that change along K must divide a block of 128 columns.
 SCALED_TILES = _tiles(64, 32, 64, 128) + _tiles(128, 32, 64, 128, 256)
 UNBLOCKED_TILES = _tiles(64, 48) + _tiles(128, 48, 96, 160, 192)

@@ -203,6 +203,7 @@ def _program(config: Config) -> Program:
         "kTmaStore": config.tma_store,
         "kEarlyTensors": registers.early_tensors,
         "kRegisters": registers.traded,
+        "kBlockScales": config.scheme.blocked,
         "Result": FORMATS[config.result_format].type,
         "Scheduler": config.scheduler.type,
         "Epilogue": config.epilogue.type,
@@ -241,7 +242,7 @@ def _math(config: Config) -> dict[str, ConfigValue]:
         if not config.promotes:
             return shared | {"Math": "SharedMath<Config>"}
         policy = "SwappedPromotingMath" if config.swapped and scheme.blocked else "PromotingMath"
-        return shared | {"kBlockScales": scheme.blocked, "Math": f"{policy}<Config>"}
+        return shared | {"Math": f"{policy}<Config>"}
     layout = "PackedLayout" if config.fragments else "PlainLayout"
     weights: dict[str, ConfigValue] = {
         "Decoder": scheme.b_decoder(scheme.a),

@@ -29,7 +29,7 @@ from gemmcore.formats import stored
 from gemmcore.jit import I64, Struct
 
 MAX_TOKENS = 16
-MAX_WARPS = 16  # of a block of the second launch
+MAX_WARPS = 16  # of a block of the second launch; twice as many where they take lines, with fewer registers
 PREFETCH_BYTES = 24 * 2**20  # of the second weights, which L2 keeps while the first launch ends
 
 START_US, QUANTIZER_US = 4, 1.6
@@ -66,18 +66,30 @@ class Stage(NamedTuple):
 def config(problem: Problem, target: Target) -> tuple[Stage, Stage]:
     assert problem.moe
     (first, second), top_k = problem.stages, problem.moe.top_k
-    gate_up = with_block(Config.like(first), top_k * first.n / target.multiprocessors, first.k)
-    like = Config.like(second)
-    if like.takes_lines:
-        block = Block(
-            warps=max(1, min(MAX_WARPS // top_k, math.ceil(second.k / packings.LINE_K))),
-            rows=packings.GROUP_ROWS,
-            loads=2,
+    gate_up, down = (
+        with_block(Config.like(first), top_k * first.n / target.multiprocessors, first.k),
+        Config.like(second),
+    )
+    if gate_up.takes_lines:  # the two sides have warps of their own, and several experts fill the GPU
+        gate_up = gate_up._replace(
+            block=gate_up.block._replace(warps=4, loads=1 + (first.k > 16 * packings.LINE_K))
         )
-    else:
-        rounds = math.ceil(second.k * like.scheme.weights.bytes / VECTOR_BYTES / WARP_SIZE)
-        block = Block(warps=max(1, min(MAX_WARPS // top_k, rounds // 2)), rows=4, loads=2)
-    return Stage(gate_up, top_k, is_down=False), Stage(like._replace(block=block), top_k, is_down=True)
+    return Stage(gate_up, top_k, is_down=False), Stage(
+        down._replace(block=_down_block(down, second.k, top_k)), top_k, is_down=True
+    )
+
+
+def _down_block(like: Config, k: int, top_k: int) -> Block:
+    """Each slot has this many warps. An expert's rows are short, so that few rounds take all of them."""
+    if like.takes_lines:
+        return Block(
+            warps=min(2 * MAX_WARPS // top_k, 1 << math.ceil(k / packings.LINE_K).bit_length() - 1, 8),
+            rows=packings.GROUP_ROWS,
+            loads=1,
+        )
+    rows, loads = (8, 1) if like.scheme.scaled else (2, 3)  # more rows share the widening of the activations
+    rounds = math.ceil(k * like.scheme.weights.bytes / VECTOR_BYTES / WARP_SIZE / loads)
+    return Block(warps=min(MAX_WARPS // top_k, 1 << rounds.bit_length() - 1), rows=rows, loads=loads)
 
 
 def estimate_us(problem: Problem, target: Target) -> float:

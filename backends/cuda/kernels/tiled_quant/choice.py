@@ -12,7 +12,7 @@ from gemmcore import Problem, Target
 from gemmcore.backends.cuda.archs import architecture
 from gemmcore.backends.cuda.kernels import costs, second_pass
 from gemmcore.backends.cuda.kernels.scheme import Scheme, is_blocked
-from gemmcore.backends.cuda.kernels.tiled_quant.config import GROUP_ROWS, LINE_K, Config, Tile
+from gemmcore.backends.cuda.kernels.tiled_quant.config import LINE_K, Config, Tile
 from gemmcore.jit import Functions
 
 TILES = (
@@ -21,19 +21,14 @@ TILES = (
     *(Tile(tokens, 2, 2, 4) for tokens in (8, 16, 32, 64)),
     *(Tile(tokens, 2, 4, 2) for tokens in (8, 16, 32, 64)),
     Tile(16, 1, 4, 1),
-    Tile(16, 1, 1, 8),
-    Tile(16, 3, 1, 8),
+    Tile(16, 1, 4, 4),
     Tile(16, 2, 8, 1),
     Tile(32, 2, 1, 4),
     Tile(32, 4, 2, 4),
-    Tile(128, 2, 4, 1),
-    Tile(16, 1, 4, 4),
     Tile(64, 1, 8, 1),
     Tile(64, 2, 8, 1),
     Tile(64, 4, 4, 1),
     Tile(64, 4, 4, 2),
-    Tile(64, 4, 2, 2),
-    Tile(128, 2, 8, 1),
 )
 MIN_STAGES, MAX_STAGES = 2, 4
 MAX_PROMOTED_SUMS = 128  # groups times tokens, which leaves the registers for each line's own accumulators
@@ -82,8 +77,6 @@ def candidates(like: Config, target: Target) -> Iterator[Config]:
         if tile.groups > most_groups or (
             like.promotes_lines and tile.groups * tile.tokens > MAX_PROMOTED_SUMS
         ):
-            continue
-        if tile.rows % (like.epilogue.sides * GROUP_ROWS):
             continue
         config = like._replace(tile=tile)
         config = config._replace(stages=min(MAX_STAGES, target.shared_memory // config.stage_bytes))

@@ -11,6 +11,7 @@ from gemmcore._weights.checkpoints.producers.fp8 import Fp8
 from gemmcore._weights.checkpoints.producers.gpt_oss import GptOss
 from gemmcore._weights.checkpoints.producers.gptq import Gptq
 from gemmcore._weights.checkpoints.producers.modelopt import ModelOpt
+from gemmcore._weights.checkpoints.producers.own import Own
 from gemmcore._weights.checkpoints.producers.quark import Quark
 
 __all__ = ["READERS", "UNSUPPORTED", "Reader"]
@@ -21,6 +22,7 @@ READERS: dict[str, Callable[[Mapping[str, Any]], Reader]] = {
     "compressed-tensors": CompressedTensors.of,
     "fbgemm_fp8": Fp8.of,
     "fp8": Fp8.of,
+    "gemmcore": Own.of,
     "gptq": Gptq.of,
     "modelopt": ModelOpt.of,
     "mxfp4": GptOss.of,

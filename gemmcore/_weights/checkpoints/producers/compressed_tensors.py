@@ -34,6 +34,8 @@ _MICROSCALED = {
     (4, common.MX_BLOCK): "mxfp4",
     (8, common.MX_BLOCK): "mxfp8",
 }
+_DIVISOR_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+"""Not every fp32 scale is the reciprocal of another, so gemmcore saves some in fp64."""
 
 
 class Scheme(common.Settings):
@@ -178,9 +180,9 @@ def layout(recipe: Recipe, stored: str) -> Layout:
     tensors["weight_zero_point"] = zeros
     tensors["weight_shape"] = Stored("size", (2,), (torch.int64, torch.int32), optional=True)
     if recipe.format == "nvfp4":
-        tensors["weight_global_scale"] = Stored("global_scale", (), unpack=_reciprocal)
+        tensors["weight_global_scale"] = Stored("global_scale", (), _DIVISOR_TYPES, _reciprocal)
     if recipe.quantize_a == "nvfp4":
-        tensors["input_global_scale"] = Stored("a_scale", (), unpack=_reciprocal)
+        tensors["input_global_scale"] = Stored("a_scale", (), _DIVISOR_TYPES, _reciprocal)
     else:
         tensors |= common.static_scale(recipe)
     return Layout(recipe, tensors | common.input_zero_point(recipe))
@@ -205,4 +207,4 @@ def _packed_zeros(packed: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def _reciprocal(scale: torch.Tensor) -> torch.Tensor:
-    return scale.float().reciprocal()
+    return scale.double().reciprocal().float()

@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import gemmcore
 from gemmcore import Launch, Problem, Target
-from gemmcore.backends.cuda.kernels import costs, family, hopper, tiled_quant
+from gemmcore.backends.cuda.kernels import activations, costs, family, hopper, tiled_quant
 from gemmcore.backends.cuda.kernels.hopper import candidates, estimate
 from gemmcore.backends.cuda.kernels.hopper import choice as hopper_choice
 from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
 from gemmcore.backends.cuda.kernels.tiled_quant import choice as tiled_choice
+
+RULED = ("cuda.gemv", "cuda.decode", "torch.cublaslt_quant", "torch.scaled_mm")
 
 
 class Variant(NamedTuple):
@@ -24,6 +27,11 @@ def _with_steps(
     own: family.Family, config: object, build: Callable[[Problem, Target], Launch]
 ) -> Callable[[Problem, Target], Launch]:
     return functools.partial(family.build, own._replace(config=lambda problem, target: config, build=build))
+
+
+def _after_quantizing(own: Callable[[], float], problem: Problem, target: Target) -> Callable[[], float]:
+    first = activations.time_us(problem, target)
+    return lambda: first + own()
 
 
 def _is_plausible(tokens: int, work: costs.Work) -> bool:
@@ -44,9 +52,10 @@ def on_hopper(problem: Problem, target: Target) -> Iterator[Variant]:
         if not config.decodes or _is_plausible(config.extents.a, work):
             name = f"hopper {config.rows}x{config.columns}{'s' * config.swapped} t{config.teams} /{splits}"
             build = functools.partial(_build_hopper, hopper_choice.Plan(0, config, splits))
-            time = functools.partial(
+            own = functools.partial(
                 estimate.time_us, config, splits, work, target, store_us=store_us, quantizes_first=False
             )
+            time = _after_quantizing(own, problem, target)
             yield Variant(name, _with_steps(hopper.FAMILY, config, build), time)
 
 
@@ -60,5 +69,22 @@ def tiled(problem: Problem, target: Target) -> Iterator[Variant]:
             yield Variant(
                 f"tiled {'x'.join(map(str, config.tile))} /{splits}",
                 _with_steps(tiled_quant.FAMILY, config, build),
-                functools.partial(tiled_choice.time_us, config, splits, work, target),
+                _after_quantizing(
+                    functools.partial(tiled_choice.time_us, config, splits, work, target), problem, target
+                ),
             )
+
+
+def whole_kernels(problem: Problem, target: Target) -> Iterator[Variant]:
+    """The kernels that choose their configs by rules, and the library."""
+    for name, kernel in gemmcore.kernels().items():
+        if name.startswith(RULED) and kernel.estimate and not kernel.support.refusals(problem, target):
+            yield Variant(name, kernel.build, functools.partial(kernel.estimate, problem, target))
+
+
+def variants(problem: Problem, target: Target) -> Iterator[Variant]:
+    """All that could take a problem on Hopper."""
+    yield from on_hopper(problem, target)
+    if problem.is_quantized:
+        yield from tiled(problem, target)
+    yield from whole_kernels(problem, target)

@@ -46,6 +46,11 @@ class Architecture(NamedTuple):
     max_cluster: int = 1
     """Blocks in a cluster; 1 where there are no clusters, or where our kernels have not run with them."""
 
+    @property
+    def fp8_mma(self) -> bool:
+        """Whether mma.sync reaches the FP8 tensor cores. Where there is wgmma, it widens to fp16 instead."""
+        return self.fp8 and not self.wgmma
+
 
 ARCHITECTURES = {
     "sm_75": Architecture({"t4": 40}, 64 * KIB, Rates(0.28e6, 0.45e6, 0.55e6), cp_async=False),

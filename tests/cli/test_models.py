@@ -90,9 +90,7 @@ def test_without_transformers_a_known_family_has_the_same_shapes(shapes, tmp_pat
     import transformers
 
     even = {"moe_intermediate_size": 256} if family == "deepseek_v2" else {}
-    transformers.AutoConfig.for_model(family, num_hidden_layers=4, **even).save_pretrained(
-        tmp_path
-    )
+    transformers.AutoConfig.for_model(family, num_hidden_layers=4, **even).save_pretrained(tmp_path)
     built = {each for each in shapes(tmp_path, "--tp", 2).values() if each[0] > 1}
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert set(shapes(tmp_path, "--tp", 2).values()) == built

@@ -13,6 +13,7 @@ from gemmcore.backends.cuda.runtime import Program, include, launcher
 from gemmcore.formats import Matrix, assembled, named
 from gemmcore.jit import I32, I64, POINTER, Struct
 
+START_US = 0.3  # that PDL does not hide
 REORDER_THREADS = 128
 REORDER_ROWS = 8  # for each block, where there are many: they share its loads of the order
 MIN_SHARED_REORDER_M = 256
@@ -75,6 +76,16 @@ def converter(problem: Problem, target: Target, pdl: bool) -> Convert | None:
         return assembled(values, a.scale, a.format, a.scaling, *a.tensors[2:])
 
     return expanded
+
+
+def time_us(problem: Problem, target: Target) -> float:
+    """Of the `converter`, which reads and writes each value once."""
+    if not (problem.quantize_a or is_held(problem.formats[0])):
+        return 0
+    work = costs.Work.of(problem)
+    return (
+        START_US + work.m * work.k * (costs.itemsize(problem.a) + work.a_bytes) / costs.rates(target).memory
+    )
 
 
 def job_of(problem: Problem, encoder: str, extents: tuple[int | None, int | None]) -> quantizer.Job:

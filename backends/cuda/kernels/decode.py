@@ -49,8 +49,12 @@ MIN_SPLIT_K = 768
 CLUSTER_OCCUPANCY = 3 / 4
 
 # For the estimates, in µs.
-START_US, QUANTIZED_START_US = 1, 2.8  # the time of a launch with nothing to read
-DECODE_US = {FEW_TOKENS: 38e-6, MAX_TOKENS: 49e-6}  # to decode and multiply one weight, on one SM
+START_US = 1  # the time of a launch with nothing to read
+QUANTIZED_START_US = 2.8
+UNOVERLAPPED_START_US = 2  # more without PDL
+TOKEN_US = 0.05  # for each token
+DECODE_FEW_US = 38e-6  # to decode and multiply one weight for few tokens, on one SM
+DECODE_MANY_US = 49e-6
 BLOCK_SCALE_SLOWDOWN = 1.4  # of that, where scales are applied to each group's accumulators
 QUANTIZED_MEMORY_SLOWDOWN = 1.05  # for the scales, and the shorter rows
 
@@ -189,14 +193,21 @@ def _even_size(total: int, limit: int, multiple_of: int) -> int:
     return math.ceil(total / math.ceil(total / limit) / multiple_of) * multiple_of
 
 
-def estimate_us(problem: Problem, target: Target) -> float:
+def estimate_us(tma: bool, problem: Problem, target: Target) -> float:
     """Bound by memory; or for quantised weights by decoding them, which takes about as long."""
     memory, scheme = costs.Work.of(problem).memory_us(target), Scheme.of(problem)
+    fixed = TOKEN_US * problem.m + UNOVERLAPPED_START_US * (architecture(target).pdl and not tma)
     if not scheme.scaled:
-        return START_US + memory
-    each = DECODE_US[_tokens(problem)] * (BLOCK_SCALE_SLOWDOWN if scheme.blocked else 1)
-    decoding = each * problem.n * problem.k / target.multiprocessors
-    return QUANTIZED_START_US + max(QUANTIZED_MEMORY_SLOWDOWN * memory, decoding)
+        return START_US + fixed + memory
+    each = DECODE_FEW_US if _tokens(problem) == FEW_TOKENS else DECODE_MANY_US
+    decoding = (
+        each
+        * (BLOCK_SCALE_SLOWDOWN if scheme.blocked else 1)
+        * problem.n
+        * problem.k
+        / target.multiprocessors
+    )
+    return QUANTIZED_START_US + fixed + max(QUANTIZED_MEMORY_SLOWDOWN * memory, decoding)
 
 
 def build(tma: bool, problem: Problem, target: Target) -> Launch:
@@ -255,7 +266,10 @@ _QUANTIZED = recipes.quantized(
 
 def _kernel(name: str, tma: bool, support: Support, priority: int, summary: str) -> Kernel:
     family = Family(
-        functools.partial(choose_config, tma), estimate_us, functools.partial(build, tma), waits=tma
+        functools.partial(choose_config, tma),
+        functools.partial(estimate_us, tma),
+        functools.partial(build, tma),
+        waits=tma,
     )
     if tma:
         return family.kernel(name, support, priority, summary, (RUN_ON_HOPPER,))

@@ -88,7 +88,8 @@ def config(family: Family, problem: Problem, target: Target) -> Hashable:
 def estimate_us(family: Family, problem: Problem, target: Target) -> float:
     own = innermost(family, problem)
     gate = second_pass.time_us(costs.Work.of(own), 1, target) if problem.gated and not own.gated else 0
-    return costs.launches_us(problem, _batch_dims(family, problem), family.estimate(own, target) + gate)
+    each = activations.time_us(own, target) + family.estimate(own, target) + gate
+    return costs.launches_us(problem, _batch_dims(family, problem), each)
 
 
 def scratch_bytes(family: Family, problem: Problem, target: Target) -> int:

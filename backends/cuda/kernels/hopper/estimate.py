@@ -5,7 +5,7 @@ import math
 from gemmcore import Problem, Target
 from gemmcore.backends.cuda.kernels import costs
 from gemmcore.backends.cuda.kernels.hopper.candidates import has_vector_rows
-from gemmcore.backends.cuda.kernels.hopper.config import LINE_BYTES, WARPGROUP_ROWS, Config
+from gemmcore.backends.cuda.kernels.hopper.config import DECODED_LINE_K, LINE_BYTES, WARPGROUP_ROWS, Config
 
 UNIT = 128  # the rows and columns of the tile that the constants are for
 
@@ -30,14 +30,32 @@ TALL_TENSOR_SLOWDOWN = 1.02  # with a third warpgroup
 SHARED_ROW_US = 0.00037  # for each 128 bytes written to shared memory, or read from it
 LOOP_US = 0.12  # the least that a round of the main loop takes
 
+# One line of W8A8 whose partial sums are promoted, besides that.
+PROMOTED_TENSOR_SLOWDOWN = 1.1
+PROMOTED_LATENCY_US = 0.1  # which a warpgroup alone cannot hide, for each width
+BLOCK_SCALES_US = 0.05  # to pass the scales round
+BLOCK_SCALES_START_US = 0.5
+
 # One line of decoded weights, for a warpgroup. These trade more teams against more rows.
-DECODE_US = 0.21
-DECODE_REPACKED_US = 0.113
-PROMOTE_US = 0.03  # twice for repacked weights
+DECODE_NIBBLES_US = 0.21  # from plain rows
+DECODE_BYTES_US = 0.15
+DECODE_PACKED_NIBBLES_US = 0.113
+DECODE_PACKED_BYTES_US = 0.13
+PROMOTE_US = 0.03  # besides its time for each width
+PROMOTE_PER_WIDTH_US = 0.1
 QUANTIZE_US = 0.25
-DECODED_WGMMA_US = 0.217  # twice with promotion
+DECODED_WGMMA_US = 0.217
+DECODED_TENSOR_US = 0.3  # the least for each width, however quick the decoding
 LATENCY_US = 0.09  # which a warpgroup alone cannot hide
 LATENCY_PER_WIDTH_US = 0.04
+DECODING_TILE_US = 0.3  # to start and finish a tile
+DECODING_START_US = 1.7
+DECODING_SPLIT_US = 0.1  # for each CTA of a cluster, besides SPLIT_US
+
+# A grouped GEMM.
+GROUPS_START_US = 3  # to count the groups' tiles
+GROUP_TILE_US = 0.3  # to find a tile's group
+GROUP_REREAD_SHARE = 0.1  # of an expert's b that comes from memory again, for each further tile of its tokens
 
 # Storing a tile of 16-bit results. These trade few wide tiles against many narrow ones.
 TMA_STORE_US = 0.7
@@ -67,14 +85,21 @@ def time_us(
     """The longest of the SMs' work, the memory's and L2's, and what comes before and after those."""
     count, sms, width = blocks(config, splits, work), target.multiprocessors, config.columns / UNIT
     lines, loaded = math.ceil(work.k / config.line_k / splits), _loaded_bytes(config, work)
-    line = _decoding_line_us(config) if config.decodes else _line_us(config, splits, loaded)
+    if config.decodes:
+        start, line = DECODING_START_US + DECODING_SPLIT_US * (splits - 1), _decoding_line_us(config)
+    else:
+        start, line = START_US, _line_us(config, splits, loaded)
+    start += BLOCK_SCALES_START_US * config.scheme.blocked + GROUPS_START_US * config.grouped
     store = TMA_STORE_US if config.tma_store else store_us + TRANSPOSE_US * config.decodes
+    tile = width * store + DECODING_TILE_US * config.decodes + GROUP_TILE_US * config.grouped
     waves = math.ceil(count / sms)
-    busy = waves * (lines * line + width * store)
+    busy = waves * (lines * line + tile)
     if splits > 1 and waves > 1:
         busy *= SPLIT_WAVES_SLOWDOWN
     memory = work.memory_us(target) * (1 + IDLE_SM_LOSS * (1 - count / (waves * sms)))
-    time = START_US + costs.overlapped(busy, memory, count * lines * loaded / L2_BYTES_PER_US)
+    if work.groups:
+        memory *= 1 + GROUP_REREAD_SHARE * (work.token_tiles(config.extents.a) / work.weights - 1)
+    time = start + costs.overlapped(busy, memory, count * lines * loaded / L2_BYTES_PER_US)
     time += QUANTIZER_US * quantizes_first
     if splits > 1:
         time += SPLIT_US * splits + REDUCTION_US * width
@@ -95,13 +120,21 @@ def _line_us(config: Config, splits: int, loaded_bytes: int) -> float:
     slowdown = SPLIT_TENSOR_SLOWDOWN if splits > 1 else TALL_TENSOR_SLOWDOWN if config.rows > UNIT else 1
     tensor = TENSOR_US * config.rows * config.columns / UNIT**2 * slowdown
     rows_read = config.rows // WARPGROUP_ROWS * (WARPGROUP_ROWS + config.columns)
-    return max(tensor, SHARED_ROW_US * (loaded_bytes / LINE_BYTES + rows_read), LOOP_US)
+    shared = SHARED_ROW_US * (loaded_bytes / LINE_BYTES + rows_read)
+    if not config.promotes:
+        return max(tensor, shared, LOOP_US)
+    alone = LOOP_US + PROMOTED_LATENCY_US * config.columns / UNIT + BLOCK_SCALES_US * config.scheme.blocked
+    return costs.overlapped(PROMOTED_TENSOR_SLOWDOWN * max(tensor, shared), alone)
 
 
 def _decoding_line_us(config: Config) -> float:
     """Decoding and multiplying hardly overlap, and a warpgroup alone also waits for its own loads."""
-    promotes, width = bool(config.scheme.block(config.fragments)), config.columns / UNIT
-    decode = DECODE_REPACKED_US + PROMOTE_US * promotes if config.fragments else DECODE_US
-    own = decode + PROMOTE_US * promotes + QUANTIZE_US * config.quantizes
-    issuing = config.warps / 4 * (own + DECODED_WGMMA_US * width * (1 + promotes))
+    block, width = config.scheme.block(config.fragments), config.columns / UNIT
+    plain, packed = (DECODE_NIBBLES_US, DECODE_BYTES_US), (DECODE_PACKED_NIBBLES_US, DECODE_PACKED_BYTES_US)
+    own = (packed if config.fragments else plain)[
+        config.scheme.weights.bytes == 1
+    ] + QUANTIZE_US * config.quantizes
+    if block:
+        own += PROMOTE_US + DECODED_LINE_K / block * PROMOTE_PER_WIDTH_US * width
+    issuing = config.warps / 4 * max(own + DECODED_WGMMA_US * width, DECODED_TENSOR_US * width)
     return costs.overlapped(issuing, LATENCY_US + own + LATENCY_PER_WIDTH_US * width)

@@ -38,7 +38,7 @@ def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> L
         problem, Extent(config.rows << pipeline.paired, config.columns), config.epilogue.sides, config.swapped
     )
     start = _launcher(plan, pipeline, tiling.tiles, target)
-    a_loads, b_loads = _a_loads(config, pipeline, problem), _b_loads(config, pipeline, problem)
+    a_loads, b_loads = _a_loads(config, problem), _b_loads(config, pipeline, problem)
     pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.scheme.a))
     start_streamed = leaving_room(start, target) if config.streams else None
     pack_tiles, box = tiling.packer(problem), _output_box(config)
@@ -116,17 +116,15 @@ def _output_box(config: Config) -> tma.Box:
     return tma.Box(LINE_BYTES, WARP_ROWS)
 
 
-def _a_loads(config: Config, pipeline: Pipeline, problem: Problem) -> tma.Loads:
-    """Each CTA of a pair loads half of the columns."""
-    is_shared = pipeline.paired and config.swapped
-    rows = config.extents.a if is_shared else min(config.extents.a, problem.m)
-    return tma.Loads(tma.Box(LINE_BYTES, rows >> is_shared), EVICT_NORMAL, line_bytes=rows * config.widths.a)
+def _a_loads(config: Config, problem: Problem) -> tma.Loads:
+    rows = min(config.extents.a, problem.m)
+    return tma.Loads(tma.Box(LINE_BYTES, rows), EVICT_NORMAL, line_bytes=rows * config.widths.a)
 
 
 def _b_loads(config: Config, pipeline: Pipeline, problem: Problem) -> tma.Loads:
     """Each side, or each CTA of a pair, has half of the rows. A repacked tensor's row holds one warp's."""
     rows, width, piece = config.extents.b, config.widths.b, WARP_ROWS if config.fragments else 1
-    is_halved = config.epilogue.sides == 2 or (pipeline.paired and not config.swapped)
+    is_halved = config.epilogue.sides == 2 or pipeline.paired
     if not (is_halved or config.transposed_b):
         rows = min(rows, problem.n + -problem.n % piece)
     box_rows = (TRANSPOSED_BOX_ROWS if config.transposed_b else rows // piece) >> is_halved

@@ -39,7 +39,9 @@ class Pipeline(NamedTuple):
         room = config.storage(plan.splits).lines_that_fit(target)
         least = MIN_SHARED_DECODING_STAGES if config.decodes else MIN_SHARED_STAGES
         stage_lines = 4 if room >= 4 * MIN_SHARED_STAGES else 2 if room >= 2 * least else 1
-        reads_b_once = problem.m <= MAX_READ_ONCE_M * (problem.groups or 1) and not config.streams
+        # The tiles that share an expert's b do not run at one time, so there one must take most groups whole.
+        most = problem.groups * config.extents.a * 3 // 4 if problem.groups else MAX_READ_ONCE_M
+        reads_b_once = problem.m <= most and not config.streams
         is_mostly_b = not problem.groups and (
             not problem.batch or MIN_BATCHED_PREFETCH_RATIO * problem.m <= problem.n
         )
@@ -54,7 +56,7 @@ class Pipeline(NamedTuple):
 
 
 def _pairs_up(plan: Plan, problem: Problem) -> bool:
-    """A cluster splits K or holds a pair, and pairs need an even number of tiles along M."""
+    """A cluster splits K or holds a pair of tiles along M. Sharing `a` instead was measured to gain nothing."""
     config = plan.config
     if config.promotes and config.columns > MAX_PAIRED_PROMOTING_COLUMNS:
         return False

@@ -12,7 +12,7 @@ from gemmcore import Problem, Target
 from gemmcore.backends.cuda.archs import architecture
 from gemmcore.backends.cuda.kernels import costs, second_pass
 from gemmcore.backends.cuda.kernels.scheme import Scheme, is_blocked
-from gemmcore.backends.cuda.kernels.tiled_quant.config import LINE_K, Config, Tile
+from gemmcore.backends.cuda.kernels.tiled_quant.config import GROUP_ROWS, LINE_K, Config, Tile
 from gemmcore.jit import Functions
 
 TILES = (
@@ -35,7 +35,26 @@ MAX_PROMOTED_SUMS = 128  # groups times tokens, which leaves the registers for e
 SPLITS = (1, 2, 3, 4, 8)
 MAX_SPLIT_BLOCKS_PER_SM = 2  # unless forced, splitting stops there, which bounds the scratch memory
 
-START_US = 2.5
+START_US = 2
+# One line of one warp, in the time of its scheduler. These trade the reuse in a large tile against more CTAs.
+LOOP_US = 0.03
+DECODE_NIBBLES_US = 0.06  # for each group of rows
+DECODE_BYTES_US = 0.08
+STORED_US = 0.03  # where nothing is decoded
+TOKENS_US = 0.01  # to load 8 tokens
+PROMOTE_US = 0.005  # for each group and 8 tokens
+WIDEN_US = 0.01  # likewise, where FP8 operands become fp16
+MMA_SHARE = 1  # of the time that the architecture's rate gives
+# The same where a scheduler has too few warps to hide their latencies.
+LATENCY_US = 0.05
+LATENCY_SLOWDOWN = 1.5
+# A CTA.
+BLOCK_US = 0.5  # to fill its ring, and to leave
+SUM_US = 1e-4  # for each sum that goes through its output tile
+SM_BYTES_PER_US = 6e4  # that one SM can load
+MEMORY_SLOWDOWN = 1.03
+SPLIT_SHARE = 1  # of the second pass's time, which PDL partly hides
+SM_REGISTERS, SPARE_REGISTERS, SCHEDULERS = 2**16, 80, 4  # the last but one are a thread's, besides its sums
 
 
 class Plan(NamedTuple):
@@ -121,9 +140,47 @@ def tiles(tile: Tile, work: costs.Work) -> float:
 
 
 def time_us(config: Config, splits: int, work: costs.Work, target: Target) -> float:
-    tile = config.tile
+    """The longest of the schedulers' work, one warp's, an SM's loads and the memory's."""
+    tile, line = config.tile, _line_us(config, target)
     lines = math.ceil(work.k / LINE_K / splits / tile.teams)
-    line = tile.teams * tile.rows * max(tile.tokens, 24) * LINE_K / costs.rates(target).mma
-    busy = math.ceil(tiles(tile, work) * splits / target.multiprocessors) * (1 + lines * line)
-    time = START_US + costs.overlapped(busy, work.memory_us(target))
-    return time + (second_pass.time_us(work, splits, target) if splits > 1 else 0)
+    on_each_sm = math.ceil(tiles(tile, work) * splits / target.multiprocessors)
+    waves = math.ceil(on_each_sm / _resident_blocks(config, target))
+    finishing = SUM_US * tile.teams * tile.rows * tile.tokens
+    busy = costs.overlapped(
+        on_each_sm * (lines * line * tile.warps / SCHEDULERS + finishing),
+        waves * (BLOCK_US + lines * (LATENCY_US + LATENCY_SLOWDOWN * line)),
+        on_each_sm * lines * config.stage_bytes / SM_BYTES_PER_US,
+        MEMORY_SLOWDOWN * work.memory_us(target),
+    )
+    return START_US + busy + (SPLIT_SHARE * second_pass.time_us(work, splits, target) if splits > 1 else 0)
+
+
+def _line_us(config: Config, target: Target) -> float:
+    tile, scheme = config.tile, config.scheme
+    decode = (DECODE_NIBBLES_US, DECODE_BYTES_US)[scheme.weights.bytes == 1] if scheme.decodes else STORED_US
+    is_quick = scheme.a == "int8" or (
+        scheme.a == "fp8_e4m3" and architecture(target).fp8_mma and not config.widens
+    )
+    mma = (
+        MMA_SHARE * SCHEDULERS * GROUP_ROWS * tile.tokens * LINE_K / costs.rates(target).mma / (1 + is_quick)
+    )
+    fragments = tile.tokens / 8
+    return (
+        LOOP_US
+        + fragments * TOKENS_US
+        + tile.groups
+        * (
+            decode
+            + mma
+            + PROMOTE_US * fragments * config.promotes_lines
+            + WIDEN_US * fragments * (scheme.a == "fp8_e4m3" and not is_quick)
+        )
+    )
+
+
+def _resident_blocks(config: Config, target: Target) -> int:
+    tile = config.tile
+    registers = SPARE_REGISTERS + tile.groups * tile.tokens // 2 * (1 + config.promotes_lines)
+    return max(
+        1, min(target.shared_memory // config.shared_bytes, SM_REGISTERS // (32 * tile.warps * registers))
+    )

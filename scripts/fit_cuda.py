@@ -1,0 +1,174 @@
+"""Fits the constants of the CUDA kernels' estimates to timings on the shapes in gemmcore/bench/models.py.
+
+    python scripts/fit_cuda.py measure times.jsonl   # on a Hopper GPU, in about five minutes
+    python scripts/fit_cuda.py fit times.jsonl       # anywhere, with SciPy; prints the constants to paste
+
+Only the half of the models that is never reported is timed.
+"""
+
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import torch
+import typer
+from cuda_variants import Variant, variants
+from pydantic import BaseModel
+
+import gemmcore
+from gemmcore import GemmSpec, Launch, Problem, Target
+from gemmcore._dispatch.precompile import started
+from gemmcore._spec.prepared import unwrap
+from gemmcore._weights.prepare import as_prepared
+from gemmcore.backends.cuda.kernels import decode
+from gemmcore.backends.cuda.kernels.hopper import estimate as hopper
+from gemmcore.backends.cuda.kernels.library import estimate as library
+from gemmcore.backends.cuda.kernels.tiled_quant import choice as tiled
+from gemmcore.bench import compare, models, timing
+from gemmcore.cli.problems import Formats, problem_from_flags, with_experts
+from gemmcore.jit import ahead
+
+H100 = Target.preset("h100")
+RECIPES = (
+    Formats("bf16"),
+    *(Formats("bf16", name) for name in ("int4", "mxfp8", "fp8")),
+    Formats("bf16", "fp8", "block"),
+    Formats("bf16", "fp8", quantize_a="fp8"),
+    Formats("bf16", "fp8", "block", "fp8", "group"),
+)
+TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 2048)
+LAYERS = ((128, 8, 1536, 2048), (32, 4, 5760, 2880))
+"""Of experts: E, top k, N and K."""
+LAYER_TOKENS = (16, 128, 1024, 4096)
+CALLS, ROUNDS = 12, 3
+
+CONTENDER = 1.35  # times the best time of its problem. Slower variants are only kept from looking quick.
+SHARED_ERROR = (
+    0.6  # how much is forgiven of an error that all variants of a problem have: it changes no choice
+)
+CONSTANTS: dict[str, tuple[ModuleType, str]] = {
+    "hopper": (
+        hopper,
+        """PROMOTED_TENSOR_SLOWDOWN PROMOTED_LATENCY_US BLOCK_SCALES_US BLOCK_SCALES_START_US DECODE_BYTES_US
+        DECODE_PACKED_NIBBLES_US DECODE_PACKED_BYTES_US PROMOTE_US PROMOTE_PER_WIDTH_US DECODED_WGMMA_US
+        DECODED_TENSOR_US LATENCY_US LATENCY_PER_WIDTH_US DECODING_TILE_US DECODING_START_US DECODING_SPLIT_US
+        GROUPS_START_US GROUP_TILE_US GROUP_REREAD_SHARE TRANSPOSE_US""",
+    ),
+    "tiled": (
+        tiled,
+        """START_US LOOP_US DECODE_NIBBLES_US DECODE_BYTES_US STORED_US TOKENS_US PROMOTE_US WIDEN_US MMA_SHARE
+        LATENCY_US LATENCY_SLOWDOWN BLOCK_US SUM_US SM_BYTES_PER_US MEMORY_SLOWDOWN SPLIT_SHARE""",
+    ),
+    "cuda.decode": (
+        decode,
+        """START_US QUANTIZED_START_US UNOVERLAPPED_START_US TOKEN_US DECODE_FEW_US DECODE_MANY_US
+        BLOCK_SCALE_SLOWDOWN""",
+    ),
+    "torch.": (library, "SLICE_US DECODING_SLOWDOWN RESCALED_BYTES FP8_SPEEDUP"),
+}
+"""By the start of their variants' names."""
+
+app = typer.Typer(help=__doc__)
+
+
+class Times(BaseModel):
+    """A line of the file: the µs of each variant of one problem."""
+
+    problem: Problem
+    us: dict[str, float]
+
+
+def problems() -> Iterator[Problem]:
+    for formats in RECIPES:
+        for (n, k), m in itertools.product(models.shapes_of(models.FITTED), TOKENS):
+            yield as_prepared(problem_from_flags(m, n, k, formats), H100)
+        for (experts, top_k, n, k), m in itertools.product(LAYERS, LAYER_TOKENS):
+            yield from as_prepared(
+                with_experts(problem_from_flags(m, n, k, formats), experts, top_k), H100
+            ).stages
+
+
+@app.command()
+def measure(file: Path) -> None:
+    """Time every variant of every problem, and add the times to the file."""
+    device = torch.device("cuda", 0)
+    with ahead.collecting() as jobs:
+        for problem in problems():
+            for each in variants(problem, H100):
+                each.build(problem, H100)
+    for job in started(jobs):
+        job.result()
+
+    def call(launch: Launch, specs: list[GemmSpec], out: torch.Tensor, index: int) -> None:
+        launch(specs[index], out)
+
+    for problem in problems():
+        specs = compare.turns(
+            compare.timed_spec(problem, device), lambda role, b: unwrap(gemmcore.prepare(b))
+        )
+        out = torch.empty(problem.m, problem.out_n, dtype=torch.bfloat16, device=device)
+        calls = {
+            each.name: (functools.partial(call, each.build(problem, H100), specs, out), len(specs))
+            for each in variants(problem, H100)
+        }
+        with file.open("a", encoding="utf-8") as lines:
+            times = Times(problem=problem, us=timing.times_in_turns(calls, device, CALLS, ROUNDS))
+            print(times.model_dump_json(), file=lines)
+
+
+Timed = list[list[tuple[Variant, float]]]
+"""For each problem, some variants with their times."""
+
+
+@app.command()
+def fit(file: Path) -> None:
+    """Print each kernel's best constants, and how much its choices then lose to the best variants."""
+    rows = map(Times.model_validate_json, file.read_text("utf-8").splitlines())
+    every = [
+        [(each, row.us[each.name]) for each in variants(row.problem, H100) if each.name in row.us]
+        for row in rows
+    ]
+    for start, (module, names) in CONSTANTS.items():
+        own = [some for row in every if (some := [each for each in row if each[0].name.startswith(start)])]
+        before = _loss(own)
+        _fit(module, names.split(), own)
+        print(f"# {module.__name__}: choices lose {_loss(own)}, and lost {before}")
+        print(*(f"{name} = {getattr(module, name):.3g}" for name in names.split()), sep="\n")
+
+
+def _fit(module: ModuleType, names: list[str], timed: Timed) -> None:
+    from scipy.optimize import least_squares
+
+    first = [math.log(getattr(module, name)) for name in names]
+
+    def errors(logarithms: list[float]) -> list[float]:
+        vars(module).update(zip(names, map(math.exp, logarithms), strict=True))
+        found = [
+            0.1 * (new - old) for new, old in zip(logarithms, first, strict=True)
+        ]  # where data is silent
+        for row in timed:
+            edge = CONTENDER * min(us for _, us in row)
+            own = [math.log(each.estimate_us() / us) for each, us in row]
+            shared = SHARED_ERROR * statistics.fmean(
+                each for each, (_, us) in zip(own, row, strict=True) if us <= edge
+            )
+            found += [
+                each - shared if us <= edge else min(0, each - shared + math.log(us / edge))
+                for each, (_, us) in zip(own, row, strict=True)
+            ]
+        return found
+
+    errors(list(least_squares(errors, first, loss="soft_l1", f_scale=0.05, max_nfev=12).x))
+
+
+def _loss(timed: Timed) -> str:
+    ratios = [min(row, key=lambda each: each[0].estimate_us())[1] / min(us for _, us in row) for row in timed]
+    return f"{statistics.geometric_mean(ratios) - 1:.1%} on average and {max(ratios) - 1:.0%} at worst"
+
+
+if __name__ == "__main__":
+    app()

@@ -1,6 +1,6 @@
 """Fits the constants of the CUDA kernels' estimates to timings on the shapes in gemmcore/bench/models.py.
 
-    python scripts/fit_cuda.py measure times.jsonl   # on a Hopper GPU, in about five minutes
+    python scripts/fit_cuda.py measure times.jsonl   # on a Hopper GPU, in about fifteen minutes
     python scripts/fit_cuda.py fit times.jsonl       # anywhere, with SciPy; prints the constants to paste
 
 Only the half of the models that is never reported is timed.
@@ -47,9 +47,7 @@ LAYER_TOKENS = (16, 128, 1024, 4096)
 CALLS, ROUNDS = 12, 3
 
 CONTENDER = 1.35  # times the best time of its problem. Slower variants are only kept from looking quick.
-SHARED_ERROR = (
-    0.6  # how much is forgiven of an error that all variants of a problem have: it changes no choice
-)
+SHARED_ERROR = 0.6  # the share that is forgiven of an error that all variants have: it changes no choice
 CONSTANTS: dict[str, tuple[ModuleType, str]] = {
     "hopper": (
         hopper,
@@ -60,8 +58,8 @@ CONSTANTS: dict[str, tuple[ModuleType, str]] = {
     ),
     "tiled": (
         tiled,
-        """START_US LOOP_US DECODE_NIBBLES_US DECODE_BYTES_US STORED_US TOKENS_US PROMOTE_US WIDEN_US MMA_SHARE
-        LATENCY_US LATENCY_SLOWDOWN BLOCK_US SUM_US SM_BYTES_PER_US MEMORY_SLOWDOWN SPLIT_SHARE""",
+        """START_US LOOP_US DECODE_NIBBLES_US DECODE_BYTES_US STORED_US TOKENS_US PROMOTE_US WIDEN_US
+        MMA_SHARE LATENCY_US LATENCY_SLOWDOWN BLOCK_US SUM_US SM_BYTES_PER_US MEMORY_SLOWDOWN SPLIT_SHARE""",
     ),
     "cuda.decode": (
         decode,
@@ -147,9 +145,8 @@ def _fit(module: ModuleType, names: list[str], timed: Timed) -> None:
 
     def errors(logarithms: list[float]) -> list[float]:
         vars(module).update(zip(names, map(math.exp, logarithms), strict=True))
-        found = [
-            0.1 * (new - old) for new, old in zip(logarithms, first, strict=True)
-        ]  # where data is silent
+        # Where the data is silent, a constant stays as it is.
+        found = [0.1 * (new - old) for new, old in zip(logarithms, first, strict=True)]
         for row in timed:
             edge = CONTENDER * min(us for _, us in row)
             own = [math.log(each.estimate_us() / us) for each, us in row]

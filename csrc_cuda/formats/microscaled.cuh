@@ -23,7 +23,7 @@ struct Microscaled : Bits {
   static constexpr float kShortcutGain = kShift > 0 ? 1.f / (1 << kShift) : 1;
 
   static INLINE float factor(u32 scale) { return E8m0::to_float(scale); }
-  static INLINE bool is_usual(u32 scale) { return scale >= kLowest && scale <= kHighest; }
+  static INLINE bool is_usual(u32 scale) { return scale - kLowest <= kHighest - kLowest; }
 
   template <bool kUsual>
   struct Factors {
@@ -35,7 +35,7 @@ struct Microscaled : Bits {
       // Small integers compare as fp16 subnormals do.
       const u32 bytes =
           kOffset < 0 ? larger_magnitudes(Fp16{}, twice(kLowest), scales.halves) : scales.halves;
-      both = (bytes + twice(kOffset)) * (1 << To::kMantissaBits);
+      both = (bytes + twice(u32(kOffset))) * (1 << To::kMantissaBits);
     }
 
     template <int kHalf>

@@ -47,10 +47,16 @@ class PlainWeights {
     return (own ^ vector * kVectorBytes) + half * 8 * kRowBytes;
   }
 
-  // Each lane of the quad tests one run.
+  // Each lane of the quad tests one run. Chosen by an index, the scales would have to leave the registers.
   static INLINE GroupScales select_run(const typename Queue::Line& line) {
-    const int place = lane_index() % 4;
-    return place < 2 ? line.of_run(place == 1) : place == 2 ? line.of_run(2) : line.of_run(3);
+    GroupScales chosen = line.of_run(0);
+#pragma unroll
+    for (int run = 1; run < kLineRuns; ++run) {
+      const u32 mask = -u32(lane_index() % 4 == run);
+      const GroupScales own = line.of_run(run);
+      chosen = {select_bits(mask, own.scale, chosen.scale), select_bits(mask, own.other, chosen.other)};
+    }
+    return chosen;
   }
 
   INLINE uint4 step_of_bytes(int step) {

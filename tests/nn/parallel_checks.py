@@ -43,8 +43,9 @@ def transformers_plans(root):
         for format in (None, "mxfp4", "int8"):
             whole = convert(tiny(family), format)
             stock = transformers.AutoModelForCausalLM.from_pretrained(path, **split)
+            held = elements(stock)
             for sharded in (from_pretrained(path, format, **split), convert(stock, format)):
-                assert elements(sharded) < 0.7 * elements(whole) and coverage(sharded).share > 0.95, family
+                assert elements(sharded) == held < elements(whole) and coverage(sharded).share > 0.95, family
                 assert distance(logits(sharded), logits(whole)) < 1e-4, (family, format)
     source, options = folder("llmcompressor-fp8"), {"quantize_a": None, "dtype": torch.float32}
     sharded = from_pretrained(source, distributed_config=DistributedConfig(tp_size=2), **options)

@@ -25,7 +25,7 @@ GROUPS = (
 )
 
 
-GPU_SLICES = 4  # of each kernel's cases, so that several processes can share its compilations
+GPU_SLICES = 12  # of each kernel's cases, so that several processes can share its compilations
 
 
 def built_in_runs():

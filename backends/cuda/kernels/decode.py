@@ -49,13 +49,13 @@ MIN_SPLIT_K = 768
 CLUSTER_OCCUPANCY = 3 / 4
 
 # For the estimates, in µs.
-START_US = 1  # the time of a launch with nothing to read
-QUANTIZED_START_US = 2.8
-UNOVERLAPPED_START_US = 2  # more without PDL
-TOKEN_US = 0.05  # for each token
-DECODE_FEW_US = 38e-6  # to decode and multiply one weight for few tokens, on one SM
-DECODE_MANY_US = 49e-6
-BLOCK_SCALE_SLOWDOWN = 1.4  # of that, where scales are applied to each group's accumulators
+START_US = 1.9  # the time of a launch with nothing to read
+QUANTIZED_START_US = 3.62
+UNOVERLAPPED_START_US = 1.96  # more without PDL
+TOKEN_US = 0.0535  # for each token
+DECODE_FEW_US = 4.55e-05  # to decode and multiply one weight for few tokens, on one SM
+DECODE_MANY_US = 5e-05
+BLOCK_SCALE_SLOWDOWN = 1.22  # of that, where scales are applied to each group's accumulators
 QUANTIZED_MEMORY_SLOWDOWN = 1.05  # for the scales, and the shorter rows
 
 OPERANDS = Struct(a=POINTER, b=POINTER, a_stride=I64, pair_stride=I64, odd_offset=I64, m=I32, n=I32, k=I32)
@@ -260,7 +260,9 @@ _QUANTIZED = recipes.quantized(
     recipes.formats(("mxfp4", "fp8_e4m3", "int8", "int4", "nvfp4"), ("mxfp4", "fp8_e4m3", "int8", "nvfp4")),
     b=recipes.ROWS,
     a_scales=("fp8_e4m3:*", "nvfp4:*", *recipes.UNBLOCKED),
-    weight_only=("int8:*_*", "int8:group", "int8:block"),
+    # With int8 in small groups, a chunk's scales do not fit in registers.
+    b_scales=("fp8_e4m3:*", "int4:*", "nvfp4:*", *(f"int8:{each}" for each in recipes.FP32_SCALINGS)),
+    weight_only=("int8:group", "int8:block"),
 )
 
 

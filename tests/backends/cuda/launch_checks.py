@@ -73,7 +73,8 @@ def operands(launch, arguments):
     """The address and the row stride, in bytes, that the kernel was given for a and for b."""
     if "operands" in arguments:
         own = arguments["operands"]
-        return [(own[role], own.get(f"{role}_stride")) for role in "ab"]
+        b_stride = own["b_stride"] if "b_stride" in own else own["pair_stride"] // 2
+        return [(own["a"], own["a_stride"]), (own["b"], b_stride)]
     if "rows" in arguments:
         maps = [struct.unpack_from("Q24xQ", arguments[side]["map"]) for side in ("rows", "columns")]
         return maps[::-1] if PROGRAMS[launch.function].config["kSwapped"] else maps
@@ -119,7 +120,7 @@ def test_each_tensor_reaches_its_own_argument(name, m, formats):
 def test_quantised_activations_go_from_the_first_launch_to_the_second():
     problem = plain_problem(5, 200, 256, ("bf16", "int8", "bf16")).replace(quantize_a="int8")
     spec, [(_, first), (_, second)] = launched("cuda.decode_quant", problem)
-    assert first["x"]["data"] == spec.a.data_ptr()
+    assert first["x"] == spec.a.data_ptr()
     assert first["to"]["data"] == second["operands"]["a"]
     assert first["to"]["scales"] == second["epilogue"]["scales"]["a"]["data"]
 
@@ -144,7 +145,9 @@ def test_only_a_cluster_that_does_not_fit_lets_another_kernel_take_over(status, 
 
 def test_per_tensor_quantising_needs_no_blocks_to_run_together():
     x = torch.ones(512, 512)
-    gemmcore.formats.encoded(x, "fp8", "tensor", quantizer=cuda.gemmcore_quantizer(H100, "fp8_e4m3"))
+    gemmcore.formats.encoded(
+        x, "fp8", "tensor", quantizer=cuda.gemmcore_quantizer(H100, "fp8_e4m3", "tensor")
+    )
     passes = [PROGRAMS[each.function].arguments.unpack(bytes(each.arguments)) for each in RECORD.launch[:2]]
     assert (RECORD.launches, [each["only_measures"] for each in passes]) == (2, [True, False])
 

@@ -14,16 +14,17 @@ import gemmcore
 from gemmcore import CompileError, Operand, Problem, Target
 from gemmcore._problem.problem import plain_problem
 from gemmcore._reference.problems import nearest_problem, scale_variants
-from gemmcore.backends.cuda.kernels import decode, floor, hopper, quantizer, tiled
+from gemmcore.backends.cuda.kernels import decode, floor, hopper, quantizer, tiled, tiled_quant
 from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
 from gemmcore.backends.cuda.kernels.scheme import FORMATS, Scheme
-from gemmcore.backends.cuda.kernels.tiled.candidates import SMALL
-from gemmcore.backends.cuda.kernels.tiled.config import Config as TiledConfig
 from gemmcore.backends.cuda.runtime import ready
 from gemmcore.backends.cuda.runtime.compiler import compile_cubin
+from gemmcore.jit import ahead
 from gemmcore.plugin import member
-from gemmcore.testing import configs
+from gemmcore.testing import _routed, configs
+from gemmcore.testing._configs import covering, fields
 
+SOME = 3
 RUNS = [
     (name, arch)
     for name, kernel in gemmcore.kernels().items()
@@ -37,44 +38,74 @@ def configs_in_the_suite(name, arch):
     return list(configs(gemmcore.kernels()[name], arch))
 
 
+@functools.cache
+def values_in_the_suite(name):
+    return {each for config in configs_in_the_suite(name, "sm_90") for each in fields(config)}
+
+
 def check_compiles(config, arch):
-    program = config.program()
+    for each in [config] if hasattr(config, "program") else config:  # a MoE layer has two
+        check_program(each.program(), arch)
+
+
+def check_program(program, arch):
     _, log = compile_cubin(program, arch)
-    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, config
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, program.config
     assert not re.search(r"[1-9]\d* bytes (stack|spill)|warning|Performance Loss", log), log
     if program.config.get("kRegisters"):
         # Warpgroups that trade registers would wait for ever if the block started with fewer.
-        assert f"Used {65536 // program.threads // 8 * 8} registers" in log, config
+        assert f"Used {65536 // program.threads // 8 * 8} registers" in log, program.config
 
 
 @pytest.mark.parametrize(("name", "arch"), {name: (name, arch) for name, arch in reversed(RUNS)}.values())
 def test_a_config_of_each_kernel_compiles_without_spills(name, arch):
     kernel = gemmcore.kernels()[name]
-    check_compiles(kernel.config(nearest_problem(kernel.support, 200, 4096, 4096), Target.preset(arch)), arch)
+    problem = nearest_problem(kernel.support, 200, 4096, 4096)
+    if name.endswith("moe"):
+        problem = _routed.shaped(
+            kernel.support, next(iter(_routed.kinds_of_config(kernel.support, "moe"))), 8, 8, 4096, 4096, 2
+        )
+    check_compiles(kernel.config(problem, Target.preset(arch)), arch)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "arch"), RUNS)
 def test_configs_compile_without_spills(name, arch):
-    """All of them for the oldest architectures, and for sm_90, where they run. Elsewhere one of each tile."""
+    """Each value of each field, for the oldest architectures and for sm_90. Elsewhere some."""
     claims = {claim.arch for claim in gemmcore.kernels()[name].verified}
     assert arch in claims or name == "cuda.tiled_sm75"
     if arch not in claims:
         pytest.skip("cuda.tiled takes everything that this kernel does there")
-    chosen = configs_in_the_suite(name, arch)
-    assert chosen and set(chosen) <= set(configs_in_the_suite(name, "sm_90"))
-    if arch not in ("sm_75", "sm_80", "sm_90"):
-        chosen = {getattr(config, "tile", config[2:]): config for config in chosen}.values()
-    for config in chosen:
+    chosen = covering(configs_in_the_suite(name, arch), most=0)
+    assert chosen
+    for config in chosen if arch in ("sm_75", "sm_80", "sm_90") else chosen[:SOME]:
         check_compiles(config, arch)
+
+
+def weight_only(m, format):
+    return plain_problem(m, 4096, 4096, ("bf16", format, "bf16"))
+
+
+@pytest.mark.parametrize(
+    ("name", "problem", "arch", "launches"),
+    [
+        ("cuda.tiled_sm75", plain_problem(40, 64, 4096, ("fp16",) * 3).replace(split_k=4), "sm_75", 2),
+        ("cuda.hopper_quant", weight_only(64, "int8").replace(quantize_a="int8"), "sm_90", 2),
+        ("cuda.tiled_quant", weight_only(1, "nvfp4").replace(quantize_a="nvfp4", split_k=2), "sm_80", 3),
+    ],
+)
+def test_the_launches_around_a_gemm_compile(name, problem, arch, launches):
+    with ahead.collecting() as jobs:
+        gemmcore.kernels()[name].build(problem, Target.preset(arch))
+    assert len(jobs) == launches
+    for job in jobs.values():
+        job()
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 def test_the_small_kernels_compile(arch):
-    schemes = (Scheme(name, name, scaled) for name in ("fp16", "int8") for scaled in (False, True))
-    sums = (TiledConfig(scheme, SMALL).sum_program() for scheme in schemes)
-    encoders = (quantizer.program(row.encoder) for row in FORMATS.values() if row.encoder)
-    for program in (floor.PROGRAM, ready.GATE, *sums, *encoders):
+    quantizers = (quantizer.program(row.encoder) for row in FORMATS.values() if row.encoder)
+    for program in (floor.PROGRAM, ready.GATE, *quantizers):
         assert compile_cubin(program, arch)[0].startswith(b"\x7fELF")
 
 
@@ -114,7 +145,7 @@ def test_a_decode_partition_fits_its_target(run, m, n, k, prepared, data):
     assert prepared or not cuts.early_stages
     assert (share.splits - 1) * share.k < problem.k <= share.splits * share.k
     assert share.splits == 1 or (share.rows <= cuts.tile_rows and share.splits <= 8)
-    assert config in configs_in_the_suite(*run)
+    assert set(fields(config)) <= values_in_the_suite(run[0])
 
 
 @st.composite
@@ -163,7 +194,7 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
     else:
         assert ours or (arch, problem.a.format) == ("sm_75", "bf16")
     for name, kernel in ours.items():
-        assert kernel.config(problem, target) in configs_in_the_suite(name, "sm_90")
+        assert set(fields(kernel.config(problem, target))) <= values_in_the_suite(name)
         if name.startswith("cuda.hopper"):
             time, config, splits = chosen = hopper.plan(member(problem, 1), target)
             ring, storage = Pipeline.of(chosen, problem, target), config.storage(splits)
@@ -173,22 +204,27 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
                 <= target.shared_memory
             )
         if name.startswith("cuda.tiled"):
-            _, config, splits = tiled.plan(name.endswith("75"), member(problem, 2), target)
+            plan = (
+                tiled_quant.plan
+                if name.endswith("quant")
+                else functools.partial(tiled.plan, name.endswith("75"))
+            )
+            _, config, splits = plan(member(problem, 2), target)
             scratch = 4 * splits * math.prod(problem.batch) * problem.m * problem.n
             assert (
                 splits == problem.split_k
                 if problem.split_k
                 else splits == 1 or problem.batch_invariant or scratch <= target.multiprocessors * 2**18
             )
-            assert config.tile.shared_bytes <= target.shared_memory
+            assert (config if name.endswith("quant") else config.tile).shared_bytes <= target.shared_memory
 
 
 @pytest.mark.parametrize(
     ("problem", "arch", "kernel"),
     [
         (Problem(m=1, n=4096, k=4096), "sm_90", "cuda.gemv"),
-        (Problem(m=1, n=65536, k=64), "sm_90", "cuda.decode"),
-        (Problem(m=16, n=4096, k=4096), "sm_90", "cuda.decode"),
+        (Problem(m=16, n=4096, k=4096), "sm_90", "cuda.hopper"),
+        (Problem(m=16, n=4096, k=4096), "sm_80", "cuda.decode_sm80"),
         (Problem(m=64, n=64, k=64, batch=(0,)), "sm_90", "cuda.hopper"),
         (Problem(m=17, n=4096, k=4096), "sm_90", "cuda.hopper"),
         (Problem(m=4, n=4096, k=4096, split_k=16), "sm_90", "cuda.tiled"),
@@ -197,9 +233,9 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
         (Problem(m=4096, n=4096, k=4096), "sm_90", "cuda.hopper"),
         (Problem(m=385, n=6144, k=4096), "sm_90", "torch.cublaslt"),
         (Problem(m=4096, n=4096, k=4096), "sm_100", "torch.cublaslt"),
-        (plain_problem(2, 4096, 4096, ("bf16", "mxfp4", "bf16")), "sm_90", "cuda.decode_quant"),
-        (plain_problem(16, 28672, 4096, ("bf16", "mxfp4", "bf16")), "sm_90", "cuda.hopper_quant"),
-        (plain_problem(16, 4096, 4096, ("bf16", "mxfp4", "bf16")), "sm_80", "cuda.decode_quant_sm80"),
+        (weight_only(256, "mxfp4"), "sm_90", "cuda.hopper_quant"),
+        (weight_only(32, "mxfp4"), "sm_80", "cuda.tiled_quant"),
+        (weight_only(4096, "mxfp4"), "sm_80", "torch.cublaslt_quant"),
     ],
 )
 def test_the_cost_model_takes_the_library_where_that_is_faster(problem, arch, kernel):

@@ -11,6 +11,7 @@ NARROW_ROWS = 8  # for each SM: with fewer, a block's own time counts and not th
 RESIDENT_BLOCKS = {16: 3, 8: 6, 4: 9}  # that take lines, on an SM, by their warps
 
 START_US = 0.5  # the time of a launch with nothing to read
+LINES_START_US, LINES_SLOWDOWN = 2.3, 1.2  # where warps take lines to the tensor cores
 ROUND_US = 0.5  # the latency of one round of loads
 VECTORS_PER_US = 4000  # that the warps of an SM can issue, idle lanes included
 
@@ -64,4 +65,5 @@ def estimate_us(problem: Problem, target: Target) -> float:
     rounds = math.ceil(problem.k / config.round_k)
     vectors = problem.n * rounds * config.round_k * config.scheme.weights.bytes / VECTOR_BYTES
     issuing = vectors / target.multiprocessors / VECTORS_PER_US
-    return START_US + max(costs.Work.of(problem).memory_us(target), issuing, ROUND_US * rounds)
+    busy = max(costs.Work.of(problem).memory_us(target), issuing, ROUND_US * rounds)
+    return LINES_START_US + LINES_SLOWDOWN * busy if config.takes_lines else START_US + busy

@@ -31,38 +31,40 @@ SHARED_ROW_US = 0.00037  # for each 128 bytes written to shared memory, or read 
 LOOP_US = 0.12  # the least that a round of the main loop takes
 
 # One line of W8A8 whose partial sums are promoted, besides that.
-PROMOTED_TENSOR_SLOWDOWN = 1.1
-PROMOTED_LATENCY_US = 0.1  # which a warpgroup alone cannot hide, for each width
-BLOCK_SCALES_US = 0.05  # to pass the scales round
-BLOCK_SCALES_START_US = 0.5
+PROMOTED_TENSOR_SLOWDOWN = 1.32
+PROMOTED_LATENCY_US = 0.0347  # which a warpgroup alone cannot hide, for each width
+BLOCK_SCALES_US = 0.0798  # to pass the scales round
+BLOCK_SCALES_START_US = 0.707
 
 # One line of decoded weights, for a warpgroup. These trade more teams against more rows.
 DECODE_NIBBLES_US = 0.21  # from plain rows
-DECODE_BYTES_US = 0.15
-DECODE_PACKED_NIBBLES_US = 0.113
-DECODE_PACKED_BYTES_US = 0.13
-PROMOTE_US = 0.03  # besides its time for each width
-PROMOTE_PER_WIDTH_US = 0.1
+DECODE_BYTES_US = 0.147
+DECODE_PACKED_NIBBLES_US = 0.115
+DECODE_PACKED_BYTES_US = 0.141
+PROMOTE_US = 0.0116  # besides its time for each width
+PROMOTE_PER_WIDTH_US = 0.0449
 QUANTIZE_US = 0.25
-DECODED_WGMMA_US = 0.217
-DECODED_TENSOR_US = 0.3  # the least for each width, however quick the decoding
-LATENCY_US = 0.09  # which a warpgroup alone cannot hide
-LATENCY_PER_WIDTH_US = 0.04
-DECODING_TILE_US = 0.3  # to start and finish a tile
+DECODED_WGMMA_US = 0.194
+DECODED_TENSOR_US = 0.312  # the least for each width, however quick the decoding
+LATENCY_US = 0.0576  # which a warpgroup alone cannot hide
+LATENCY_PER_WIDTH_US = 0.0501
+DECODING_TILE_US = 0.438  # to start and finish a tile
 DECODING_START_US = 1.7
-DECODING_SPLIT_US = 0.1  # for each CTA of a cluster, besides SPLIT_US
+DECODING_SPLIT_US = 0.019  # for each CTA of a cluster, besides SPLIT_US
 
 # A grouped GEMM.
-GROUPS_START_US = 3  # to count the groups' tiles
-GROUP_TILE_US = 0.3  # to find a tile's group
-GROUP_REREAD_SHARE = 0.1  # of an expert's b that comes from memory again, for each further tile of its tokens
+GROUPS_START_US = 4.97  # to count the groups' tiles
+GROUP_TILE_US = 0.372  # to find a tile's group
+GROUP_REREAD_SHARE = (
+    0.18  # of an expert's b that comes from memory again, for each further tile of its tokens
+)
 
 # Storing a tile of 16-bit results. These trade few wide tiles against many narrow ones.
 TMA_STORE_US = 0.7
 VECTOR_STORE_US = 0.75
 ELEMENT_STORE_US = 8
 INPUT_US = 1  # for the bias, and for each tensor of the epilogue
-TRANSPOSE_US = 0.65  # where decoded weights are the rows
+TRANSPOSE_US = 0.313  # where decoded weights are the rows
 TYPICAL_STORE_US = 1  # for a choice that may not depend on the result's layout
 
 

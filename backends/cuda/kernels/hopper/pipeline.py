@@ -56,7 +56,7 @@ class Pipeline(NamedTuple):
 
 
 def _pairs_up(plan: Plan, problem: Problem) -> bool:
-    """A cluster splits K or holds a pair of tiles along M. Sharing `a` instead was measured to gain nothing."""
+    """A cluster splits K or holds a pair of tiles along M. Sharing `a` instead gains nothing."""
     config = plan.config
     if config.promotes and config.columns > MAX_PAIRED_PROMOTING_COLUMNS:
         return False

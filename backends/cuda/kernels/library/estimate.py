@@ -14,10 +14,11 @@ MEMORY_START_US, SPLIT_START_US = 3.3, 6  # of one that is bound by memory, and 
 MIN_UNSPLIT_RESULTS = 2048  # for each SM: with fewer the library splits K
 MEMORY_SLOWDOWN, OVERLAPPED_MEMORY_SLOWDOWN = 1.03, 1.1
 
-SLICE_US = 4  # for the launch that decodes it, and the wait for that
-DECODING_SLOWDOWN = 1.1  # against the memory's rate
-RESCALED_BYTES = 7  # that do not hide behind the GEMM, for each fp32 sum that is written, read and rounded
-FP8_SPEEDUP = 1.45  # against 16 bits
+SLICE_US = 0.296  # for the launch that decodes it, and the wait for that
+DECODING_SLOWDOWN = 0.845  # against the memory's rate
+RESCALED_BYTES = 9.13  # that do not hide behind the GEMM, for each fp32 sum that is written, read and rounded
+FP8_SPEEDUP = 1.51  # against 16 bits
+FP8_START_US, FP8_MEMORY_SLOWDOWN = 4, 1.8  # it has few tiles, and does not split K
 
 TORCH_START_US = 6  # for its two launches
 # Against our best mma.sync rate, with lines aligned to 4 bytes and to less: the library has only old kernels.
@@ -45,7 +46,8 @@ def decoded_us(problem: Problem, target: Target) -> float:
 
 
 def fp8_us(problem: Problem, target: Target) -> float:
-    return cublaslt_us(problem, target, FP8_SPEEDUP)
+    memory = FP8_MEMORY_SLOWDOWN * costs.Work.of(problem).memory_us(target)
+    return FP8_START_US + max(cublaslt_us(problem, target, FP8_SPEEDUP), memory)
 
 
 def torch_us(problem: Problem, target: Target) -> float:

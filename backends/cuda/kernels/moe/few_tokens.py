@@ -33,7 +33,7 @@ MAX_WARPS = 16  # of a block of the second launch; twice as many where they take
 PREFETCH_BYTES = 24 * 2**20  # of the second weights, which L2 keeps while the first launch ends
 
 START_US, QUANTIZER_US = 4, 1.6
-MEMORY_SLOWDOWN = 1.08
+DECODING_SLOWDOWN = 1.22  # against the memory's rate
 
 
 class Stage(NamedTuple):
@@ -99,7 +99,7 @@ def estimate_us(problem: Problem, target: Target) -> float:
     return (
         START_US
         + 2 * QUANTIZER_US * bool(problem.quantize_a)
-        + MEMORY_SLOWDOWN * read / costs.rates(target).memory
+        + (DECODING_SLOWDOWN if problem.is_quantized else 1) * read / costs.rates(target).memory
     )
 
 

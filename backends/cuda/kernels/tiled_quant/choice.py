@@ -35,25 +35,25 @@ MAX_PROMOTED_SUMS = 128  # groups times tokens, which leaves the registers for e
 SPLITS = (1, 2, 3, 4, 8)
 MAX_SPLIT_BLOCKS_PER_SM = 2  # unless forced, splitting stops there, which bounds the scratch memory
 
-START_US = 2
+START_US = 0.567
 # One line of one warp, in the time of its scheduler. These trade the reuse in a large tile against more CTAs.
-LOOP_US = 0.03
-DECODE_NIBBLES_US = 0.06  # for each group of rows
-DECODE_BYTES_US = 0.08
-STORED_US = 0.03  # where nothing is decoded
-TOKENS_US = 0.01  # to load 8 tokens
-PROMOTE_US = 0.005  # for each group and 8 tokens
-WIDEN_US = 0.01  # likewise, where FP8 operands become fp16
-MMA_SHARE = 1  # of the time that the architecture's rate gives
+LOOP_US = 0.0279
+DECODE_NIBBLES_US = 0.0833  # for each group of rows
+DECODE_BYTES_US = 0.108
+STORED_US = 0.0915  # where nothing is decoded
+TOKENS_US = 0.0182  # to load 8 tokens
+PROMOTE_US = 0.0104  # for each group and 8 tokens
+WIDEN_US = 0.00616  # likewise, where FP8 operands become fp16
+MMA_SHARE = 0.782  # of the time that the architecture's rate gives
 # The same where a scheduler has too few warps to hide their latencies.
-LATENCY_US = 0.05
-LATENCY_SLOWDOWN = 1.5
+LATENCY_US = 0.0581
+LATENCY_SLOWDOWN = 1.15
 # A CTA.
-BLOCK_US = 0.5  # to fill its ring, and to leave
-SUM_US = 1e-4  # for each sum that goes through its output tile
-SM_BYTES_PER_US = 6e4  # that one SM can load
-MEMORY_SLOWDOWN = 1.03
-SPLIT_SHARE = 1  # of the second pass's time, which PDL partly hides
+BLOCK_US = 2.88  # to fill its ring, and to leave
+SUM_US = 0.000155  # for each sum that goes through its output tile
+SM_BYTES_PER_US = 8.36e04  # that one SM can load
+MEMORY_SLOWDOWN = 1.16
+SPLIT_SHARE = 1.01  # of the second pass's time, which PDL partly hides
 SM_REGISTERS, SPARE_REGISTERS, SCHEDULERS = 2**16, 80, 4  # the last but one are a thread's, besides its sums
 
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from pydantic import PositiveFloat
@@ -73,14 +73,15 @@ def measure(n: int, k: int, device: torch.device) -> Iterator[Cell]:
     """Every recipe and M on one shape. A row of each result is checked first."""
     stock = torch.nn.Linear(k, n, bias=False, device=device, dtype=torch.bfloat16)
     x = torch.randn(max(TOKENS), k, device=device, dtype=torch.bfloat16)
-    converted: dict[str, Linear] = {
-        name: gemmcore.nn.convert(copy.deepcopy(stock), **options)
-        for name, options in RECIPES.items()  # type: ignore[misc]
+    converted = {
+        name: cast(Linear, gemmcore.nn.convert(copy.deepcopy(stock), **options))
+        for name, options in RECIPES.items()
     }
     warm_up_at((spec for layer in converted.values() for spec in layer._templates(None)), TOKENS)
     for layer in converted.values():
         _check(layer, x)
-    copies = {name: _copies(layer) for name, layer in {None: stock, **converted}.items()}
+    layers = [(None, stock), *converted.items()]
+    copies = {name: _copies(layer) for name, layer in layers}
     for m in TOKENS:
         plain = _times(copies, x[:m], between=False)
         between = _times(copies, x[:m], between=True) if m <= MOST_TOKENS_BETWEEN else None

@@ -21,6 +21,7 @@ from gemmcore.cli import options
 from gemmcore.cli.lookup import resolve_target
 from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_shape
 from gemmcore.cli.terminal import say, with_progress
+from gemmcore.formats import FLOATS, named
 from gemmcore.jit import ahead, cache
 
 
@@ -115,9 +116,12 @@ def _jobs(problems: list[Problem], target: Target) -> ahead.Jobs:
             if reason := why_unavailable(kernel):
                 raise BackendUnavailableError(f"{kernel.name} cannot be compiled here: {reason}")
             build_ahead(kernel, problem, target, checked)
-        weights: set[Any] = {(each.b.format, each.b.scale) for each in problems if each.b.is_quantized}
-        like = torch.empty(128, 128, device="meta")
-        for name, scaling in weights:
+        stages = (each for problem in problems for each in problem.stages if each.b.is_quantized)
+        weights: set[Any] = {(each.b.format, each.b.scale, each.a.format, each.n, each.k) for each in stages}
+        for name, scaling, floats, n, k in weights:
             if quantizer := quantizer_of(target, name, scaling):  # with which `convert` makes them
+                like = torch.empty(
+                    n, k, device="meta", dtype=named(floats if floats in FLOATS else "bf16").dtype
+                )
                 quantizer(like, gemmcore.quantize(like, name, scale=scaling), "even")
     return jobs

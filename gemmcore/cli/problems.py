@@ -98,7 +98,8 @@ def with_experts(
     """The grouped GEMM with such weights; or with `top_k` the MoE layer, whose `down` is stored alike."""
     fields = dict(problem) | {"groups": experts}
     if top_k is not None:
-        fields["epilogue"] = {"expression": getattr(activation, "function", activation).expression}
+        function = activation.function if isinstance(activation, Bound) else activation
+        fields["epilogue"] = {"expression": function.expression}
         fields["moe"] = {"top_k": top_k, "down": problem.b, "down_bias": problem.bias, "ids": "int64"}
     return validated(Problem, fields)
 

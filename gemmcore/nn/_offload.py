@@ -22,10 +22,10 @@ class _Overlay(Mapping[str, torch.Tensor]):
         self.weights, self.others = weights, others
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self.weights[name] if name in self.weights else self.others[name]  # type: ignore[no-any-return]
+        return self.weights[name] if name in self.weights else self.others[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.others)
+        yield from self.others
 
     def __len__(self) -> int:
         return len(self.others)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from gemmcore._base.errors import BackendUnavailableError, SpecError
-from gemmcore._weights.checkpoints.description import CONFIG_FILES, describe, json_in
+from gemmcore._weights.checkpoints.description import CONFIG_FILES, describe
+from gemmcore._weights.checkpoints.files import json_in
 from gemmcore.nn._convert import Filter
 from gemmcore.nn._options import Options
 
@@ -108,7 +109,7 @@ def configured(source: str, options: Mapping[str, Any]) -> tuple[Any, Any, dict[
         for each in places
         for name in ("quantization_config", "compression_config")
     ]
-    stored = next(filter(None, found), None)
+    stored: Any = next(filter(None, found), None)
     for name in CONFIG_FILES[1:] if stored is None else ():
         absent = {f"_raise_exceptions_for_{each}": False for each in ("missing_entries", "connection_errors")}
         if file := transformers.utils.cached_file(source, name, **hub, **absent):

@@ -107,7 +107,7 @@ def _only_multiplies(layer: torch.nn.Linear) -> bool:
         {"weight": weight, "bias": None if layer.bias is None else bias},
     )
     vars(small).update(vars(layer), in_features=k, out_features=n, _parameters=tensors)
-    expected = F.linear(x, **tensors)  # type: ignore[arg-type]
+    expected = F.linear(x, **tensors)
     for small.training in (False, True):
         try:
             with _Operators() as operators:

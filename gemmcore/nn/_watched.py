@@ -23,7 +23,7 @@ VIEW_REFUSAL = (
 class Watched(torch.Tensor):
     """A tensor with ordinary memory, whose views are watched too. Every other result is a plain tensor."""
 
-    _values: torch.Tensor
+    _values: torch.Tensor  # type: ignore[assignment]
     _written: Callable[[], object] | None
     """It is called after each write. With None, writes are refused."""
 

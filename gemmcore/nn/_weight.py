@@ -209,7 +209,7 @@ class QuantizedWeight(torch.Tensor):
 class _Flat(Quantized):
     """A weight as just what the operators take: its tensors and its text."""
 
-    __slots__ = ("_kind",)  # type: ignore[assignment]
+    __slots__ = ("_kind",)
 
 
 def operand(weight: Any) -> Any:
@@ -222,7 +222,8 @@ def operand(weight: Any) -> Any:
     (names, (kind, _)), flat = weight._flat, object.__new__(_Flat)
     flat._data, flat._scale, *others = [getattr(weight, name) for name in names]
     flat._others, flat._kind = tuple(others), kind  # type: ignore[misc]
-    flat._format, flat._scaling = weight.prepared._matrix._format, weight.prepared._matrix._scaling
+    matrix: Any = weight.prepared._matrix
+    flat._format, flat._scaling = matrix._format, matrix._scaling
     return flat
 
 

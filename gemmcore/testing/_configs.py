@@ -37,7 +37,7 @@ ROUTED_GRID = (
 
 SAMPLE = 40
 MOST_POINTS = 4000
-"""Of the grid, for all of a kernel's formats and layouts together but the plainest."""
+"""Of the grid, for all of a kernel's formats and layouts but the plainest, if it has many configs."""
 MOST_CONFIGS = 100
 """Formats times tiles make thousands. Of more than this a sample is run, unless large cases are asked for."""
 
@@ -104,8 +104,9 @@ def configs(kernel: Kernel, target: Target | str) -> dict[Hashable, list[Problem
             # The plainest problem gets the whole grid. The others get a sample, and the sizes that mattered.
             sample = chance.sample(everywhere, SAMPLE) if index else everywhere
             points = list(dict.fromkeys(sample + [point for _, point in cheapest.values()]))
-            most = len(points) if not index else min(len(points), max(1, MOST_POINTS // len(taken)))
-            for point in points if most == len(points) else chance.sample(points, most):
+            if index and len(found) > MOST_CONFIGS:
+                points = chance.sample(points, min(len(points), max(1, MOST_POINTS // len(taken))))
+            for point in points:
                 for problem in (plain_ones if is_plain else routed_ones)(like, point):
                     config = kernel.config(problem, target)
                     found.setdefault(config, []).append(problem)

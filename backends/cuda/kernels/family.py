@@ -50,7 +50,10 @@ class Family(NamedTuple):
         verified: tuple[Verified, ...],
         **options: Any,
     ) -> Kernel:
-        usual = {"check_available": check_available, "scratch": functools.partial(scratch_bytes, self)}
+        usual: dict[str, Any] = {
+            "check_available": check_available,
+            "scratch": functools.partial(scratch_bytes, self),
+        }
         options = usual | options
         return Kernel(
             name,

@@ -43,9 +43,9 @@ def projections(config: Config) -> Structure:
     for name, module in model.named_modules():
         weight = module._parameters.get("weight")
         if module is head:
-            found.append(Projection(name, "head", *weight.shape, module.bias is not None))
+            found.append(Projection(name, "head", weight.shape[0], weight.shape[1], module.bias is not None))
         elif module in decoder and name.rpartition(".")[2] in ROUTERS and weight is not None:
-            found.append(Projection(name, "whole", *weight.shape, label="router"))
+            found.append(Projection(name, "whole", weight.shape[0], weight.shape[1], label="router"))
         elif module in decoder and module in sites:
             found += _of_site(name, sites[module], plan)
     heads = getattr(text, "num_attention_heads", 1)

@@ -189,7 +189,7 @@ def _divisor(scale: torch.Tensor) -> torch.Tensor:
     """The reciprocal of a global scale: in fp32 if that gives the scale back, and else in fp64."""
     if len(values := scale.unique()) > 1:
         raise _CannotSay
-    exact = values.double().reciprocal()
+    exact: torch.Tensor = values.double().reciprocal()
     return exact.float() if torch.equal(exact.float().reciprocal(), values) else exact
 
 

@@ -29,12 +29,14 @@ def test_no_device_memory_beyond_the_result():
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_120"])
 @pytest.mark.parametrize("sizes", [(1, 4096, 4096), (16, 9001, 2888)])
 def test_the_partitions_of_other_gpus(add_kernels, arch, sizes):
+    ampere = gemmcore.kernels()["cuda.decode_sm80"]
+
     def build(problem, target):
         other = gemmcore.Target.preset(arch)
         shared_memory = min(other.shared_memory, target.shared_memory)
-        return decode.AMPERE.build(problem, other.replace(arch=target.arch, shared_memory=shared_memory))
+        return ampere.build(problem, other.replace(arch=target.arch, shared_memory=shared_memory))
 
-    add_kernels(dataclasses.replace(decode.AMPERE, name="other.gpu", build=build))
+    add_kernels(dataclasses.replace(ampere, name="other.gpu", build=build))
     spec = make_spec(plain_problem(*sizes), "cuda", data="integers").replace(kernel="other.gpu")
     check_result(gemmcore.run(spec), spec, exact=True)
 
@@ -42,7 +44,8 @@ def test_the_partitions_of_other_gpus(add_kernels, arch, sizes):
 def test_a_deep_ring_is_not_overwritten_before_it_is_read(monkeypatch):
     """With many copies in flight, loads from shared memory queue behind those of the activations."""
     monkeypatch.setitem(decode.RING_BYTES, 16, 160 * 1024)
-    spec = make_spec(plain_problem(16, 4096, 14336), "cuda", data="integers").replace(out=None)
+    spec = make_spec(plain_problem(16, 4096, 14336), "cuda", data="integers")
+    spec = spec.replace(out=None, kernel="cuda.decode")
     first, *others = (gemmcore.run(spec) for _ in range(200))
     check_result(first, spec, exact=True)
     assert all(torch.equal(first, other) for other in others)

@@ -12,7 +12,8 @@ from gemmcore._problem.problem import plain_problem
 from gemmcore._selection.registry import target_of
 from gemmcore.backends.cuda.kernels import epilogue
 from gemmcore.backends.cuda.kernels.scheme import Scheme
-from gemmcore.backends.cuda.kernels.tiled import candidates, config, launch
+from gemmcore.backends.cuda.kernels.tiled import candidates, launch
+from gemmcore.backends.cuda.kernels.tiled.config import Config
 from gemmcore.backends.cuda.runtime import include
 from gemmcore.backends.cuda.runtime.compiler import compile_cubin
 from gemmcore.backends.cuda.runtime.launch import launcher
@@ -110,7 +111,7 @@ def test_the_tiled_kernel_takes_e4m3(fp16_sums):
     torch.manual_seed(0)
     a, b = (small_integers(rows, 400, torch.float8_e4m3fn) for rows in (70, 100))
     out, like = torch.zeros(70, 100, device="cuda"), plain_problem(70, 100, 400, ("int8", "int8", "int32"))
-    chosen = config.Config(Scheme("fp8_e4m3", "fp8_e4m3"), candidates.SMALL, fp16_sums=fp16_sums)
+    chosen = Config(Scheme("fp8_e4m3", "fp8_e4m3"), candidates.SMALL, fp16_sums=fp16_sums)
     launch.build(chosen, 1, like.model_copy(update={"out": Operand(format="fp32")}), target_of(a.device))(
         GemmSpec(a, b), out
     )

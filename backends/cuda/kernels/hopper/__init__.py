@@ -83,6 +83,7 @@ _INT8 = DENSE.replace(
     bias_formats=(),
     fp16_sums=False,
     gated=(),
+    kinds=("gemm",),  # with groups, ptxas serialises its wgmma
 )
 KERNELS = tuple(
     FAMILY.kernel(name, support, 40, summary, (RUN_ON_HOPPER,))

@@ -38,14 +38,16 @@ def _build_dense(problem: Problem, target: Target) -> Launch:
 
 def _build_fp8(problem: Problem, target: Target) -> Launch:
     """Without `use_fast_accum`, torch's kernels move their partial sums to fp32 as ours do."""
-    m, n = problem.m, problem.n
+    m, n, k = problem.m, problem.n, problem.k
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
         a, b = spec.a, spec.b
         scales = (each.scale.expand(rows, 1).reshape(rows).contiguous() for each, rows in ((a, m), (b, n)))
         of_a, of_b = (each if each.data_ptr() % cublaslt.ALIGNMENT == 0 else each.clone() for each in scales)
+        # A single row may have any stride, which the library would refuse.
+        rows, result = a.data.as_strided((m, k), (k, 1)), out.as_strided((m, n), (n, 1))
         torch._scaled_mm(
-            a.data, b.data.T, of_a.view(m, 1), of_b.view(1, n), spec.bias, out_dtype=out.dtype, out=out
+            rows, b.data.T, of_a.view(m, 1), of_b.view(1, n), spec.bias, out_dtype=out.dtype, out=result
         )
 
     return launch

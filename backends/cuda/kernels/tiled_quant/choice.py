@@ -27,11 +27,9 @@ TILES = (
     Tile(32, 4, 2, 4),
     Tile(64, 1, 8, 1),
     Tile(64, 2, 8, 1),
-    Tile(64, 4, 4, 1),
-    Tile(64, 4, 4, 2),
 )
 MIN_STAGES, MAX_STAGES = 2, 4
-MAX_PROMOTED_SUMS = 128  # groups times tokens, which leaves the registers for each line's own accumulators
+MAX_PROMOTED_SUMS = 64  # groups times tokens, which leaves registers for a second set of accumulators
 SPLITS = (1, 2, 3, 4, 8)
 MAX_SPLIT_BLOCKS_PER_SM = 2  # unless forced, splitting stops there, which bounds the scratch memory
 
@@ -54,7 +52,8 @@ SUM_US = 0.000155  # for each sum that goes through its output tile
 SM_BYTES_PER_US = 8.36e04  # that one SM can load
 MEMORY_SLOWDOWN = 1.16
 SPLIT_SHARE = 1.01  # of the second pass's time, which PDL partly hides
-SM_REGISTERS, SPARE_REGISTERS, SCHEDULERS = 2**16, 80, 4  # the last but one are a thread's, besides its sums
+SM_REGISTERS, SCHEDULERS = 2**16, 4
+SPARE_REGISTERS = 80  # of a thread, besides its sums
 
 
 class Plan(NamedTuple):
@@ -92,10 +91,9 @@ def candidates(like: Config, target: Target) -> Iterator[Config]:
     most_groups = (
         4 if like.fragments or not (scheme.weights.group or scheme.blocked) else 2 if scheme.blocked else 1
     )
+    promotes = like.promotes_lines or scheme.block(False)
     for tile in TILES:
-        if tile.groups > most_groups or (
-            like.promotes_lines and tile.groups * tile.tokens > MAX_PROMOTED_SUMS
-        ):
+        if tile.groups > most_groups or (promotes and tile.groups * tile.tokens > MAX_PROMOTED_SUMS):
             continue
         config = like._replace(tile=tile)
         config = config._replace(stages=min(MAX_STAGES, target.shared_memory // config.stage_bytes))

@@ -50,7 +50,9 @@ class Own(common.Reader):
 
     def layout(self, name: str, classes: Sequence[str]) -> Layout | None:
         group = next((each for each in self.groups if name in each.layers), None)
-        return group and _layout(group.format, group.scaling, Activations(group.quantize_a, group.a_scale))
+        if group is None:
+            return None
+        return _layout(group.format, group.scaling, Activations(group.quantize_a, group.a_scale))
 
 
 @dataclass(frozen=True)

@@ -175,7 +175,11 @@ def _decoding(like: Config) -> Iterator[Config]:
         if like.fragments or not scheme.weights.group
         else UNPACKED_TILES
     )
+    # Four teams leave a thread too few registers for a group's place and for int8's scales in groups.
+    is_tight = like.grouped and scheme.groups and scheme.weights.bytes == 1
     for rows, columns, teams in tiles:
+        if is_tight and teams > 2:
+            continue
         tma_store = like.tma_store and columns >= TMA_STORE_COLUMNS and teams == 1
         yield like._replace(
             rows=rows, columns=columns, teams=teams, swapped=True, tma_store=tma_store, quantizes=False

@@ -92,8 +92,11 @@ def candidates(like: Config, target: Target) -> Iterator[Config]:
         4 if like.fragments or not (scheme.weights.group or scheme.blocked) else 2 if scheme.blocked else 1
     )
     promotes = like.promotes_lines or scheme.block(False)
+    # A group's place and a line's several scales of plain weights take further registers.
+    is_tight = like.grouped and 0 < scheme.block(like.fragments) < LINE_K
+    most_sums = MAX_PROMOTED_SUMS // (2 if is_tight else 1) if promotes else math.inf
     for tile in TILES:
-        if tile.groups > most_groups or (promotes and tile.groups * tile.tokens > MAX_PROMOTED_SUMS):
+        if tile.groups > most_groups or tile.groups * tile.tokens > most_sums:
             continue
         config = like._replace(tile=tile)
         config = config._replace(stages=min(MAX_STAGES, target.shared_memory // config.stage_bytes))

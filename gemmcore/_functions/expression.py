@@ -51,6 +51,7 @@ LARGEST = torch.finfo(torch.float32).max
 Gating = Literal["halves", "interleaved"]
 """Which rows of `b` are the gate's, and which the up projection's: its two halves, or the even and odd."""
 GATINGS: tuple[Gating, ...] = get_args(Gating)
+"""The ways in which a gated weight can hold its two sides."""
 
 Kinks = tuple[tuple[int, str, tuple[int | None, ...]], ...]
 """The values that stand for torch's relu, abs or clamp: each one's number, that name, and its arguments.

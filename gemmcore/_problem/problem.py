@@ -38,6 +38,7 @@ MAX_SPLIT_K = 1024
 Kind = Literal["gemm", "grouped", "moe"]
 """A GEMM or a batch of them; a grouped GEMM, with `offsets=`; or a whole layer of experts."""
 KINDS: tuple[Kind, ...] = get_args(Kind)
+"""The kinds of problem."""
 
 Size = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 

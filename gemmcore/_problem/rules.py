@@ -20,6 +20,7 @@ MAX_GROUPED_ROWS = 2**31 - 1  # as their ends are int32
 ScaleKind = Literal["row", "group", "tensor", "static"]
 """How `quantize_a` scales `a`: per token, per 1 × 128, per tensor, or by a scale that the spec holds."""
 SCALE_KINDS: tuple[ScaleKind, ...] = get_args(ScaleKind)
+"""The ways in which `quantize_a` can scale the activations."""
 
 
 def scale_kinds(quantize_a: str | None) -> tuple[ScaleKind, ...]:

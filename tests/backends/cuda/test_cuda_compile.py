@@ -38,9 +38,23 @@ def configs_in_the_suite(name, arch):
     return list(configs(gemmcore.kernels()[name], arch))
 
 
+def values(config):
+    """The suite samples the scalings so that it has each part of their names, such as "group32" or "zero"."""
+    return {(place, word) for place, value in fields(config) for word in str(value).split("_")}
+
+
 @functools.cache
 def values_in_the_suite(name):
-    return {each for config in configs_in_the_suite(name, "sm_90") for each in fields(config)}
+    return {each for config in configs_in_the_suite(name, "sm_90") for each in values(config)}
+
+
+def admitted_variants(support, problem):
+    """Some formats are taken only by `quantize_a`, and some scalings only without."""
+    return [
+        each
+        for each in scale_variants(support, problem)
+        if not support.refusals(each, Target.preset("sm_90"))
+    ]
 
 
 def check_compiles(config, arch):
@@ -131,9 +145,7 @@ def test_a_compile_error_carries_the_log():
 def test_a_decode_partition_fits_its_target(run, m, n, k, prepared, data):
     kernel, target = gemmcore.kernels()[run[0]], Target.preset(run[1])
     plain = nearest_problem(kernel.support, m, n, k, data.draw(st.sampled_from(kernel.support.formats)))
-    problem = data.draw(st.sampled_from(list(scale_variants(kernel.support, plain)))).replace(
-        prepared=prepared
-    )
+    problem = data.draw(st.sampled_from(admitted_variants(kernel.support, plain))).replace(prepared=prepared)
     config = kernel.config(problem, target)
     share = decode.choose_grid(config.tma, problem, target)
     cuts = decode.partition(config, share, prepared)
@@ -145,7 +157,7 @@ def test_a_decode_partition_fits_its_target(run, m, n, k, prepared, data):
     assert prepared or not cuts.early_stages
     assert (share.splits - 1) * share.k < problem.k <= share.splits * share.k
     assert share.splits == 1 or (share.rows <= cuts.tile_rows and share.splits <= 8)
-    assert set(fields(config)) <= values_in_the_suite(run[0])
+    assert values(config) <= values_in_the_suite(run[0])
 
 
 @st.composite
@@ -173,7 +185,7 @@ def quantized_problems(draw):
     support = gemmcore.kernels()["cuda.tiled_quant"].support
     sizes = (round(2 ** draw(st.floats(0, top))) for top in (12, 15, 15))
     plain = nearest_problem(support, *sizes, draw(st.sampled_from(support.formats)))
-    problem = draw(st.sampled_from(list(scale_variants(support, plain))))
+    problem = draw(st.sampled_from(admitted_variants(support, plain)))
     problem = problem.replace(split_k=draw(st.sampled_from([None, None, None, 1, 3, 8])))
     if problem.b.format == "mxfp4" and draw(st.booleans()):
         return problem.replace(prepared=True, b=problem.b.replace(layout="fragments"))
@@ -194,7 +206,7 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
     else:
         assert ours or (arch, problem.a.format) == ("sm_75", "bf16")
     for name, kernel in ours.items():
-        assert set(fields(kernel.config(problem, target))) <= values_in_the_suite(name)
+        assert values(kernel.config(problem, target)) <= values_in_the_suite(name)
         if name.startswith("cuda.hopper"):
             time, config, splits = chosen = hopper.plan(member(problem, 1), target)
             ring, storage = Pipeline.of(chosen, problem, target), config.storage(splits)
@@ -209,7 +221,8 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
                 if name.endswith("quant")
                 else functools.partial(tiled.plan, name.endswith("75"))
             )
-            _, config, splits = plan(member(problem, 2), target)
+            chosen = plan(member(problem, 2), target)
+            config, splits = chosen.config, chosen.splits
             scratch = 4 * splits * math.prod(problem.batch) * problem.m * problem.n
             assert (
                 splits == problem.split_k

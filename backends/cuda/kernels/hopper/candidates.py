@@ -175,8 +175,8 @@ def _decoding(like: Config) -> Iterator[Config]:
         if like.fragments or not scheme.weights.group
         else UNPACKED_TILES
     )
-    # Four teams leave a thread too few registers for a group's place and for int8's scales in groups.
-    is_tight = like.grouped and scheme.groups and scheme.weights.bytes == 1
+    # Four teams leave a thread too few registers for a group's place and for bytes with scales in groups.
+    is_tight = like.grouped and scheme.weights.group and scheme.weights.bytes == 1
     for rows, columns, teams in tiles:
         if is_tight and teams > 2:
             continue

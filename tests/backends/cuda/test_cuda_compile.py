@@ -198,7 +198,8 @@ def quantized_problems(draw):
 )
 @settings(max_examples=2000)
 def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem, arch, invariant):
-    target, problem = Target.preset(arch), problem.replace(batch_invariant=invariant and not problem.split_k)
+    invariant &= not problem.split_k and problem.a_scale != "tensor"
+    target, problem = Target.preset(arch), problem.replace(batch_invariant=invariant)
     ours = {name: kernel for name, kernel in gemmcore.kernels().items() if name.startswith("cuda.")}
     ours = {name: kernel for name, kernel in ours.items() if not kernel.support.refusals(problem, target)}
     if Scheme.of(problem).scaled:

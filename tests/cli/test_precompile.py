@@ -40,7 +40,7 @@ def test_cubins_for_a_gpu_that_is_not_here(cli, config):
     for m in range(1, 17):
         problem = plain_problem(m, 768, 256, ("bf16", "fp8_e4m3", "bf16"))
         assert is_cached(gemmcore.explain(problem, target).kernel, problem, target)
-    assert code(quantizer.program("ToE4m3"), "sm_80").cached()
+    assert code(quantizer.rows_program("ToE4m3", "bf16", threads=128, group=0), "sm_80").cached()
 
 
 def test_a_tuning_file_gives_the_gpu_and_the_kernels(cli, config):

@@ -44,6 +44,8 @@ def transformers_plans(root):
             whole = convert(tiny(family), format)
             stock = transformers.AutoModelForCausalLM.from_pretrained(path, **split)
             held = elements(stock)
+            # transformers' own plan leaves most of Qwen3-MoE whole on each rank.
+            assert held < 0.7 * elements(whole) or family == "qwen3_moe", family
             for sharded in (from_pretrained(path, format, **split), convert(stock, format)):
                 assert elements(sharded) == held < elements(whole) and coverage(sharded).share > 0.95, family
                 assert distance(logits(sharded), logits(whole)) < 1e-4, (family, format)

@@ -48,6 +48,14 @@ def values_in_the_suite(name):
     return {each for config in configs_in_the_suite(name, "sm_90") for each in values(config)}
 
 
+def check_in_the_suite(config, name):
+    """The config itself; or where the suite only samples formats and tiles, each of its values."""
+    if name.endswith(("quant", "quant_sm80")):
+        assert values(config) <= values_in_the_suite(name)
+    else:
+        assert config in configs_in_the_suite(name, "sm_90")
+
+
 def admitted_variants(support, problem):
     """Some formats are taken only by `quantize_a`, and some scalings only without."""
     return [
@@ -92,6 +100,9 @@ def test_configs_compile_without_spills(name, arch):
         pytest.skip("cuda.tiled takes everything that this kernel does there")
     chosen = covering(configs_in_the_suite(name, arch), most=0)
     assert chosen
+    if not name.endswith("moe"):  # before sm_89 FP8 layers are widened, which no layer on sm_90 is
+        for config in configs_in_the_suite(name, arch):
+            check_in_the_suite(config, name)
     for config in chosen if arch in ("sm_75", "sm_80", "sm_90") else chosen[:SOME]:
         check_compiles(config, arch)
 
@@ -157,7 +168,7 @@ def test_a_decode_partition_fits_its_target(run, m, n, k, prepared, data):
     assert prepared or not cuts.early_stages
     assert (share.splits - 1) * share.k < problem.k <= share.splits * share.k
     assert share.splits == 1 or (share.rows <= cuts.tile_rows and share.splits <= 8)
-    assert values(config) <= values_in_the_suite(run[0])
+    check_in_the_suite(config, run[0])
 
 
 @st.composite
@@ -207,7 +218,7 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
     else:
         assert ours or (arch, problem.a.format) == ("sm_75", "bf16")
     for name, kernel in ours.items():
-        assert values(kernel.config(problem, target)) <= values_in_the_suite(name)
+        check_in_the_suite(kernel.config(problem, target), name)
         if name.startswith("cuda.hopper"):
             time, config, splits = chosen = hopper.plan(member(problem, 1), target)
             ring, storage = Pipeline.of(chosen, problem, target), config.storage(splits)
@@ -237,6 +248,7 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
     ("problem", "arch", "kernel"),
     [
         (Problem(m=1, n=4096, k=4096), "sm_90", "cuda.gemv"),
+        (Problem(m=1, n=65536, k=64), "sm_90", "cuda.hopper"),
         (Problem(m=16, n=4096, k=4096), "sm_90", "cuda.hopper"),
         (Problem(m=16, n=4096, k=4096), "sm_80", "cuda.decode_sm80"),
         (Problem(m=64, n=64, k=64, batch=(0,)), "sm_90", "cuda.hopper"),

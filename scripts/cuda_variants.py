@@ -11,6 +11,7 @@ from gemmcore.backends.cuda.kernels.hopper import candidates, estimate
 from gemmcore.backends.cuda.kernels.hopper import choice as hopper_choice
 from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
 from gemmcore.backends.cuda.kernels.tiled_quant import choice as tiled_choice
+from gemmcore.backends.cuda.kernels.tiled_quant import estimate as tiled_estimate
 
 RULED = ("cuda.gemv", "cuda.decode", "torch.cublaslt_quant", "torch.scaled_mm")
 
@@ -70,7 +71,7 @@ def tiled(problem: Problem, target: Target) -> Iterator[Variant]:
                 f"tiled {'x'.join(map(str, config.tile))} /{splits}",
                 _with_steps(tiled_quant.FAMILY, config, build),
                 _after_quantizing(
-                    functools.partial(tiled_choice.time_us, config, splits, work, target), problem, target
+                    functools.partial(tiled_estimate.time_us, config, splits, work, target), problem, target
                 ),
             )
 

@@ -27,7 +27,7 @@ from gemmcore._weights.prepare import as_prepared
 from gemmcore.backends.cuda.kernels import decode
 from gemmcore.backends.cuda.kernels.hopper import estimate as hopper
 from gemmcore.backends.cuda.kernels.library import estimate as library
-from gemmcore.backends.cuda.kernels.tiled_quant import choice as tiled
+from gemmcore.backends.cuda.kernels.tiled_quant import estimate as tiled
 from gemmcore.bench import compare, models, timing
 from gemmcore.cli.problems import Formats, problem_from_flags, with_experts
 from gemmcore.jit import ahead

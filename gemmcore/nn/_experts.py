@@ -135,8 +135,8 @@ class PreroutedExperts(Experts):
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         """A row of zeros gives zeros, as there are no biases; so it goes to no expert."""
-        experts = self.get_parameter("down_proj").shape[0]
-        rows = hidden_states.reshape(experts, -1, hidden_states.shape[-1])
+        down: Any = self.down_proj
+        rows = hidden_states.reshape(down.shape[0], -1, hidden_states.shape[-1])
         owners = torch.arange(len(rows), device=rows.device).unsqueeze(1)
         ids = torch.where(rows.any(-1), owners, -1).view(-1, 1)
         return super().forward(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=rows.dtype))

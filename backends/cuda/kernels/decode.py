@@ -200,13 +200,8 @@ def estimate_us(tma: bool, problem: Problem, target: Target) -> float:
     if not scheme.scaled:
         return START_US + fixed + memory
     each = DECODE_FEW_US if _tokens(problem) == FEW_TOKENS else DECODE_MANY_US
-    decoding = (
-        each
-        * (BLOCK_SCALE_SLOWDOWN if scheme.blocked else 1)
-        * problem.n
-        * problem.k
-        / target.multiprocessors
-    )
+    slowdown = BLOCK_SCALE_SLOWDOWN if scheme.blocked else 1
+    decoding = each * slowdown * problem.n * problem.k / target.multiprocessors
     return QUANTIZED_START_US + fixed + max(QUANTIZED_MEMORY_SLOWDOWN * memory, decoding)
 
 

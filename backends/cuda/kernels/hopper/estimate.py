@@ -55,9 +55,7 @@ DECODING_SPLIT_US = 0.019  # for each CTA of a cluster, besides SPLIT_US
 # A grouped GEMM.
 GROUPS_START_US = 4.97  # to count the groups' tiles
 GROUP_TILE_US = 0.372  # to find a tile's group
-GROUP_REREAD_SHARE = (
-    0.18  # of an expert's b that comes from memory again, for each further tile of its tokens
-)
+GROUP_REREAD_SHARE = 0.18  # of an expert's b that is read again, for each further tile of its tokens
 
 # Storing a tile of 16-bit results. These trade few wide tiles against many narrow ones.
 TMA_STORE_US = 0.7
@@ -132,10 +130,11 @@ def _line_us(config: Config, splits: int, loaded_bytes: int) -> float:
 def _decoding_line_us(config: Config) -> float:
     """Decoding and multiplying hardly overlap, and a warpgroup alone also waits for its own loads."""
     block, width = config.scheme.block(config.fragments), config.columns / UNIT
-    plain, packed = (DECODE_NIBBLES_US, DECODE_BYTES_US), (DECODE_PACKED_NIBBLES_US, DECODE_PACKED_BYTES_US)
-    own = (packed if config.fragments else plain)[
-        config.scheme.weights.bytes == 1
-    ] + QUANTIZE_US * config.quantizes
+    if config.scheme.weights.bytes == 1:
+        decode = DECODE_PACKED_BYTES_US if config.fragments else DECODE_BYTES_US
+    else:
+        decode = DECODE_PACKED_NIBBLES_US if config.fragments else DECODE_NIBBLES_US
+    own = decode + QUANTIZE_US * config.quantizes
     if block:
         own += PROMOTE_US + DECODED_LINE_K / block * PROMOTE_PER_WIDTH_US * width
     issuing = config.warps / 4 * max(own + DECODED_WGMMA_US * width, DECODED_TENSOR_US * width)

@@ -78,14 +78,6 @@ struct Widening : Codes {
         scales);
   }
 
-  // A word of four-bit codes in the order of K. Its first half gets the first of the scales.
-  template <bool kUsual>
-  static INLINE uint4 in_order(u32 word, const ScalePair& scales) {
-    const u32 swapped = select_bits(0x0000f0f0, word >> 12, select_bits(0x0f0f0000, word << 12, word));
-    const uint4 v = alternating<kUsual>(swapped, scales);
-    return {v.x, v.z, v.y, v.w};
-  }
-
   template <bool kUsual = false>
   static INLINE Runs<kRuns> decode(uint4 v, GroupScales scales = {}) {
     if constexpr (kCrossed) {
@@ -112,6 +104,14 @@ struct Widening : Codes {
   }
 
  private:
+  // A word of four-bit codes in the order of K. Its first half gets the first of the scales.
+  template <bool kUsual>
+  static INLINE uint4 in_order(u32 word, const ScalePair& scales) {
+    const u32 swapped = select_bits(0x0000f0f0, word >> 12, select_bits(0x0f0f0000, word << 12, word));
+    const uint4 v = alternating<kUsual>(swapped, scales);
+    return {v.x, v.z, v.y, v.w};
+  }
+
   static INLINE ScalePair of_word(GroupScales scales, int word) {
     if (kHasTwoGroups && word >= 2) scales.scale = scales.other;
     return ScalePair::of(scales, scales);

@@ -28,7 +28,8 @@ struct PlainLayout {
 template <class Config, class Layout, class Weights = typename Layout::Weights>
 struct DecodingMath {
   using To = typename Weights::Decoder::To;
-  static constexpr int kColumns = Config::kColumns, kBlock = Weights::kBlock, kRowWarps = 1;
+  static constexpr int kColumns = Config::kColumns, kRowWarps = 1;
+  static constexpr int kBlock = Config::kBlockScales ? kScaleBlock : Weights::kBlock;
   using Rows = typename Layout::Rows;
   using Columns = HopperOperand<Config, false, 2, 2 * kLineBytes>;
   using Accumulators = Accumulator<float>[kColumns / 8];
@@ -45,18 +46,18 @@ struct DecodingMath {
   }
 
   template <class Done>
-  INLINE void multiply(Accumulators& acc, u32 rows, u32 columns, int line, Done done) {
-    weights.read(rows, line);
+  INLINE void multiply(Accumulators& acc, const LinePart& at, int line, Done done) {
+    weights.read(at.rows, line);
     if constexpr (kBlock == kRunLength) {
       done();
-      multiply_runs(acc, columns);
+      multiply_runs(acc, at.columns);
     } else if constexpr (kBlock == kDecodedLine) {
-      multiply_halves(partial, columns, done, [&] {
+      multiply_halves(partial, at.columns, done, [&] {
         promote(acc, 0, partial, factors[0], factors[1]);
-        factors[0] = weights.factor(0, 0), factors[1] = weights.factor(1, 0);
+        factors[0] = at.row_scale(0), factors[1] = at.row_scale(1);
       });
     } else {
-      multiply_halves(acc, columns, done, [] {});
+      multiply_halves(acc, at.columns, done, [] {});
     }
   }
 
@@ -126,9 +127,9 @@ struct QuantizingMath : DecodingMath<Config, Layout, Weights> {
 
   // The swizzle keeps a group's four vectors together, so a quad has one.
   template <class Done>
-  INLINE void multiply(typename Math::Accumulators& acc, u32 rows, u32 columns, int line, Done done) {
+  INLINE void multiply(typename Math::Accumulators& acc, const LinePart& at, int line, Done done) {
     constexpr int kStep = kWarpgroupThreads * kVectorBytes, kCount = Math::Columns::kBytes / kStep;
-    const u32 own = columns + threadIdx.x % kWarpgroupThreads * kVectorBytes;
+    const u32 own = at.columns + threadIdx.x % kWarpgroupThreads * kVectorBytes;
     uint4 vectors[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) vectors[i] = load_shared(own + i * kStep);
@@ -141,7 +142,7 @@ struct QuantizingMath : DecodingMath<Config, Layout, Weights> {
     }
     fence_for_copy_engine();  // wgmma reads as TMA does
     sync_threads<kWarpgroupThreads>(8 + threadIdx.x / kWarpgroupThreads);
-    Math::multiply(acc, rows, columns, line, done);
+    Math::multiply(acc, at, line, done);
   }
 
  private:

@@ -9,20 +9,22 @@
 // once, by multicast. Or CTAs along y split K (hopper/reduce.cuh). The accumulators leave by
 // hopper/tma_output.cuh, hopper/transposed_output.cuh or hopper/output.cuh.
 //
-// Shared memory holds the ring, then each warp's output buffers, then what other CTAs send.
+// Shared memory holds a `Header`, the ring, then each warp's output buffers, then what other CTAs send.
 //
 // Config (backends/cuda/kernels/hopper/config.py) has:
 //   kRows, kColumns  the tile
 //   kSwapped         see above
 //   kTeams           so many warpgroups take the same rows, and a part of each line. That hides the time for
 //                    decoding where there are too few rows to do it.
-//   kMaxStages       of the ring
+//   kMaxStages       of the ring, and kMaxLines in all of them
+//   kHeaderBytes     what the host has left for the static shared memory
 //   kOutputBuffers   of each consumer warp
 //   kTmaStore        whether TMA stores the result, which then has the format `Result`
 //   kEarlyTensors    how many of the epilogue's tensors such a store loads into registers beforehand
 //   kRegisters       unless 0, the producers are a whole warpgroup, and give up their registers so that each
 //                    consumer thread has this many
-//   kBlockScales     whether an operand has an fp32 scale for each 128 values of K
+//   kBlockScales     whether an operand has an fp32 scale for each 128 values of K; kColumnScales of
+//                    them for the tile's columns (hopper/block_scales.cuh)
 //   Scheduler        orders the tiles (schedule/scheduler.cuh)
 //   Math             multiplies a line (hopper/math.cuh, decoding.cuh, promoting.cuh)
 //   Epilogue         stores the result
@@ -32,6 +34,10 @@
 #include "hopper/tma_output.cuh"
 #include "hopper/transposed_output.cuh"
 #include "schedule/streamed.cuh"
+
+constexpr int kSwizzleBytes = 1024;  // after which the swizzle repeats
+extern __shared__ __align__(kSwizzleBytes)
+char swizzled_shared[];
 
 template <class Config>
 struct Hopper {
@@ -43,6 +49,7 @@ struct Hopper {
   using Columns = typename Math::Columns;
   using Accumulators = typename Math::Accumulators;
   using Pipeline = HopperPipeline<Config, Rows::kBytes + Columns::kBytes>;
+  using Scales = BlockScales<Config>;
   using Output =
       Either<Config::kTmaStore, Either<Config::kSwapped, TransposedTmaOutput<Config>, TmaOutput<Config>>,
              NoTmaOutput>;
@@ -58,6 +65,13 @@ struct Hopper {
     int k;
   };
 
+  struct alignas(kSwizzleBytes) Header {
+    typename Pipeline::Barriers barriers;
+    Scales scales;
+    typename Scheduler::Table table;
+  };
+  static_assert(sizeof(Header) <= Config::kHeaderBytes, "the ring would not fit");
+
   static constexpr int kTeams = Config::kTeams, kTeamWarps = Warps::kCount, kWarps = kTeams * kTeamWarps;
   static constexpr int kBufferBytes = Config::kOutputBuffers * kOutputBufferBytes;
   static constexpr int kProducerRegisters = kWarps == 16 ? 32 : 40;
@@ -66,33 +80,36 @@ struct Hopper {
   // accumulators before the last wait.
   template <class Policy>
   static INLINE void multiply_tile(Pipeline& pipeline, Policy math, Accumulators& acc, Output& output,
-                                   int warp) {
-    const int lines = pipeline.plan.own_lines();
+                                   int warp, int lines) {
     // A warpgroup stalls behind these loads, so each makes them at another time, once the ring has filled.
     const int fetch_line = min(lines - 1, 2 + warp / 4 * 6 + blockIdx.x % 4);
     int line = 0, previous = -1;
     do {
       const int end = min(line + pipeline.plan.stage_lines, lines);
       u32 address = pipeline.stage() + Warps::team(warp) * Pipeline::kPartBytes;
+      u32 scales = pipeline.stage_scales() + Warps::team(warp) * Scales::kPartBytes;
       pipeline.wait_until_full();
 #pragma unroll 1
       do {
         const auto release = [&] {
           if (previous >= 0) pipeline.release(previous);
         };
-        math.multiply(acc,
-                      address + Rows::warp_offset(Warps::in_team(warp) / Math::kRowWarps * Math::kRowWarps),
-                      address + Rows::kBytes, line, release);
+        const LinePart part = {
+            address + Rows::warp_offset(Warps::in_team(warp) / Math::kRowWarps * Math::kRowWarps),
+            address + Rows::kBytes, scales + 4 * (kWarpRows * Warps::in_team(warp) + quad_index()),
+            scales + Scales::kColumnsAt};
+        math.multiply(acc, part, line, release);
         if (EpilogueFunction::kTensors && line == fetch_line) output.fetch_tensors();
-        address += Pipeline::kLineStep;
+        address += Pipeline::kLineStep, scales += kTeams * Scales::kPartBytes;
         previous = -1;
       } while (++line < end);
       previous = pipeline.slot;
       pipeline.advance();
     } while (line < lines);
     wgmma_wait<0>();
-    pipeline.release(previous);
+    if (!Config::kBlockScales) pipeline.release(previous);
     math.finish(acc);
+    if (Config::kBlockScales) pipeline.release(previous);  // only now are they sure to have been read
   }
 
   // In place of that, by a warpgroup whose rows all lie past the end of a group.
@@ -118,30 +135,6 @@ struct Hopper {
     }
   }
 
-  // Into L2: b's block scales for a tile that starts at this row. Consumers load them only four lines ahead,
-  // which is less time than memory takes.
-  static INLINE void prefetch_scales(const Arguments& arguments, int member, int first, int end) {
-    if constexpr (Config::kBlockScales) {
-      constexpr int kSideRows = (Config::kSwapped ? Config::kRows : Config::kColumns) / Epilogue::kSides;
-      constexpr int kAtOnce = 16;  // the scales in 64 bytes
-      const HopperPlan& plan = arguments.plan;
-      Scale scales = arguments.epilogue.scales.inner_b;
-      if (!scales.data) return;
-      if (Scheduler::kGrouped) scales.move_to(member);
-      const int blocks = min(kTeams * (plan.first_line() + plan.own_lines()),
-                             u32(arguments.k + kScaleBlock - 1) / kScaleBlock);
-#pragma unroll 1
-      for (int block = kTeams * plan.first_line(); block < blocks + kAtOnce - 1; block += kAtOnce) {
-#pragma unroll
-        for (int i = 0; i < 2 * Epilogue::kSides; ++i) {
-          const int row =
-              min(first + i % 2 * (kSideRows - 1), end - 1) + i / 2 * arguments.epilogue.side_rows();
-          prefetch_to_l2(scales.address(row, min(block, blocks - 1)));
-        }
-      }
-    }
-  }
-
   // All that a consumer warp does.
   template <class Policy>
   static INLINE void consume(const Arguments& arguments, const Scheduler& scheduler, Pipeline pipeline,
@@ -150,6 +143,7 @@ struct Hopper {
     const u32 own_buffers = pipeline.behind_ring() + warp * kBufferBytes;
     const u32 inboxes = pipeline.behind_ring() + kWarps * kBufferBytes;
     if (plan.in_cluster()) cluster_wait();
+    const int lines = uniform(plan.own_lines());  // or each stage would read a slow special register for it
     int turn = 0;
     for (u32 index = plan.first_tile(); together(scheduler.has(index)); index += plan.tile_step()) {
       const BlockTile own = place<Config>(scheduler.tile(index), plan);
@@ -176,7 +170,7 @@ struct Hopper {
       const auto& rest = arguments.epilogue.unscaled();
       const i64 bias_offset = Scheduler::kGrouped ? at.member * arguments.bias_batch_stride : 0;
       Output output(rest, rest.bias.data + bias_offset, tile, Scheduler::kGrouped ? 0 : at.member);
-      multiply_tile(pipeline, Policy(epilogue, tile), acc, output, warp);
+      multiply_tile(pipeline, Policy(epilogue, tile), acc, output, warp, lines);
       const auto fragment = [&](int j) { return scales.apply(epilogue, acc[j], j); };
       if (tile.row >= tile.rows) continue;
       if constexpr (kTeams > 1) {
@@ -208,16 +202,17 @@ struct Hopper {
     } else if constexpr (Math::kHasShortcut) {
       usual = Math::load_usual_flag(arguments.epilogue);
     }
-    using Barriers = typename Pipeline::Barriers;
-    __shared__ Barriers storage;
+    __shared__ Header storage;
     // Through a shuffle, or the compiler would derive these again at each use, from a slow special register.
-    Barriers& barriers = *static_cast<Barriers*>(__cvta_shared_to_generic(uniform(shared_address(&storage))));
-    const u32 ring = uniform((dynamic_shared_address() + 1023) & ~1023u);  // as the swizzle needs
-    const Pipeline pipeline{arguments.plan, barriers, ring};
+    Header& header = *static_cast<Header*>(__cvta_shared_to_generic(uniform(shared_address(&storage))));
+    auto& barriers = header.barriers;
+    const Pipeline pipeline{arguments.plan, barriers, uniform(shared_address(swizzled_shared)),
+                            shared_address(&header.scales)};
+    storage.scales.fill_with_ones();
     const int warp = warp_index(), lane = lane_index();
     if (warp == 0) {
       if (lane < arguments.plan.stages) {
-        barriers.full[lane].init(2);
+        barriers.full[lane].init(2 + Scales::kArrivals);
         barriers.empty[lane].init(kWarps << arguments.plan.paired);
       }
       if (lane < kTeamWarps) barriers.landed[lane].init(1);
@@ -226,14 +221,13 @@ struct Hopper {
     } else if (warp >= kWarps && elect_one()) {
       (warp == kWarps ? arguments.rows.map : arguments.columns.map).prefetch_descriptor();
     }
-    __shared__ typename Scheduler::Table table;
     if constexpr (Scheduler::kGrouped) {
       usual = __syncthreads_and(usual);
-      Scheduler::set_up(arguments.tiles, table, arguments.epilogue.unscaled().out);
+      Scheduler::set_up(arguments.tiles, storage.table, arguments.epilogue.unscaled().out);
     } else {
       __syncthreads();
     }
-    const Scheduler scheduler(arguments.tiles, table);
+    const Scheduler scheduler(arguments.tiles, storage.table);
     if (arguments.plan.in_cluster()) cluster_arrive();
     if (warp < kWarps) {
       if constexpr (Config::kRegisters > 0) grow_registers<Config::kRegisters>();
@@ -243,15 +237,11 @@ struct Hopper {
       consume<Math>(arguments, scheduler, pipeline, warp);
     } else {
       if constexpr (Config::kRegisters > 0) shrink_registers<kProducerRegisters>();
-      const auto of_rows = [&](BlockTile at) {
-        if (Config::kSwapped) prefetch_scales(arguments, at.member, at.row, at.rows);
-      };
-      const auto of_columns = [&](BlockTile at) {
-        if (!Config::kSwapped) prefetch_scales(arguments, at.member, at.column, at.columns);
-      };
-      if (warp == kWarps && elect_one()) arguments.rows.produce(scheduler, pipeline, 0, of_rows);
-      if (warp == kWarps + 1 && elect_one())
-        arguments.columns.produce(scheduler, pipeline, Rows::kBytes, of_columns);
+      if (warp == kWarps && elect_one()) arguments.rows.produce(scheduler, pipeline, 0);
+      if (warp == kWarps + 1 && elect_one()) arguments.columns.produce(scheduler, pipeline, Rows::kBytes);
+      if constexpr (Config::kBlockScales) {
+        if (warp == kWarps + 2) Scales::produce(scheduler, pipeline, arguments.epilogue, arguments.k);
+      }
     }
   }
 };

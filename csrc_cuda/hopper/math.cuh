@@ -1,13 +1,23 @@
 // How a warpgroup of the Hopper kernel multiplies one line of K, with both operands in shared memory.
 //
-// A policy lives for one tile. `multiply` takes the addresses of the columns, and of the rows that kRowWarps
-// warps share, and calls `done` once the line before has been read. `finish` follows the last wait. The
-// accumulators start at zero. With kHasShortcut, `Shortcut` is a quicker policy for weights whose
-// scales are all usual, and `load_usual_flag` reads on the device whether they are.
+// A policy lives for one tile. `multiply` takes a `LinePart`, and calls `done` once the line before has been
+// read. `finish` follows the last wait. The accumulators start at zero. With kHasShortcut, `Shortcut` is a
+// quicker policy for weights whose scales are all usual, and `load_usual_flag` reads on the device whether
+// they are.
 #pragma once
 #include "epilogue/gated.cuh"
 #include "formats/plain.cuh"
 #include "hopper/operand.cuh"
+
+// Where a warp finds its team's part of a line in shared memory.
+struct LinePart {
+  u32 rows;  // that kRowWarps warps share
+  u32 columns;
+  u32 row_scales, column_scales;  // hopper/block_scales.cuh; the first is that of the lane's upper row
+
+  INLINE float row_scale(int half) const { return load_shared_float(row_scales + 4 * 8 * half); }
+  INLINE float2 two_column_scales(int first) const { return load_shared_floats(column_scales + 4 * first); }
+};
 
 template <class Sum, int kFragments>
 INLINE void pin(Accumulator<Sum> (&acc)[kFragments]) {
@@ -44,8 +54,8 @@ struct SharedMath {
   INLINE SharedMath(const Epilogue&, const WarpTile&) {}
 
   template <class Done>
-  INLINE void multiply(Accumulators& acc, u32 rows, u32 columns, int line, Done done) {
-    issue(acc, rows, columns, line > 0);
+  INLINE void multiply(Accumulators& acc, const LinePart& at, int line, Done done) {
+    issue(acc, at.rows, at.columns, line > 0);
     wgmma_wait<1>();
     done();
   }

@@ -42,10 +42,9 @@ struct HopperOperand {
     return kSides == 1 ? warp * kWarpBytes : warp / kSideWarps * kSideBytes + warp % kSideWarps * kWarpBytes;
   }
 
-  // All that its producer thread does. `offset` is this operand's within a line of the ring. `foresee` is
-  // shown each tile as soon as it is known.
-  template <class Scheduler, class Pipeline, class Foresee>
-  INLINE void produce(const Scheduler& scheduler, Pipeline pipeline, u32 offset, Foresee foresee) const {
+  // All that its producer thread does. `offset` is this operand's within a line of the ring.
+  template <class Scheduler, class Pipeline>
+  INLINE void produce(const Scheduler& scheduler, Pipeline pipeline, u32 offset) const {
     const HopperPlan& plan = pipeline.plan;
     const int lines = plan.own_lines(), first_line = plan.first_line();
     const bool shared = !kAlongRows && plan.paired;
@@ -65,7 +64,6 @@ struct HopperOperand {
     };
 
     BlockTile at = place<Config>(scheduler.tile(plan.first_tile()), plan);
-    foresee(at);
 #pragma unroll 1
     for (int line = 0; line < min(lines, prefetch_lines); ++line) {
       for_each_box(at, line, [&](u32, TensorMap::Corner corner) { map.prefetch_to_l2(corner, policy); });
@@ -74,7 +72,7 @@ struct HopperOperand {
     if (!prepared) wait_for_previous_kernel(!Scheduler::kWaitsForProducer);
 
     for (u32 index = plan.first_tile(); scheduler.has(index);
-         foresee(at = place<Config>(scheduler.tile(index += plan.tile_step()), plan))) {
+         at = place<Config>(scheduler.tile(index += plan.tile_step()), plan)) {
       if (kAlongRows != Config::kSwapped) scheduler.wait_for_rows(kAlongRows ? at.row : at.column, kExtent);
 #pragma unroll 1
       for (int line = 0; line < lines; pipeline.advance()) {

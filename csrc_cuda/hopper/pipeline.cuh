@@ -1,9 +1,10 @@
 // The Hopper kernel's ring of stages in shared memory, and one thread's place in it.
 //
-// A stage holds one or more lines of both operands. The producers fill it by TMA, which completes its `full`
-// barrier, and the consumer warps hand it back through its `empty` barrier.
+// A stage holds one or more lines of both operands, and any block scales have a ring beside it. The
+// producers' copies complete its `full` barrier, and the consumer warps hand it back through its `empty`
+// barrier.
 #pragma once
-#include "hopper/work.cuh"
+#include "hopper/block_scales.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/sync.cuh"
 
@@ -19,11 +20,14 @@ struct HopperPipeline {
 
   const HopperPlan& plan;
   Barriers& barriers;
-  u32 ring;
+  u32 ring, scales;
   int slot = 0;
   u32 parity = 0;
 
   INLINE u32 stage() const { return ring + slot * plan.stage_lines * kLineStep; }
+  INLINE u32 stage_scales() const {
+    return scales + slot * plan.stage_lines * kTeams * BlockScales<Config>::kPartBytes;
+  }
   INLINE u32 behind_ring() const { return ring + plan.stages * plan.stage_lines * kLineStep; }
 
   INLINE void wait_until_empty() const { barriers.empty[slot].wait(parity ^ 1); }

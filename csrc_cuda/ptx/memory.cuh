@@ -90,6 +90,13 @@ INLINE u32 load_element(const void* pointer) {
   return v;
 }
 
+// From L2, whatever this SM has read at that address before.
+INLINE u32 load_current(const void* pointer) {
+  u32 v;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(v) : "l"(pointer) : "memory");
+  return v;
+}
+
 // A power of two of bytes, from 2 on, in registers.
 template <int kBytes>
 struct Words {
@@ -119,6 +126,17 @@ DEFINE_LOAD_WORDS(load_shared_words, "shared", u32, "r")
 DEFINE_LOAD_WORDS(load_words_once, "global.cs", const char*, "l")
 #undef DEFINE_LOAD_WORDS
 
+INLINE float load_shared_float(u32 address) {
+  Words<4> word;
+  load_shared_words(word, address);
+  return __uint_as_float(word.of[0]);
+}
+INLINE float2 load_shared_floats(u32 address) {
+  Words<8> words;
+  load_shared_words(words, address);
+  return bit_cast<float2>(words);
+}
+
 INLINE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 // 16 bytes per lane, from global to shared memory (sm_80). Copies complete in the groups they were committed
@@ -140,6 +158,16 @@ INLINE void cp_async_or_zeros(u32 to, const void* from, bool inside) {
   }
 #undef CP_ASYNC
 }
+// Does nothing unless `wanted`, with no branch. Zeros stand in unless `inside`, and nothing is read then.
+INLINE void cp_async_if(bool wanted, u32 to, const void* from, bool inside) {
+  asm volatile(
+      "{ .reg .pred p, q; setp.ne.b32 p, %2, 0; setp.eq.b32 q, %3, 0;"
+      "  @p cp.async.cg.shared.global [%0], [%1], 16, q; }"
+      :
+      : "r"(to), "l"(from), "r"(int(wanted)), "r"(int(inside))
+      : "memory");
+}
+INLINE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kGroupsLeft>
 INLINE void cp_async_wait() {

@@ -9,6 +9,10 @@ INLINE int quad_index() { return lane_index() / 4; }  // within the warp: see pt
 INLINE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 INLINE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
+// By a whole warp. The same value, which ptxas then keeps in a register, and does not compute again in a
+// loop.
+INLINE u32 kept(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
+
 // Zero, but not before `evidence` is known: no grid of ours is 3-D, which the compiler cannot know.
 INLINE u32 zero_after(u32 evidence) { return evidence & (gridDim.z - 1); }
 
@@ -56,6 +60,11 @@ struct Barrier {
   INLINE void arrive_after(u32 evidence) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this) + zero_after(evidence))
                  : "memory");
+  }
+
+  // Arrives once this thread's copies by cp.async have landed.
+  INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   INLINE void arrive_expecting(u32 bytes) {

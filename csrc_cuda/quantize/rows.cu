@@ -47,9 +47,13 @@ struct QuantizeRows {
     return __float_as_uint(Input::to_float(max(pair & 0xffff, pair >> 16)));
   }
 
-  // It is launched with PDL only where the next kernel is a GEMM that waits for it.
+  // It is launched with PDL only where the next kernel is a GEMM that waits for it. After a gather, that GEMM
+  // reads the groups' ends at once, so it must not start before the sort has ended.
   static INLINE void run(const Arguments& arguments) {
-    if constexpr (kHasDependentLaunch) let_next_kernel_start(), wait_for_previous_kernel(false);
+    if constexpr (kHasDependentLaunch) {
+      if (!arguments.sources) let_next_kernel_start();
+      wait_for_previous_kernel(arguments.sources);
+    }
     const Destination& to = arguments.to;
     const i64 row = blockIdx.x,
               source = arguments.sources ? int(load_element<4>(arguments.sources + row)) : row;

@@ -17,12 +17,12 @@ struct Groups {
 struct GroupTable {
   u32 begins[kMaxGroups + 1], first_tiles[kMaxGroups + 1];
 
-  // By every thread of the block, once the previous kernel has ended. Behind unrolled forms of these loops,
+  // By every thread of the block, once the ends are written. Behind unrolled forms of these loops,
   // ptxas takes the warps for divergent, and serialises wgmma.
   INLINE void fill(const Groups& groups, u32 tile_tokens) {
 #pragma unroll 1
     for (int i = threadIdx.x; i < groups.count; i += blockDim.x)
-      begins[i + 1] = min(max(int(load_element<4>(groups.ends + i)), 0), groups.tokens);
+      begins[i + 1] = min(max(int(load_current(groups.ends + i)), 0), groups.tokens);
     if (threadIdx.x == 0) begins[0] = first_tiles[0] = 0;
     __syncthreads();
     if (threadIdx.x < kWarpSize) {
@@ -76,14 +76,18 @@ class GroupedScheduler : public FixedSchedule {
     Groups groups;
     int n;  // as the kernel's tiles cover it
     u32 tile_tokens, n_tiles, band;
-    int zeroed_columns;  // of the result, in the rows past the last group
+    // Of the result, in the rows past the last group. Within a layer of experts it is 0: nothing reads those
+    // rows, and the ends were written before the previous kernel let this one start.
+    int zeroed_columns;
   };
   using Table = GroupTable;
   static constexpr bool kGrouped = true;
 
   // By every thread of the grid, before anything else.
   static INLINE void set_up(const Arguments& arguments, Table& table, const Matrix& out) {
-    if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
+    if constexpr (kHasDependentLaunch) {
+      if (arguments.zeroed_columns) wait_for_previous_kernel();
+    }
     table.fill(arguments.groups, arguments.tile_tokens);
     if (blockIdx.y > 0 || arguments.zeroed_columns == 0) return;
 #pragma unroll 1
@@ -124,5 +128,9 @@ INLINE bool own_tile(const typename Scheduler::Arguments& arguments, const Matri
   const bool has_one = !Scheduler::kGrouped || scheduler.has(blockIdx.x);
   tile = scheduler.tile(blockIdx.x);
   if constexpr (Scheduler::kGrouped) __syncthreads();
+  if constexpr (Scheduler::kGrouped && kHasDependentLaunch) {
+    if (!has_one)
+      wait_for_previous_kernel();  // or with no tiles at all, this kernel could end before that one
+  }
   return has_one;
 }

@@ -16,7 +16,7 @@ class LineMath {
   static constexpr int kGroups = Config::kGroups, kFragments = Config::kTokens / 8;
   static constexpr int kTokenBytes = kDecodedLine * To::kBytes, kSpanBytes = 64,
                        kSpans = kTokenBytes / kSpanBytes;
-  static constexpr int kBlock = Config::kWidens ? Weights::Decoder::kGroup : Weights::kBlock;
+  static constexpr int kBlock = Config::kBlockScales ? kScaleBlock : Config::kWidens ? 0 : Weights::kBlock;
   static constexpr int kSteps = Config::kWidens ? 4 : 2;
 
  public:
@@ -33,6 +33,9 @@ class LineMath {
       weights[g].read(stage.weights + g * kWarpRows * Weights::kRowBytes, line);
     const u32 own = swizzled<kTokenBytes>(lane_index() % 8, lane_index() / 8);
     Partial partial[kGroups][kFragments] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups && Config::kBlockScales; ++i)
+      block_scales[i / 2][i % 2] = load_shared_float(stage.row_scales + 4 * (8 * i + quad_index()));
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       Runs<kSteps> rows[kGroups];
@@ -54,7 +57,7 @@ class LineMath {
           }
         }
         if (kBlock == kRunLength || (kBlock == kDecodedLine && span == kSpans - 1))
-          promote(partial, j, kBlock == kRunLength ? span : 0, stage.scales);
+          promote(partial, j, kBlock == kRunLength ? span : 0, stage.token_scales);
       }
     }
   }
@@ -88,19 +91,21 @@ class LineMath {
   }
 
   INLINE void promote(Partial (&partial)[kGroups][kFragments], int j, int block, u32 token_scales) {
-    Words<8> tokens = {__float_as_uint(1), __float_as_uint(1)};
-    if constexpr (Config::kScaledTokens)
-      load_shared_words(tokens, token_scales + 32 * j + lane_index() % 4 * 8);
+    const float2 tokens = Config::kScaledTokens
+                              ? load_shared_floats(token_scales + 32 * j + lane_index() % 4 * 8)
+                              : float2{1, 1};
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
 #pragma unroll
-      for (int e = 0; e < 4; ++e)
-        acc[g][j].value[e] +=
-            partial[g][j].value[e] * (weights[g].factor(e / 2, block) * __uint_as_float(tokens.of[e % 2]));
+      for (int e = 0; e < 4; ++e) {
+        const float row = Config::kBlockScales ? block_scales[g][e / 2] : weights[g].factor(e / 2, block);
+        acc[g][j].value[e] += partial[g][j].value[e] * (row * (e % 2 ? tokens.y : tokens.x));
+      }
       partial[g][j] = {};
     }
   }
 
   Several<Weights, kGroups> weights;
+  float block_scales[kGroups][2];
   Accumulator<Sum> acc[kGroups][kFragments];
 };

@@ -1,10 +1,9 @@
 // One team's ring of lines in shared memory, which its warps fill by cp.async.
 //
-// A stage has the tokens' line, then each warp's weights, then the tokens' scales. Zeros stand in past the
-// end of K. Rows past the end of M or N are not copied, and their stale bytes make only sums that nobody
-// stores.
+// A stage has the tokens' line, then each warp's weights, and then any fp32 block scales: of the tokens, and
+// of each warp's rows. Rows past the end of M or N make only sums that nobody stores.
 #pragma once
-#include "weights/lines.cuh"
+#include "tiled_quant/streams.cuh"
 
 struct RingOperands {
   const char *a, *b;
@@ -15,7 +14,7 @@ struct RingOperands {
 
 // The addresses of what a warp multiplies.
 struct RingStage {
-  u32 tokens, weights, scales;
+  u32 tokens, weights, token_scales, row_scales;
 };
 
 template <class Config>
@@ -26,101 +25,85 @@ class LineRing {
                        kTeamThreads = kTeamWarps * kWarpSize;
   static constexpr int kTokenBytes = kDecodedLine * Weights::Decoder::To::kBytes,
                        kGroupBytes = kWarpRows * Weights::kRowBytes;
+  static constexpr int kTokenScales = Config::kScaledTokens * kTokens,
+                       kRowScales = Config::kBlockScales * kGroups * kWarpRows;  // of a warp
   static constexpr int kWeightsAt = kTokens * kTokenBytes,
-                       kScalesAt = kWeightsAt + kTeamWarps * kGroups * kGroupBytes;
-  static constexpr int kStageBytes = (kScalesAt + Config::kScaledTokens * 4 * kTokens + 127) / 128 * 128;
+                       kTokenScalesAt = kWeightsAt + kTeamWarps * kGroups * kGroupBytes,
+                       kRowScalesAt = kTokenScalesAt + 4 * kTokenScales;
+  static constexpr int kStageBytes = (kRowScalesAt + 4 * kTeamWarps * kRowScales + 127) / 128 * 128;
+
+  using WeightStream = Either<Weights::kPacked, PieceStream<kGroupBytes, kTeams>,
+                              RowStream<kWarpRows, Weights::kRowBytes, kWarpSize, kTeams>>;
 
  public:
-  INLINE LineRing(const RingOperands& operands, const Scale& token_scales, const WarpTile (&groups)[kGroups],
+  INLINE LineRing(const RingOperands& operands, const Scales& scales, const WarpTile (&groups)[kGroups],
                   int end_line, int warp)
-      : operands(operands),
-        token_scales(token_scales),
-        groups(groups),
+      : prepared(operands.prepared),
         end_line(end_line),
         team(warp / kTeamWarps),
         base(dynamic_shared_address() + team * kStages * kStageBytes),
         own_weights(kWeightsAt + warp % kTeamWarps * kGroups * kGroupBytes),
-        next_line(groups[0].first_line + (kStages - 1) * kTeams) {}
+        own_scales(kRowScalesAt + warp % kTeamWarps * 4 * kRowScales),
+        next_line(groups[0].first_line),
+        tokens(operands.a, operands.a_stride, 0, groups[0].column, groups[0].columns, groups[0]),
+        weights([&](int g) {
+          const WarpTile& own = groups[g];
+          return WeightStream(operands.b, operands.b_stride, own.row_offset, own.row, own.rows, own);
+        }),
+        token_scales(scales.inner_a, min(groups[0].column + rank(), groups[0].columns - 1), next_line),
+        row_scales(scales.inner_b,
+                   lane_index() < kWarpRows ? own_row(groups[0]) : own_row(groups[kGroups - 1]), next_line) {}
 
   // Starts on all stages but one, and waits for the previous kernel.
-  INLINE void start() const {
+  INLINE void start() {
     const auto for_each_stage = [&](auto copy) {
 #pragma unroll 1
-      for (int i = 0; i < kStages - 1; ++i) copy(base + i * kStageBytes, groups[0].first_line + i * kTeams);
+      for (int i = 0; i < kStages - 1; ++i) copy(base + i * kStageBytes, next_line + i * kTeams);
     };
     if constexpr (kHasDependentLaunch) {
-      if (!operands.prepared) wait_for_previous_kernel();
+      if (!prepared) wait_for_previous_kernel();
     }
     for_each_stage([&](u32 stage, int line) { copy_weights(stage, line); });
     if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
     for_each_stage([&](u32 stage, int line) { copy_tokens(stage, line), cp_async_commit(); });
+    next_line += (kStages - 1) * kTeams, stage = base + (kStages - 1) * kStageBytes;
   }
 
   // Waits for the next line, and starts to fill the stage of the one before.
   INLINE RingStage next() {
     cp_async_wait<kStages - 2>();
     kTeamWarps == 1 ? __syncwarp() : sync_threads<kTeamThreads>(1 + team);
-    const u32 stage = base + slot * kStageBytes,
-              free = slot ? stage - kStageBytes : base + (kStages - 1) * kStageBytes;
-    copy_weights(free, next_line), copy_tokens(free, next_line), cp_async_commit();
-    slot = slot == kStages - 1 ? 0 : slot + 1, next_line += kTeams;
-    return {stage, stage + own_weights, stage + kScalesAt};
+    copy_weights(stage, next_line), copy_tokens(stage, next_line), cp_async_commit();
+    stage = stage == base + (kStages - 1) * kStageBytes ? base : stage + kStageBytes, next_line += kTeams;
+    return {stage, stage + own_weights, stage + kTokenScalesAt, stage + own_scales};
   }
 
  private:
-  // Some rows' part of a line, by kThreads threads.
-  template <int kCount, int kRowBytes, int kThreads>
-  INLINE void copy_rows(u32 to, const char* first, i64 stride, int rows, int line) const {
-    constexpr int kVectors = kRowBytes / kVectorBytes, kAtOnce = kThreads / kVectors;
-    const u32 row = threadIdx.x % kThreads / kVectors, vector = threadIdx.x % kVectors;
-    const bool inside = line * kDecodedLine + vector * (kDecodedLine / kVectors) < operands.k;
-    const char* const from =
-        first + row * stride + (inside ? i64(line) * kRowBytes + vector * kVectorBytes : 0);
-#pragma unroll
-    for (int i = 0; i < kCount; i += kAtOnce) {
-      if (int(row) + i < min(rows, kCount))
-        cp_async_or_zeros<kVectorBytes>(to + swizzled<kRowBytes>(row + i, vector), from + i * stride, inside);
-    }
+  static_assert(kTokenScales <= kTeamThreads && kRowScales <= kWarpSize, "a thread copies one of each");
+
+  static INLINE int rank() { return threadIdx.x % kTeamThreads; }
+  static INLINE int own_row(const WarpTile& group) {
+    return group.row_offset + min(group.row + lane_index() % kWarpRows, group.rows - 1);
   }
 
-  INLINE void copy_tokens(u32 stage, int line) const {
+  INLINE void copy_tokens(u32 to, int line) {
     if (line >= end_line) return;
-    const int first = groups[0].column, tokens = groups[0].columns - first;
-    copy_rows<kTokens, kTokenBytes, kTeamThreads>(stage, operands.a + first * operands.a_stride,
-                                                  operands.a_stride, tokens, line);
-#pragma unroll
-    for (int i = 0; Config::kScaledTokens && i < kTokens; i += kTeamThreads) {
-      const int token = i + threadIdx.x % kTeamThreads;
-      if (token < min(tokens, kTokens))
-        cp_async_or_zeros<4>(stage + kScalesAt + 4 * token, token_scales.address(first + token, line), true);
-    }
+    tokens.copy(to, line);
+    if (rank() < kTokenScales) token_scales.copy(to + kTokenScalesAt + 4 * rank());
   }
 
-  INLINE void copy_weights(u32 stage, int line) const {
+  INLINE void copy_weights(u32 to, int line) {
     if (line >= end_line) return;
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g) {
-      const u32 to = stage + own_weights + g * kGroupBytes, row = groups[g].row_offset + groups[g].row;
-      const int rows = groups[g].rows - groups[g].row;
-      if constexpr (Weights::kPacked) {
-        const u32 own = lane_index() * kVectorBytes;
-        const char* const from =
-            operands.b + row / kWarpRows * operands.b_stride + i64(line) * kGroupBytes + own;
-#pragma unroll
-        for (int at = 0; at < kGroupBytes; at += kWarpSize * kVectorBytes) {
-          if (rows > 0 && at + own < kGroupBytes) cp_async(to + at + own, from + at);
-        }
-      } else {
-        copy_rows<kWarpRows, Weights::kRowBytes, kWarpSize>(to, operands.b + row * operands.b_stride,
-                                                            operands.b_stride, rows, line);
-      }
-    }
+    for (int g = 0; g < kGroups; ++g) weights[g].copy(to + own_weights + g * kGroupBytes, line);
+    if (lane_index() < kRowScales) row_scales.copy(to + own_scales + 4 * lane_index());
   }
 
-  const RingOperands& operands;
-  const Scale& token_scales;
-  const WarpTile (&groups)[kGroups];
-  const int end_line, team;
-  const u32 base, own_weights;
-  int next_line, slot = 0;
+  const int prepared, end_line, team;
+  const u32 base, own_weights, own_scales;
+  int next_line;
+  u32 stage;  // the one that is being multiplied
+  RowStream<kTokens, kTokenBytes, kTeamThreads, kTeams> tokens;
+  Several<WeightStream, kGroups> weights;
+  ScaleStream<kTeams> token_scales, row_scales;
 };

@@ -13,7 +13,7 @@
 //   kTeamWarps, kTeams    see above
 //   kStages               of each ring
 //   Weights               reads the lines of b
-//   kScaledTokens         whether a has a scale for each line
+//   kBlockScales          whether an operand has an fp32 scale for each line, and kScaledTokens whether a has
 //   kWidens               whether FP8 operands are widened to fp16, for exact sums or on Ampere
 //   Scheduler, Epilogue   as in tiled/tiled.cu, but the scheduler's rows are those of b
 #include "epilogue/output_tile.cuh"
@@ -64,7 +64,7 @@ struct TiledQuant {
 
     RingOperands operands = arguments.operands;
     if (Scheduler::kGrouped) operands.b += tile.member * arguments.b_expert_stride;
-    Ring ring(operands, epilogue.scales.inner_a, groups, end_line, warp);
+    Ring ring(operands, epilogue.scales, groups, end_line, warp);
     ring.start();
     Math math(epilogue.scales.inner_b, groups);
 #pragma unroll 1

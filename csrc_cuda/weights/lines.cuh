@@ -70,60 +70,82 @@ struct Several<Thing, 0> {
   INLINE Several(Make, int) {}
 };
 
-// Brings one row's group scales to a quad, well ahead of the lines that need them. The lane at place t loads
-// those of every fourth line from t on, four lines ahead, and passes them round.
-template <class Decoder, class Tensors = GroupedScale>
+// Brings the group scales of a quad's two rows to it, well ahead of the lines that need them. The lane at
+// place t loads those of every fourth line from t on, four lines ahead, and passes them round.
+template <class Decoder>
 class ScaleQueue {
   static constexpr int kGroup = Decoder::kGroup, kSlotLength = kGroup > kRunLength ? kGroup : kRunLength;
   static constexpr int kSlots = kGroup ? kDecodedLine / kSlotLength : 1;
+  static constexpr int kPerWord = kGroup ? 4 / Decoder::kScaleBytes : 1, kWords = (kSlots - 1) / kPerWord + 1;
+  static constexpr bool kHasOthers = Decoder::kHasZeros || (kGroup && kGroup < kRunLength);
 
  public:
+  // A line's GroupScales, side by side.
   struct Line {
-    GroupScales slots[kSlots];
+    u32 scales[kWords], others;
 
-    INLINE GroupScales of_run(int run) const { return slots[run * kSlots / kLineRuns]; }
+    // Unless the scales are bytes, the run must be a constant.
+    INLINE GroupScales of_run(u32 run) const {
+      const u32 slot = run * kSlots / kLineRuns, word = scales[kWords > 1 ? slot / kPerWord : 0];
+      const u32 scale = kPerWord == 1   ? word
+                        : kPerWord == 2 ? permute_bytes(word, 0, 0x4410 + 0x22 * (slot % 2))
+                                        : permute_bytes(word, 0, 0x4440 + slot);
+      return {scale, permute_bytes(others, 0, 0x4440 + slot)};
+    }
+
+    template <class Change>
+    INLINE Line each_word(Change change) const {
+      Line changed = {};
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) changed.scales[i] = change(scales[i]);
+      if (kHasOthers) changed.others = change(others);
+      return changed;
+    }
   };
 
-  INLINE ScaleQueue(const Tensors& tensors, const WarpTile& tile, int row)
-      : tensors(tensors), tile(tile), row(row) {
+  INLINE ScaleQueue(const GroupedScale& tensors, const WarpTile& tile)
+      : tensors(tensors), tile(tile), rows{tile.lane_row(0), tile.lane_row(1)} {
     fetch(0);
   }
 
-  // For each line in turn, by the whole warp.
-  INLINE void advance(int line) {
-    if (kGroup == 0 || line % 4) return;
-    current = fetched;
-    fetch(line + 4);
-  }
-
-  // That line's scales, for the row of a given quad.
-  INLINE Line of_line(int line, int quad = quad_index()) const {
-    Line found = {};
+  // For each line in turn, by the whole warp. Only every fourth touches what is being fetched: even a copy of
+  // those registers would wait for memory.
+  INLINE void next(u32 line, Line (&found)[2]) {
+    if constexpr (kGroup > 0) {
+      if (line % 4 == 0) take_fetched(0), take_fetched(1), fetch(line + 4);
+      const int holder = 4 * quad_index() + line % 4;
 #pragma unroll
-    for (int i = 0; i < kSlots && kGroup; ++i) {
-      const int holder = 4 * quad + line % 4;
-      found.slots[i].scale = __shfl_sync(~0u, current.slots[i].scale, holder);
-      if (Decoder::kHasZeros || kGroup < kRunLength)
-        found.slots[i].other = __shfl_sync(~0u, current.slots[i].other, holder);
+      for (int half = 0; half < 2; ++half)
+        found[half] = current[half].each_word([&](u32 word) { return __shfl_sync(~0u, word, holder); });
     }
-    return found;
   }
 
  private:
+  INLINE void take_fetched(int half) {
+    Line packed = {};
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) {
+      packed.scales[i / kPerWord] += fetched[half][i].scale << i % kPerWord * (32 / kPerWord);
+      packed.others += fetched[half][i].other << 8 * i;
+    }
+    current[half] = packed.each_word([](u32 word) { return kept(word); });
+  }
+
   // Past the end of K the last scales stand in, as the activations are zero there.
   INLINE void fetch(int line) {
     if constexpr (kGroup > 0) {
       const int first = (tile.first_line + (line + lane_index() % 4) * tile.line_step) * kSlots;
 #pragma unroll
-      for (int i = 0; i < kSlots; ++i) {
-        const int slot = min(first + i, u32(tile.k - 1) / kSlotLength);
-        fetched.slots[i] = Decoder::load_scales(tensors, row, slot * (kSlotLength / kGroup));
+      for (int i = 0; i < 2 * kSlots; ++i) {
+        const int slot = min(first + i / 2, u32(tile.k - 1) / kSlotLength);
+        fetched[i % 2][i / 2] = Decoder::load_scales(tensors, rows[i % 2], slot * (kSlotLength / kGroup));
       }
     }
   }
 
-  const Tensors& tensors;
+  const GroupedScale& tensors;
   const WarpTile& tile;
-  int row;
-  Line current = {}, fetched = {};
+  int rows[2];
+  Line current[2] = {};
+  GroupScales fetched[2][kSlots] = {};
 };

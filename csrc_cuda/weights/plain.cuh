@@ -17,46 +17,37 @@ class PlainWeights {
   static constexpr bool kPacked = false, kHasShortcut = false;  // it tests each line's scales instead
   static constexpr float kGain = 1;
 
-  INLINE PlainWeights(const GroupedScale& scale, const WarpTile& tile)
-      : queues{{scale, tile, tile.lane_row(0)}, {scale, tile, tile.lane_row(1)}} {}
+  INLINE PlainWeights(const GroupedScale& scale, const WarpTile& tile) : queue(scale, tile) {}
 
   INLINE void read(u32 address, int line) {
     own = address + swizzled<kRowBytes>(quad_index(), 0) + (Decoder::kBits == 8) * lane_index() % 4 * 2;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      queues[half].advance(line);
-      scales[half] = queues[half].of_line(line), watches[half] = {};
+    queue.next(line, scales);
+    watches[0] = watches[1] = {};
+    if constexpr (Decoder::kHasShortcut) {  // each lane of the quad tests one run
+      const GroupScales checked[] = {scales[0].of_run(lane_index() % 4), scales[1].of_run(lane_index() % 4)};
+      usual = Decoder::are_usual(checked);
     }
-    const GroupScales checked[] = {select_run(scales[0]), select_run(scales[1])};
-    usual = Decoder::are_usual(checked);
   }
 
   INLINE Runs<2> run(int index) {
     if constexpr (Decoder::kBits == 8) {
       return {{step_of_bytes(2 * index), step_of_bytes(2 * index + 1)}};
     } else {
-      const u32 words[] = {gather_nibbles(0, index), gather_nibbles(1, index)};
-      return usual ? run_of_nibbles<true>(words, index) : run_of_nibbles<false>(words, index);
+      // As in the packing, a byte gets a code of the upper row and one of the lower.
+      const u32 upper = gather_nibbles(0, index), lower = gather_nibbles(1, index);
+      const u32 even = select_bits(0x0f0f0f0f, upper, lower << 4),
+                odd = select_bits(0x0f0f0f0f, upper >> 4, lower);
+      const uint4 first = Decoder::widen(permute_bytes(even, odd, 0x5410));
+      const uint4 second = Decoder::widen(permute_bytes(even, odd, 0x7632));
+      return usual ? finished<true>(first, second, index) : finished<false>(first, second, index);
     }
   }
 
-  INLINE float factor(int half, int block) const { return Decoder::factor(scales[half].slots[block].scale); }
+  INLINE float factor(int half, int block) const { return Decoder::factor(scales[half].of_run(block).scale); }
 
  private:
   INLINE u32 address_of(int half, int vector) const {
     return (own ^ vector * kVectorBytes) + half * 8 * kRowBytes;
-  }
-
-  // Each lane of the quad tests one run. Chosen by an index, the scales would have to leave the registers.
-  static INLINE GroupScales select_run(const typename Queue::Line& line) {
-    GroupScales chosen = line.of_run(0);
-#pragma unroll
-    for (int run = 1; run < kLineRuns; ++run) {
-      const u32 mask = -u32(lane_index() % 4 == run);
-      const GroupScales own = line.of_run(run);
-      chosen = {select_bits(mask, own.scale, chosen.scale), select_bits(mask, own.other, chosen.other)};
-    }
-    return chosen;
   }
 
   INLINE uint4 step_of_bytes(int step) {
@@ -81,45 +72,37 @@ class PlainWeights {
   }
 
   template <bool kUsual>
-  INLINE Runs<2> run_of_nibbles(const u32 (&words)[2], int index) const {
-    const auto row = [&](int half) {
-      const GroupScales first = scales[half].of_run(index);
-      const GroupScales second = Decoder::kHasTwoGroups ? GroupScales{first.other} : first;
-      return Decoder::template in_order<kUsual>(words[half], ScalePair::of(first, second));
-    };
-    const uint4 x = row(0), y = row(1);
-    return {{{x.x, y.x, x.y, y.y}, {x.z, y.z, x.w, y.w}}};
+  INLINE Runs<2> finished(uint4 first, uint4 second, int run) const {
+    const GroupScales upper = scales[0].of_run(run), lower = scales[1].of_run(run);
+    const ScalePair pair = ScalePair::of(upper, lower);
+    const ScalePair next = Decoder::kHasTwoGroups ? ScalePair::of({upper.other}, {lower.other}) : pair;
+    return {
+        {Decoder::template finished<kUsual>(first, pair), Decoder::template finished<kUsual>(second, next)}};
   }
 
-  Queue queues[2];
-  typename Queue::Line scales[2];
+  Queue queue;
+  typename Queue::Line scales[2] = {};
   typename Decoder::template Watch<false> watches[2];
   u32 own;
-  bool usual;
+  bool usual = false;
 };
 
 // Weights that the tensor cores multiply as they are. With one byte to a value, a run is a single step.
 template <class Policy>
 class StoredWeights {
-  using Queue = ScaleQueue<Policy>;
-
  public:
   using Decoder = Policy;
   using Shortcut = StoredWeights;
   static constexpr int kSteps = Decoder::To::kBytes, kRowBytes = kDecodedLine * Decoder::To::kBytes;
   // FP8 tensor cores may keep few bits of a sum, so each line's go to fp32 even without scales.
-  static constexpr int kBlock = kIsSame<typename Decoder::To, E4m3> ? kDecodedLine : Decoder::kGroup;
+  static constexpr int kBlock = kIsSame<typename Decoder::To, E4m3> ? kDecodedLine : 0;
   static constexpr bool kPacked = false, kHasShortcut = false;
   static constexpr float kGain = 1;
 
-  INLINE StoredWeights(const GroupedScale& scale, const WarpTile& tile)
-      : queues{{scale, tile, tile.lane_row(0)}, {scale, tile, tile.lane_row(1)}} {}
+  INLINE StoredWeights(const GroupedScale&, const WarpTile&) {}
 
-  INLINE void read(u32 address, int line) {
+  INLINE void read(u32 address, int /*line*/) {
     own = address + swizzled<kRowBytes>(lane_index() % 16, lane_index() / 16);
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      queues[half].advance(line), scales[half] = queues[half].of_line(line).slots[0].scale;
   }
 
   INLINE Runs<kSteps> run(int index) const {
@@ -129,9 +112,8 @@ class StoredWeights {
     return steps;
   }
 
-  INLINE float factor(int half, int /*block*/) const { return Decoder::factor(scales[half]); }
+  INLINE float factor(int /*half*/, int /*block*/) const { return 1; }
 
  private:
-  Queue queues[2];
-  u32 own, scales[2];
+  u32 own;
 };

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gemmcore import Operand, Quantized, Target
 from gemmcore.backends.cuda import packings
 from gemmcore.backends.cuda.kernels.scales import GROUPED_SCALE, SCALE, Slots
-from gemmcore.backends.cuda.kernels.scheme import FORMATS, device_format
+from gemmcore.backends.cuda.kernels.scheme import device_format
 from gemmcore.backends.cuda.runtime import Program, include, launcher
 from gemmcore.jit import F32, I32, I64, POINTER, ConfigValue, Struct
 
@@ -33,7 +33,7 @@ def program(operand: Operand, to: str) -> Program:
     row = device_format(operand.format, operand.scale)
     assert row
     config: dict[str, ConfigValue] = {
-        "Decoder": row.decoder.format(to=FORMATS[to].type),
+        "Decoder": row.decoder_to(to),
         "kThreads": THREADS,
         "kPacked": operand.is_repacked,
     }

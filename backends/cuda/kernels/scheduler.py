@@ -108,7 +108,6 @@ class Tiling(NamedTuple):
         )
 
     def _grouped(self, columns: int) -> Callable[[Any], bytes]:
-        """Within a layer of experts, nothing reads the rows past the last group, so they need no zeros."""
         tokens, outputs = int(self.swapped), int(not self.swapped)
         pack = _GROUPED.packer(
             groups={"count": self.groups, "tokens": self.result[tokens]},

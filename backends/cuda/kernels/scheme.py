@@ -43,6 +43,10 @@ class DeviceFormat(NamedTuple):
     def gain(self, to: str) -> int:
         return self.headroom[to == "fp16"]
 
+    def decoder_to(self, to: str, blocked: bool = False) -> str:
+        policy = f"Stored<{self.type}>" if self is FORMATS[to] else self.decoder.format(to=FORMATS[to].type)
+        return f"BlockScaled<{policy}>" if blocked else policy
+
 
 FORMATS = {
     "fp16": DeviceFormat(2, "Fp16"),
@@ -151,16 +155,11 @@ class Scheme(NamedTuple):
         return SCALE_BLOCK * self.blocked
 
     def a_decoder(self, to: str) -> str:
-        """The C++ decoder of the activations to that format."""
-        return self._decoder(self.activations, to, self.blocked and not self.decodes)
+        """The C++ decoder of the activations to that format, which also loads any fp32 block scales."""
+        return self.activations.decoder_to(to, self.blocked and not self.decodes)
 
     def b_decoder(self, to: str) -> str:
-        return self._decoder(self.weights, to, self.blocked)
-
-    @staticmethod
-    def _decoder(row: DeviceFormat, to: str, blocked: bool) -> str:
-        policy = f"Stored<{row.type}>" if row is FORMATS[to] else row.decoder.format(to=FORMATS[to].type)
-        return f"BlockScaled<{policy}>" if blocked else policy
+        return self.weights.decoder_to(to, self.blocked)
 
 
 @functools.cache

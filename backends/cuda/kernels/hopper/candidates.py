@@ -37,6 +37,9 @@ SWAPPED_GROUP_TILES = _tiles(128, 16, 32, 64) + _tiles(256, 16)
 # W8A8 gets fewer. Those for scales that change along K must divide a block of 128 columns.
 SCALED_TILES = _tiles(64, 32, 64, 128) + _tiles(128, 32, 64, 128, 256)
 UNBLOCKED_TILES = _tiles(64, 48) + _tiles(128, 48, 96, 160, 192)
+# A warpgroup waits for each line that it promotes, so short tiles keep the tensor cores busy with two.
+PROMOTING_TILES = _tiles(64, 32, 64, teams=2)
+SWAPPED_PROMOTING_TILES = _tiles(64, 16, 32, teams=2)
 STREAMED_TILES = _tiles(64, 64) + _tiles(128, 128, 256)
 GROUP_TILES = _tiles(64, 128, 256) + _tiles(128, 128, 192, 256) + _tiles(192, 128)
 
@@ -129,10 +132,11 @@ def candidates(kind: Prototype, m: int, splits: int) -> Iterator[Config]:
     tiles = (
         SWAPPED_GROUP_TILES
         if (like.grouped or m > MAX_SWAPPED_M) and not like.transposed_b
-        else SWAPPED_TILES
+        else SWAPPED_TILES + SWAPPED_PROMOTING_TILES * like.promotes
     )
     swapped = (
-        like._replace(rows=rows, columns=columns, swapped=True, tma_store=False) for rows, columns, _ in tiles
+        like._replace(rows=rows, columns=columns, teams=teams, swapped=True, tma_store=False)
+        for rows, columns, teams in tiles
     )
     return itertools.chain(swapped, direct)
 
@@ -143,10 +147,10 @@ def _direct(like: Config) -> Iterator[Config]:
     if like.streams or like.grouped:
         tiles = STREAMED_TILES if like.streams else GROUP_TILES
     elif scheme.scaled:
-        tiles = SCALED_TILES + UNBLOCKED_TILES * (not scheme.blocked)
+        tiles = SCALED_TILES + UNBLOCKED_TILES * (not scheme.blocked) + PROMOTING_TILES * like.promotes
     else:
         tiles = TILES + FINE_TILES * (like.tma_store or bool(like.functions.gated))
-    for rows, columns, _ in tiles:
+    for rows, columns, teams in tiles:
         # An epilogue's tensor may be the result, so the pieces of a store must not overlap.
         is_irregular = columns > TMA_STORE_COLUMNS and (columns % TMA_STORE_COLUMNS or rows > 128)
         if like.functions.gated:  # each side is whole runs
@@ -157,14 +161,14 @@ def _direct(like: Config) -> Iterator[Config]:
             yield like._replace(
                 rows=rows,
                 columns=columns,
-                tma_store=like.tma_store and columns >= like.epilogue.sums * TMA_STORE_COLUMNS,
+                teams=teams,
+                tma_store=like.tma_store and columns >= like.epilogue.sums * TMA_STORE_COLUMNS and teams == 1,
             )
 
 
 def _shares_scales(config: Config, shared: int) -> bool:
     """See PromotingMath in csrc_cuda/hopper/promoting.cuh."""
-    pieces = 2 if config.columns > SCALE_BLOCK or config.epilogue.sides == 2 else 1
-    return not (config.scheme.blocked and shared % (config.columns // pieces))
+    return not (config.scheme.blocked and shared % (config.columns // config.pieces))
 
 
 def _decoding(like: Config) -> Iterator[Config]:

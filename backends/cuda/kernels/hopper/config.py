@@ -8,7 +8,7 @@ from gemmcore import Target
 from gemmcore.backends.cuda import packings
 from gemmcore.backends.cuda.kernels import scheduler
 from gemmcore.backends.cuda.kernels.epilogue import Epilogue
-from gemmcore.backends.cuda.kernels.scheme import FORMATS, HALVES, Scheme
+from gemmcore.backends.cuda.kernels.scheme import FORMATS, HALVES, SCALE_BLOCK, Scheme
 from gemmcore.backends.cuda.runtime import Program, include
 from gemmcore.jit import I32, I64, PLAIN, U64, Bytes, ConfigValue, Functions, Struct
 
@@ -22,8 +22,10 @@ SWIZZLE_BYTES = 1024  # after which the swizzle repeats, and to which each opera
 TMA_STORE_COLUMNS = 64  # in one output buffer
 TMA_STORE_BUFFERS = 2  # of each warp; more would cost the widest tile a stage
 OUTPUT_BUFFER_BYTES = 2048
-MAX_STAGES = 16
-BARRIER_BYTES = 1024  # static shared memory
+MAX_STAGES, MAX_STAGE_LINES = 16, 4
+BARRIER_BYTES = 400
+SHARED_BYTES = 227 * 1024  # that a block can have on Hopper
+MAX_PIECE_COLUMNS = SCALE_BLOCK  # whose partial sums are promoted at a time
 
 TENSOR_MAP = Bytes(128, alignment=64)
 OPERAND = Struct(
@@ -63,8 +65,9 @@ class Storage(NamedTuple):
     line_bytes: int
     """For a line of both operands in the ring."""
     other_bytes: int
-    """For aligning the ring, the output buffers, and what other CTAs of a split-K cluster send."""
+    """For the output buffers, and what other CTAs of a split-K cluster send."""
     static_bytes: int
+    """For the barriers, the block scales and the groups' table."""
 
     def lines_that_fit(self, target: Target) -> int:
         return (target.shared_memory - self.static_bytes - self.other_bytes) // self.line_bytes
@@ -160,18 +163,39 @@ class Config(NamedTuple):
         """From those of a and b to those of the rows and columns, or back."""
         return (second, first) if self.swapped else (first, second)
 
+    @property
+    def pieces(self) -> int:
+        """Of the columns, where the tokens' sums are promoted. With block scales, each side is one."""
+        has_sides = self.scheme.blocked and self.epilogue.sides == 2 and not self.swapped
+        return 2 if self.columns > MAX_PIECE_COLUMNS or has_sides else 1
+
+    @property
+    def column_scales(self) -> int:
+        """The block scales of a tile's columns."""
+        return 0 if self.decodes else self.columns if self.swapped else self.pieces
+
+    @property
+    def line_bytes(self) -> int:
+        """Of both operands in the ring."""
+        extents, widths, boxes = self.extents, self.widths, self.b_boxes * self.epilogue.sides
+        box_bytes = _whole(extents.b * widths.b / boxes, BOX_ALIGNMENT)
+        return self.teams * (extents.a * widths.a + _whole(boxes * box_bytes, SWIZZLE_BYTES))
+
+    @property
+    def most_lines(self) -> int:
+        """That the ring can have."""
+        return min(MAX_STAGES * MAX_STAGE_LINES, SHARED_BYTES // self.line_bytes)
+
     def storage(self, splits: int) -> Storage:
-        extents, widths = self.extents, self.widths
-        boxes, row_sides = self.b_boxes * self.epilogue.sides, self.epilogue.sides if self.swapped else 1
-        box_bytes = BOX_ALIGNMENT * math.ceil(extents.b * widths.b / boxes / BOX_ALIGNMENT)
-        b_bytes = SWIZZLE_BYTES * math.ceil(boxes * box_bytes / SWIZZLE_BYTES)
+        row_sides = self.epilogue.sides if self.swapped else 1
         receivers = row_sides * math.ceil(self.rows / WARP_ROWS / row_sides / splits)
         inboxes = receivers * (splits - 1) * WARP_ROWS * self.columns * 4
         buffers = self.warps * self.output_buffers * OUTPUT_BUFFER_BYTES
-        static = BARRIER_BYTES + self.grouped * scheduler.GROUP_TABLE_BYTES
-        return Storage(
-            self.teams * (extents.a * widths.a + b_bytes), SWIZZLE_BYTES + buffers + inboxes, static
+        scales = (
+            self.scheme.blocked * self.most_lines * self.teams * (self.rows + _whole(self.column_scales, 2))
         )
+        static = BARRIER_BYTES + 4 * scales + self.grouped * scheduler.GROUP_TABLE_BYTES
+        return Storage(self.line_bytes, buffers + inboxes, _whole(static, SWIZZLE_BYTES))
 
     def registers(self) -> Registers:
         budget, per_set = BUDGETS[self.warps], self.columns // 2
@@ -190,6 +214,10 @@ class Config(NamedTuple):
         return _program(self)
 
 
+def _whole(size: float, unit: int) -> int:
+    return unit * math.ceil(size / unit)
+
+
 @functools.lru_cache(1024)
 def _program(config: Config) -> Program:
     registers = config.registers()
@@ -199,11 +227,14 @@ def _program(config: Config) -> Program:
         "kSwapped": config.swapped,
         "kTeams": config.teams,
         "kMaxStages": MAX_STAGES,
+        "kMaxLines": config.most_lines,
+        "kHeaderBytes": config.storage(1).static_bytes,
         "kOutputBuffers": config.output_buffers,
         "kTmaStore": config.tma_store,
         "kEarlyTensors": registers.early_tensors,
         "kRegisters": registers.traded,
         "kBlockScales": config.scheme.blocked,
+        "kColumnScales": config.column_scales,
         "Result": FORMATS[config.result_format].type,
         "Scheduler": config.scheduler.type,
         "Epilogue": config.epilogue.type,
@@ -219,7 +250,7 @@ def _program(config: Config) -> Program:
         plan=PLAN,
         k=I32,
     )
-    producer_warps = 4 if registers.traded else 2
+    producer_warps = 4 if registers.traded else 2 + config.scheme.blocked
     return Program(
         include("hopper/hopper.cu"),
         "Hopper<Config>",
@@ -242,10 +273,10 @@ def _math(config: Config) -> dict[str, ConfigValue]:
         if not config.promotes:
             return shared | {"Math": "SharedMath<Config>"}
         policy = "SwappedPromotingMath" if config.swapped and scheme.blocked else "PromotingMath"
-        return shared | {"Math": f"{policy}<Config>"}
+        return shared | {"kPieces": config.pieces, "Math": f"{policy}<Config>"}
     layout = "PackedLayout" if config.fragments else "PlainLayout"
     weights: dict[str, ConfigValue] = {
-        "Decoder": scheme.b_decoder(scheme.a),
+        "Decoder": scheme.weights.decoder_to(scheme.a),
         "Layout": f"{layout}<Config, Decoder>",
     }
     if config.quantizes:

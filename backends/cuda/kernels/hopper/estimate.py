@@ -118,8 +118,8 @@ def _loaded_bytes(config: Config, work: costs.Work) -> int:
 def _line_us(config: Config, splits: int, loaded_bytes: int) -> float:
     """A line takes the tensor cores, or shared memory, or at the least a round of the loop."""
     slowdown = SPLIT_TENSOR_SLOWDOWN if splits > 1 else TALL_TENSOR_SLOWDOWN if config.rows > UNIT else 1
-    tensor = TENSOR_US * config.rows * config.columns / UNIT**2 * slowdown
-    rows_read = config.rows // WARPGROUP_ROWS * (WARPGROUP_ROWS + config.columns)
+    tensor = TENSOR_US * config.teams * config.rows * config.columns / UNIT**2 * slowdown
+    rows_read = config.teams * config.rows // WARPGROUP_ROWS * (WARPGROUP_ROWS + config.columns)
     shared = SHARED_ROW_US * (loaded_bytes / LINE_BYTES + rows_read)
     if not config.promotes:
         return max(tensor, shared, LOOP_US)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gemmcore import Problem, Target
 from gemmcore.backends.cuda.kernels.hopper.choice import Plan
-from gemmcore.backends.cuda.kernels.hopper.config import MAX_STAGES
+from gemmcore.backends.cuda.kernels.hopper.config import MAX_STAGE_LINES, MAX_STAGES
 
 # L2 policies, with the values that CUTLASS gives them. createpolicy's own evict_normal is a fifth slower.
 EVICT_NORMAL, EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
@@ -38,7 +38,9 @@ class Pipeline(NamedTuple):
         config = plan.config
         room = config.storage(plan.splits).lines_that_fit(target)
         least = MIN_SHARED_DECODING_STAGES if config.decodes else MIN_SHARED_STAGES
-        stage_lines = 4 if room >= 4 * MIN_SHARED_STAGES else 2 if room >= 2 * least else 1
+        stage_lines = (
+            MAX_STAGE_LINES if room >= MAX_STAGE_LINES * MIN_SHARED_STAGES else 2 if room >= 2 * least else 1
+        )
         # The tiles that share an expert's b do not run at one time, so there one must take most groups whole.
         most = problem.groups * config.extents.a * 3 // 4 if problem.groups else MAX_READ_ONCE_M
         reads_b_once = problem.m <= most and not config.streams

@@ -77,9 +77,8 @@ class Config(NamedTuple):
     @property
     def stage_bytes(self) -> int:
         """In the rings of all teams."""
-        size = self.weight_bytes + self.tile.tokens * int(
-            LINE_K * self.scheme.activations.bytes + 4 * self.scaled_tokens
-        )
+        scales = self.tile.tokens * self.scaled_tokens + self.tile.rows * self.scheme.blocked
+        size = self.weight_bytes + self.tile.tokens * int(LINE_K * self.scheme.activations.bytes) + 4 * scales
         return self.tile.teams * (size + -size % STAGE_ALIGNMENT)
 
     @property
@@ -105,9 +104,10 @@ def _program(config: Config) -> Program:
         "kTeamWarps": tile.team_warps,
         "kTeams": tile.teams,
         "kStages": config.stages,
+        "kBlockScales": scheme.blocked,
         "kScaledTokens": config.scaled_tokens,
         "kWidens": config.widens,
-        "Decoder": scheme.b_decoder(scheme.a),
+        "Decoder": scheme.weights.decoder_to(scheme.a),
         "Weights": weights,
         "Scheduler": config.scheduler.type,
         "Epilogue": config.epilogue.type,

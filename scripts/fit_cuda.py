@@ -1,6 +1,6 @@
 """Fits the constants of the CUDA kernels' estimates to timings on the shapes in gemmcore/bench/models.py.
 
-    python scripts/fit_cuda.py measure times.jsonl   # on a Hopper GPU, in about fifteen minutes
+    python scripts/fit_cuda.py measure times.jsonl   # on a Hopper GPU, in about five minutes
     python scripts/fit_cuda.py fit times.jsonl       # anywhere, with SciPy; prints the constants to paste
 
 Only the half of the models that is never reported is timed.
@@ -45,6 +45,9 @@ LAYERS = ((128, 8, 1536, 2048), (32, 4, 5760, 2880))
 """Of experts: E, top k, N and K."""
 LAYER_TOKENS = (16, 128, 1024, 4096)
 CALLS, ROUNDS = 12, 3
+LONG_US, LONG_CALLS = 100, 3
+HOPELESS = 1.6  # times the least estimate of its kernel: such a variant is not timed
+MAX_DIFFERENCE = 0.02  # between two variants' results, against their largest value
 
 CONTENDER = 1.35  # times the best time of its problem. Slower variants are only kept from looking quick.
 SHARED_ERROR = 0.6  # the share that is forgiven of an error that all variants have: it changes no choice
@@ -90,32 +93,55 @@ def problems() -> Iterator[Problem]:
             ).stages
 
 
-@app.command()
-def measure(file: Path) -> None:
-    """Time every variant of every problem, and add the times to the file."""
-    device = torch.device("cuda", 0)
+def hopeful(problem: Problem) -> list[Variant]:
+    every = [(each, each.name.split()[0], each.estimate_us()) for each in variants(problem, H100)]
+    least = {kernel: us for _, kernel, us in sorted(every, key=lambda each: -each[2])}
+    return [each for each, kernel, us in every if us <= HOPELESS * least[kernel]]
+
+
+def compile_all() -> None:
     with ahead.collecting() as jobs:
         for problem in problems():
-            for each in variants(problem, H100):
+            for each in hopeful(problem):
                 each.build(problem, H100)
     for job in started(jobs):
         job.result()
 
-    def call(launch: Launch, specs: list[GemmSpec], out: torch.Tensor, index: int) -> None:
+
+@app.command()
+def measure(file: Path) -> None:
+    """Time the variants of every problem, and add the times to the file."""
+    compile_all()
+    device = torch.device("cuda", 0)
+    for _, same_weights in itertools.groupby(problems(), lambda each: each if each.groups else each.replace(m=1)):
+        own = list(same_weights)
+        spec = compare.timed_spec(own[-1], device)
+        turns = compare.turns(spec, lambda role, weight: unwrap(gemmcore.prepare(weight)))
+        for problem in own:
+            specs = [each.replace(a=spec.a[: problem.m]) for each in turns]
+            with file.open("a", encoding="utf-8") as lines:
+                print(Times(problem=problem, us=_times(problem, specs)).model_dump_json(), file=lines)
+
+
+def _times(problem: Problem, specs: list[GemmSpec]) -> dict[str, float]:
+    """Of those that agree: a wrong variant must not look quick."""
+    own = hopeful(problem)
+    launches = {each.name: each.build(problem, H100) for each in own}
+    results = {name: specs[0].a.new_full((problem.m, problem.out_n), math.nan) for name in launches}
+    for name, launch in launches.items():
+        launch(specs[0], results[name])
+    out = results[own[0].name]
+    for name, result in results.items():
+        if not (result - out).abs().max() <= MAX_DIFFERENCE * out.abs().max():
+            raise AssertionError(f"{name} and {own[0].name} disagree on {problem}")
+
+    def call(launch: Launch, index: int) -> None:
         launch(specs[index], out)
 
-    for problem in problems():
-        specs = compare.turns(
-            compare.timed_spec(problem, device), lambda role, b: unwrap(gemmcore.prepare(b))
-        )
-        out = torch.empty(problem.m, problem.out_n, dtype=torch.bfloat16, device=device)
-        calls = {
-            each.name: (functools.partial(call, each.build(problem, H100), specs, out), len(specs))
-            for each in variants(problem, H100)
-        }
-        with file.open("a", encoding="utf-8") as lines:
-            times = Times(problem=problem, us=timing.times_in_turns(calls, device, CALLS, ROUNDS))
-            print(times.model_dump_json(), file=lines)
+    is_long = min(each.estimate_us() for each in own) > LONG_US
+    copies = min(len(specs), LONG_CALLS) if is_long else len(specs)
+    calls = {name: (functools.partial(call, launch), copies) for name, launch in launches.items()}
+    return timing.times_in_turns(calls, out.device, LONG_CALLS if is_long else CALLS, ROUNDS)
 
 
 Timed = list[list[tuple[Variant, float]]]

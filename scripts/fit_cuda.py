@@ -25,6 +25,7 @@ from gemmcore._dispatch.precompile import started
 from gemmcore._spec.prepared import unwrap
 from gemmcore._weights.prepare import as_prepared
 from gemmcore.backends.cuda.kernels import decode
+from gemmcore.backends.cuda.kernels.gemv import choice as gemv
 from gemmcore.backends.cuda.kernels.hopper import estimate as hopper
 from gemmcore.backends.cuda.kernels.library import estimate as library
 from gemmcore.backends.cuda.kernels.tiled_quant import estimate as tiled
@@ -54,7 +55,8 @@ SHARED_ERROR = 0.6  # the share that is forgiven of an error that all variants h
 CONSTANTS: dict[str, tuple[ModuleType, str]] = {
     "hopper": (
         hopper,
-        """PROMOTED_TENSOR_SLOWDOWN PROMOTED_LATENCY_US BLOCK_SCALES_US BLOCK_SCALES_START_US DECODE_BYTES_US
+        """PROMOTED_TENSOR_SLOWDOWN PROMOTED_SHARED_SLOWDOWN PROMOTED_LATENCY_US
+        BLOCK_SCALES_US BLOCK_SCALES_START_US DECODE_BYTES_US
         DECODE_PACKED_NIBBLES_US DECODE_PACKED_BYTES_US PROMOTE_US PROMOTE_PER_WIDTH_US DECODED_WGMMA_US
         DECODED_TENSOR_US LATENCY_US LATENCY_PER_WIDTH_US DECODING_TILE_US DECODING_START_US DECODING_SPLIT_US
         GROUPS_START_US GROUP_TILE_US GROUP_REREAD_SHARE TRANSPOSE_US""",
@@ -69,6 +71,7 @@ CONSTANTS: dict[str, tuple[ModuleType, str]] = {
         """START_US QUANTIZED_START_US UNOVERLAPPED_START_US TOKEN_US DECODE_FEW_US DECODE_MANY_US
         BLOCK_SCALE_SLOWDOWN""",
     ),
+    "cuda.gemv": (gemv, "INTEGERS_START_US INTEGERS_SLOWDOWN BLOCKS_START_US"),
     "torch.": (library, "SLICE_US DECODING_SLOWDOWN RESCALED_BYTES FP8_SPEEDUP"),
 }
 """By the start of their variants' names."""
@@ -156,21 +159,30 @@ def fit(file: Path) -> None:
         [(each, row.us[each.name]) for each in variants(row.problem, H100) if each.name in row.us]
         for row in rows
     ]
-    for start, (module, names) in CONSTANTS.items():
-        own = [some for row in every if (some := [each for each in row if each[0].name.startswith(start)])]
-        before = _loss(own)
-        _fit(module, names.split(), own)
-        print(f"# {module.__name__}: choices lose {_loss(own)}, and lost {before}")
+    own = {
+        start: [some for row in every if (some := [each for each in row if each[0].name.startswith(start)])]
+        for start in CONSTANTS
+    }
+    # A kernel must choose well among its own variants, as other GPUs have no others; and so must all together.
+    contests = own | {"all": [row for row in every if row]}
+    before = {start: _loss(timed) for start, timed in contests.items() if timed}
+    constants = [(module, name) for module, names in CONSTANTS.values() for name in names.split()]
+    _fit(constants, [row for timed in contests.values() for row in timed])
+    for start, lost in before.items():
+        print(f"# {start}: choices lose {_loss(contests[start])}, and lost {lost}")
+    for module, names in CONSTANTS.values():
+        print(f"# {module.__name__}")
         print(*(f"{name} = {getattr(module, name):.3g}" for name in names.split()), sep="\n")
 
 
-def _fit(module: ModuleType, names: list[str], timed: Timed) -> None:
+def _fit(constants: list[tuple[ModuleType, str]], timed: Timed) -> None:
     from scipy.optimize import least_squares
 
-    first = [math.log(getattr(module, name)) for name in names]
+    first = [math.log(getattr(module, name)) for module, name in constants]
 
     def errors(logarithms: list[float]) -> list[float]:
-        vars(module).update(zip(names, map(math.exp, logarithms), strict=True))
+        for (module, name), each in zip(constants, logarithms, strict=True):
+            setattr(module, name, math.exp(each))
         # Where the data is silent, a constant stays as it is.
         found = [0.1 * (new - old) for new, old in zip(logarithms, first, strict=True)]
         for row in timed:

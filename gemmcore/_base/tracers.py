@@ -1,7 +1,15 @@
 """Whether torch is recording or intercepting operations, which it cannot do for a kernel's launch."""
 
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import torch
+from torch._compile import _disable_dynamo
 from torch._ops import _len_torch_dispatch_stack_pre_dispatch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
@@ -21,3 +29,14 @@ def is_intercepted() -> bool:
 def is_traced() -> bool:
     """Whether work must go through `torch.ops.gemmcore`, for a compiler, a tracer or a mode to see it."""
     return torch.compiler.is_compiling() or is_intercepted()
+
+
+def uncompiled(function: Function) -> Function:
+    """As `torch.compiler.disable`, but it does not import the compiler, which takes seconds."""
+    disabled = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def either(*arguments: Any, **keywords: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
+
+    return cast(Function, either)

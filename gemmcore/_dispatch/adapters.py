@@ -22,13 +22,27 @@ def adapted(launch: Launch, kernel: Kernel, geometry: Geometry, spec: GemmSpec) 
         launch = _without_autocast(launch)
     if problem.ready_rows or spec.quantize_a != problem.quantize_a:
         launch = _in_usual_spelling(launch, problem.quantize_a)
-    if geometry.views:
+    if geometry.views and not _needs_no_views(launch, geometry, spec):
         launch = _on_views(launch, geometry.views)
     if geometry.copies:
         launch = _on_copies(launch, geometry.copies)
     if problem.moe and (problem.prepared or problem.moe.prepared):
         return _both_unprepared(launch)
     return _unprepared(launch) if problem.prepared else launch
+
+
+def _needs_no_views(launch: Launch, geometry: Geometry, spec: GemmSpec) -> bool:
+    """A built-in launch may say that it takes contiguous tokens of [..., K], with their fresh result."""
+    problem = geometry.problem
+    return (
+        getattr(launch, "folds_tokens", False)
+        and geometry.views.keys() <= {"a", "out"}
+        and isinstance(spec.a, torch.Tensor)
+        and spec.a.dim() > 2
+        and spec.out is None
+        and problem.a.layout == "packed"
+        and not problem.batch
+    )
 
 
 def _without_autocast(launch: Launch) -> Launch:

@@ -7,6 +7,7 @@ import torch
 
 from gemmcore._base.errors import SpecError
 from gemmcore._dispatch.routes import execute
+from gemmcore._spec.prepared import unwrap
 from gemmcore._spec.result import is_gated, result_dtype
 from gemmcore._spec.spec import GemmSpec, MoeSpec
 from gemmcore._torch import autograd
@@ -164,6 +165,6 @@ _define(
 _define(
     "dequantize",
     "(Tensor[] matrix, str kind, ScalarType dtype) -> Tensor",
-    lambda matrix, kind, dtype: decode(restored(matrix, kind), dtype),
+    lambda matrix, kind, dtype: decode(unwrap(restored(matrix, kind)), dtype),
     lambda matrix, kind, dtype: matrix[0].new_empty(restored(matrix, kind).shape, dtype=dtype),
 )

@@ -11,8 +11,9 @@ from gemmcore._spec.spec import GemmSpec, MoeSpec
 from gemmcore._torch.calls import run
 from gemmcore.nn import _sharded
 from gemmcore.nn._layer import FROZEN, Layer, placeholder
+from gemmcore.nn._mirror import operand, parameter
 from gemmcore.nn._options import Options, matrix_of
-from gemmcore.nn._weight import QuantizedWeight, operand
+from gemmcore.nn._weight import QuantizedWeight
 
 GATED_NAMES, UNGATED_NAMES = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
 """The weights' names, which are transformers'. A bias has "_bias" after its weight's."""
@@ -74,7 +75,7 @@ class Experts(Layer):
         kind = hidden_states.device.type
         casts = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(kind)
         x = hidden_states.to(torch.get_autocast_dtype(kind)) if casts else hidden_states
-        weights = [getattr(self, name) for name in self._weight_names]
+        weights = [parameter(self, name) for name in self._weight_names]
         for weight in weights:
             if type(weight) is QuantizedWeight and torch.is_grad_enabled() and weight.requires_grad:
                 raise SpecError(FROZEN)
@@ -85,7 +86,7 @@ class Experts(Layer):
     ) -> MoeSpec:
         if casts:
             weights = [each if matrix_of(each) else each.to(x.dtype) for each in weights]
-        first, second = [_own(getattr(self, f"{name}_bias", None)) for name in self._weight_names]
+        first, second = [_own(parameter(self, f"{name}_bias")) for name in self._weight_names]
         return MoeSpec(
             x,
             operand(weights[0]),

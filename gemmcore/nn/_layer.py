@@ -8,6 +8,7 @@ import torch
 from gemmcore._base.errors import SpecError
 from gemmcore._spec.spec import GemmSpec
 from gemmcore.nn import _offload, _sharded, _state, _transformers
+from gemmcore.nn._mirror import Mirrored
 from gemmcore.nn._options import Options, matrix_of
 from gemmcore.nn._weight import QuantizedWeight
 
@@ -47,6 +48,7 @@ class Layer(torch.nn.Module):
         """Take the options that concern each call."""
         self.quantize_a, self.batch_invariant = options.quantize_a, options.batch_invariant
         self._scale_with(options.a_scale)
+        self._mirror_parameters()
 
     def _scale_with(self, a_scale: Any) -> None:
         self._buffers.pop(STATIC_SCALE, None)
@@ -76,6 +78,21 @@ class Layer(torch.nn.Module):
                 "shard quantised weights: give them to fully_shard as ignored_params"
             )
         super().register_parameter(name, param)
+        self._mirror_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mirror_parameters()
+
+    def _mirror_parameters(self) -> None:
+        own = self._parameters
+        if type(own) is not Mirrored and any(type(each) is QuantizedWeight for each in own.values()):
+            self._parameters = Mirrored(own)
+
+    def __getattr__(self, name: str) -> Any:
+        """torch 2.11's compiler would not look for a parameter in a subclass of dict."""
+        own = self.__dict__.get("_parameters", ())
+        return own[name] if name in own else super().__getattr__(name)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """torch would cast a static scale, and swap a quantised weight, which fails once it is compiled."""

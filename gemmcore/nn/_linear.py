@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
 from gemmcore._base.errors import SpecError
 from gemmcore._dispatch.keys import bound_token, signature
@@ -15,11 +16,12 @@ from gemmcore._torch.calls import run
 from gemmcore._torch.tracked import is_tracked
 from gemmcore.nn import _sharded
 from gemmcore.nn._layer import FROZEN, SMOOTHING, STATIC_SCALE, Layer, placeholder
+from gemmcore.nn._mirror import Flat, operand, parameter
 from gemmcore.nn._options import Options, matrix_of
-from gemmcore.nn._weight import QuantizedWeight, operand
+from gemmcore.nn._weight import QuantizedWeight
 
 _Tensor = torch.Tensor
-_UNSHARDED = (QuantizedWeight, torch.nn.Parameter)
+_UNSHARDED = (QuantizedWeight, Flat, torch.nn.Parameter)
 
 
 class Linear(Layer, torch.nn.Linear):
@@ -55,11 +57,10 @@ class Linear(Layer, torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """`input @ weight.T + bias`, under the numerical contract."""
         weight: Any
-        own = self._parameters
-        if "weight" in own and "bias" in own:
+        if not is_dynamo_compiling() and "weight" in (own := self._parameters) and "bias" in own:
             weight, bias = own["weight"], own["bias"]  # in a fifth of the time of `self.weight`
-        else:  # one is pruned or parametrised
-            weight, bias = self.weight, self.bias
+        else:
+            weight, bias = parameter(self, "weight"), parameter(self, "bias")
         if _is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
             input = input.to(torch.get_autocast_dtype(input.device.type))
             weight = weight if matrix_of(weight) else weight.to(input.dtype)

@@ -13,6 +13,7 @@ from gemmcore.formats._quantized import Quantized
 from gemmcore.formats._registry import named, quantized_named
 from gemmcore.nn import _sharded
 from gemmcore.nn._cuts import describe
+from gemmcore.nn._mirror import Flat
 from gemmcore.nn._weight import QuantizedWeight
 
 
@@ -96,4 +97,4 @@ def as_parameter(matrix: Quantized, like: torch.Tensor, transposed: bool = False
 def matrix_of(weight: Any) -> Quantized | None:
     """This rank's part, if it is quantised."""
     own = _sharded.local(weight)
-    return own.matrix if isinstance(own, QuantizedWeight) else None
+    return own.matrix if isinstance(own, QuantizedWeight) else own if type(own) is Flat else None

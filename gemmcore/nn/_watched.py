@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmcore._base.errors import SpecError
+from gemmcore._base.tracers import is_traced, uncompiled
 
 VIEW_REFUSAL = (
     "cannot write to a view of a quantised weight; write to the weight itself, "
@@ -28,7 +29,11 @@ class Watched(torch.Tensor):
     """It is called after each write. With None, writes are refused."""
 
     def __new__(cls, values: torch.Tensor, written: Callable[[], object] | None = None) -> Watched:
-        watched = torch.Tensor._make_subclass(cls, values)
+        if is_traced():  # a tracer's tensor has no memory to share
+            layout = values.shape, values.stride(), values.storage_offset()
+            watched = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=values.dtype, device=values.device)
+        else:
+            watched = torch.Tensor._make_subclass(cls, values)
         watched._values, watched._written = values, written
         return watched
 
@@ -50,9 +55,18 @@ class Watched(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._values)
 
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_values"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], *_: object) -> Watched:
+        """A compiler's copy refuses every write."""
+        return Watched(inner["_values"])
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:

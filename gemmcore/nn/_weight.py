@@ -4,8 +4,7 @@ It can be moved, copied, cut at the edges of its scales and sent to other ranks,
 other operation reads its real values. A write to the weight is quantised into the memory that it has, and a
 write to a view of it is refused.
 
-Everything that a call or a guard of torch.compile reads is a stored attribute, as they run for each layer and
-each token.
+Everything that a call reads is a stored attribute, as there is one for each layer and each token.
 """
 
 from __future__ import annotations
@@ -15,13 +14,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import torch
+from torch._guards import CompileContext
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.autograd.graph import increment_version
-from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmcore._base.devices import synchronize
 from gemmcore._base.errors import SpecError
-from gemmcore._base.tracers import is_traced
+from gemmcore._base.tracers import is_traced, uncompiled
 from gemmcore._weights.flat import flattened, restored
 from gemmcore._weights.prepare import Prepared, prepare, prepare_as
 from gemmcore._weights.quantize import dequantize, quantize
@@ -36,7 +36,7 @@ from gemmcore.nn._watched import VIEW_REFUSAL, Watched, wait_for, written_by
 INNER_NAMES = ("codes", "scales", *(f"part_{index}" for index in range(2, MAX_PARTS + 1)))
 """The attributes by which torch's compilers reach the tensors. Exported programs store them."""
 
-_DERIVED = ("prepared", "_flat", "_keyed", "_is_cut", *INNER_NAMES)
+_DERIVED = ("prepared", "_flat", "_keyed", "_is_cut", "_mirrors", *INNER_NAMES)
 
 
 class QuantizedWeight(torch.Tensor):
@@ -76,9 +76,20 @@ class QuantizedWeight(torch.Tensor):
     def _hold(self, prepared: Prepared) -> None:
         tensors, kind = flattened(prepared)
         inner = dict(zip(INNER_NAMES, tensors, strict=False))
+        self._leave_mirrors()
         for name in _DERIVED:
             vars(self).pop(name, None)
         vars(self).update(inner, prepared=prepared, _flat=(list(inner), (kind, self.dtype)))
+
+    def _leave_mirrors(self) -> None:
+        """It is about to have other tensors than those that layers have copied for torch.compile."""
+        for mirror in vars(self).pop("_mirrors", {}).values():
+            mirror.forget(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__":  # the first step of `swap_tensors`
+            self._leave_mirrors()
+        super().__setattr__(name, value)
 
     @property
     def matrix(self) -> Quantized:
@@ -142,6 +153,9 @@ class QuantizedWeight(torch.Tensor):
         self._requantize(values)
 
     def _check_writable(self) -> None:
+        if CompileContext.try_get() and not torch.compiler.is_exporting():
+            # This breaks the graph. The compiler does not know that a layer's mirror shares the memory.
+            raise UnsupportedOperatorException(torch.ops.aten.copy_.default)
         if self._is_cut:
             raise SpecError(f"gemmcore {VIEW_REFUSAL}")
 
@@ -158,6 +172,7 @@ class QuantizedWeight(torch.Tensor):
 
         return [Watched(each, functools.partial(write_back, index)) for index, each in enumerate(copies)]
 
+    @uncompiled
     def __setitem__(self, index: Any, values: Any) -> None:
         """torch's own would write to a view."""
         self._edit(lambda own: own.__setitem__(index, values))
@@ -193,38 +208,18 @@ class QuantizedWeight(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         handler = HANDLERS.get(func.name()) if isinstance(tree_leaves(args[0])[0], cls) else None
         for attempt in (handler, func.decompose):  # inference mode leaves composite operations whole
             if attempt and (result := attempt(*args, **kwargs)) is not NotImplemented:
                 return result
-        if func.is_view and not is_traced():  # a compiler turns a write to a view into one to the whole
+        if func.is_view:
             with torch.inference_mode(False):
                 views = func(dequantize(args[0].prepared, args[0].dtype), *args[1:], **kwargs)
                 return tree_map_only(torch.Tensor, Watched, views)
         return _on_real_values(func, args, kwargs)
-
-
-class _Flat(Quantized):
-    """A weight as just what the operators take: its tensors and its text."""
-
-    __slots__ = ("_kind",)
-
-
-def operand(weight: Any) -> Any:
-    """What a spec takes for a layer's weight. A dense one is not prepared, as it may be written any time."""
-    if type(weight) is not QuantizedWeight:
-        return weight
-    if not is_dynamo_compiling():
-        return weight.prepared
-    # The compiler already guards the inner tensors. It would compare `prepared`'s with them, in Python.
-    (names, (kind, _)), flat = weight._flat, object.__new__(_Flat)
-    flat._data, flat._scale, *others = [getattr(weight, name) for name in names]
-    flat._others, flat._kind = tuple(others), kind  # type: ignore[misc]
-    matrix: Any = weight.prepared._matrix
-    flat._format, flat._scaling = matrix._format, matrix._scaling
-    return flat
 
 
 def _on_real_values(func: Any, args: Any, kwargs: Any) -> Any:

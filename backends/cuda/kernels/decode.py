@@ -13,7 +13,7 @@ from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Ta
 from gemmcore.backends.cuda.archs import KIB, architecture
 from gemmcore.backends.cuda.kernels import costs, recipes
 from gemmcore.backends.cuda.kernels.epilogue import Epilogue
-from gemmcore.backends.cuda.kernels.family import Family, verified_from_ampere
+from gemmcore.backends.cuda.kernels.family import Family, folding_tokens, verified_from_ampere
 from gemmcore.backends.cuda.kernels.scheme import HOLDER, Scheme, gain
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, Program, include, launcher
 from gemmcore.formats import FLOATS, stored
@@ -231,7 +231,7 @@ def build(tma: bool, problem: Problem, target: Target) -> Launch:
             )
         )
 
-    return launch
+    return folding_tokens(launch)
 
 
 _SUPPORT = Support(

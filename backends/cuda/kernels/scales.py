@@ -74,6 +74,13 @@ def scales_packer(problem: Problem, gain: float, partial: bool) -> Callable[[obj
         a = Slots(a.outer)
     if partial:
         a, b, gain = a._replace(outer=_no_scale), b._replace(outer=_no_scale), 1
-    pack = SCALES.packer(gain=gain, rounding_carry=rounding_carry(problem.quantize_a, problem.rounding))
+    constants = {"gain": gain, "rounding_carry": rounding_carry(problem.quantize_a, problem.rounding)}
     (outer_a, inner_a, _), (outer_b, inner_b, zeros) = a, b
+    if a == Slots() and b == Slots(outer_b):  # the commonest cases, in a third of the time
+        pack = SCALES.packer(a=NO_SCALE, inner_a=NO_SCALE, inner_b=2 * NO_SCALE, **constants)
+        return lambda a, b: pack(b=outer_b(b))
+    if a == Slots() and outer_b is _no_scale:
+        pack = SCALES.packer(a=NO_SCALE, inner_a=NO_SCALE, b=NO_SCALE, **constants)
+        return lambda a, b: pack(inner_b=inner_b(b) + zeros(b))
+    pack = SCALES.packer(**constants)
     return lambda a, b: pack(a=outer_a(a), b=outer_b(b), inner_a=inner_a(a), inner_b=inner_b(b) + zeros(b))

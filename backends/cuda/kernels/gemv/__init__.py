@@ -6,7 +6,7 @@ import torch
 
 from gemmcore import Dim, GemmSpec, Kernel, Launch, Problem, Support, Target
 from gemmcore.backends.cuda.kernels import decode, recipes
-from gemmcore.backends.cuda.kernels.family import Family
+from gemmcore.backends.cuda.kernels.family import Family, folding_tokens
 from gemmcore.backends.cuda.kernels.gemv.choice import choose_config, estimate_us
 from gemmcore.backends.cuda.kernels.gemv.config import Config
 from gemmcore.backends.cuda.kernels.scheme import gain
@@ -38,7 +38,7 @@ def build_config(config: Config, problem: Problem, target: Target) -> Launch:
             )
         )
 
-    return launch
+    return folding_tokens(launch)
 
 
 FAMILY = Family(choose_config, estimate_us, build)

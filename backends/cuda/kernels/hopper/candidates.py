@@ -38,7 +38,6 @@ SWAPPED_GROUP_TILES = _tiles(128, 16, 32, 64) + _tiles(256, 16)
 SCALED_TILES = _tiles(64, 32, 64, 128) + _tiles(128, 32, 64, 128, 256)
 UNBLOCKED_TILES = _tiles(64, 48) + _tiles(128, 48, 96, 160, 192)
 # A warpgroup waits for each line that it promotes, so short tiles keep the tensor cores busy with two.
-PROMOTING_TILES = _tiles(64, 32, 64, teams=2)
 SWAPPED_PROMOTING_TILES = _tiles(64, 16, 32, teams=2)
 STREAMED_TILES = _tiles(64, 64) + _tiles(128, 128, 256)
 GROUP_TILES = _tiles(64, 128, 256) + _tiles(128, 128, 192, 256) + _tiles(192, 128)
@@ -147,7 +146,7 @@ def _direct(like: Config) -> Iterator[Config]:
     if like.streams or like.grouped:
         tiles = STREAMED_TILES if like.streams else GROUP_TILES
     elif scheme.scaled:
-        tiles = SCALED_TILES + UNBLOCKED_TILES * (not scheme.blocked) + PROMOTING_TILES * like.promotes
+        tiles = SCALED_TILES + UNBLOCKED_TILES * (not scheme.blocked)
     else:
         tiles = TILES + FINE_TILES * (like.tma_store or bool(like.functions.gated))
     for rows, columns, teams in tiles:

@@ -32,6 +32,7 @@ LOOP_US = 0.12  # the least that a round of the main loop takes
 
 # One line of W8A8 whose partial sums are promoted, besides that.
 PROMOTED_TENSOR_SLOWDOWN = 1.32
+PROMOTED_SHARED_SLOWDOWN = 1.32
 PROMOTED_LATENCY_US = 0.0347  # which a warpgroup alone cannot hide, for each width
 BLOCK_SCALES_US = 0.0798  # to pass the scales round
 BLOCK_SCALES_START_US = 0.707
@@ -124,7 +125,7 @@ def _line_us(config: Config, splits: int, loaded_bytes: int) -> float:
     if not config.promotes:
         return max(tensor, shared, LOOP_US)
     alone = LOOP_US + PROMOTED_LATENCY_US * config.columns / UNIT + BLOCK_SCALES_US * config.scheme.blocked
-    return costs.overlapped(PROMOTED_TENSOR_SLOWDOWN * max(tensor, shared), alone)
+    return costs.overlapped(max(PROMOTED_TENSOR_SLOWDOWN * tensor, PROMOTED_SHARED_SLOWDOWN * shared), alone)
 
 
 def _decoding_line_us(config: Config) -> float:

@@ -8,6 +8,7 @@ import torch
 from gemmcore import GemmSpec, Launch, Problem, Target
 from gemmcore.backends.cuda.kernels import scheduler
 from gemmcore.backends.cuda.kernels.epilogue import batch_strides, expert_stride
+from gemmcore.backends.cuda.kernels.family import folding_tokens
 from gemmcore.backends.cuda.kernels.hopper import tma
 from gemmcore.backends.cuda.kernels.hopper.choice import Plan
 from gemmcore.backends.cuda.kernels.hopper.config import (
@@ -47,15 +48,16 @@ def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> L
     pack_in_place = _packer(plan, pipeline, problem, UNMOVED) if problem.epilogue else pack_apart
     swapped, transposed_b, tma_store = config.swapped, config.transposed_b, config.tma_store
     batch, has_experts = problem.batch, config.grouped
+    view = tma.view if batch else tma.folded_view
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
-        a = tma.operand(tma.view(stored(spec.a)), a_loads)
+        a = tma.operand(view(stored(spec.a)), a_loads)
         b = tma.operand(tma.view(spec.b.mT if transposed_b else stored(spec.b)), b_loads)
         in_place = spec.epilogue and any(each.data_ptr() == out.data_ptr() for each in spec.epilogue.tensors)
         arguments = (pack_in_place if in_place else pack_apart)(
             rows=b if swapped else a,
             columns=a if swapped else b,
-            out=tma.descriptor(tma.view(out), box) if tma_store else _NO_MAP,
+            out=tma.descriptor(view(out), box) if tma_store else _NO_MAP,
             epilogue=pack_epilogue(spec, out),
             out_batch_stride=batch_strides(out, 1)[0] if batch else 0,
             bias_batch_stride=batch_strides(spec.bias, 1)[0]
@@ -68,7 +70,7 @@ def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> L
         else:
             start(arguments)
 
-    return launch
+    return folding_tokens(launch)
 
 
 def _launcher(plan: Plan, pipeline: Pipeline, tiles: int, target: Target) -> Callable[[bytes], None]:

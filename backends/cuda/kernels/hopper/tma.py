@@ -40,6 +40,13 @@ def view(tensor: torch.Tensor) -> View:
     return tensor.data_ptr(), tensor.itemsize, tensor.shape, tensor.stride()
 
 
+def folded_view(tensor: torch.Tensor) -> View:
+    """Of a matrix; or of a contiguous tensor, with all but its last dimension as rows."""
+    if len(shape := tensor.shape) == 2:
+        return tensor.data_ptr(), tensor.itemsize, shape, tensor.stride()
+    return tensor.data_ptr(), tensor.itemsize, (tensor.numel() // shape[-1], shape[-1]), (shape[-1], 1)
+
+
 @functools.lru_cache(MAPS_KEPT)
 def operand(tensor: View, loads: Loads) -> bytes:
     """A packed `HopperOperand`."""

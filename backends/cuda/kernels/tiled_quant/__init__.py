@@ -8,7 +8,7 @@ from gemmcore import GemmSpec, Launch, Problem, Target
 from gemmcore.backends.cuda.archs import architecture
 from gemmcore.backends.cuda.kernels import recipes, second_pass, tiled
 from gemmcore.backends.cuda.kernels.epilogue import expert_stride
-from gemmcore.backends.cuda.kernels.family import Family, verified_from_ampere
+from gemmcore.backends.cuda.kernels.family import Family, folding_tokens, verified_from_ampere
 from gemmcore.backends.cuda.kernels.scheduler import Extent, Tiling
 from gemmcore.backends.cuda.kernels.scheme import gain
 from gemmcore.backends.cuda.kernels.tiled_quant.choice import plan
@@ -65,7 +65,7 @@ def _multiply(config: Config, splits: int, problem: Problem, target: Target) -> 
             pack(
                 operands__a=a.data_ptr(),
                 operands__b=b.data_ptr(),
-                operands__a_stride=a.stride(0) * a.itemsize,
+                operands__a_stride=(a.stride(0) if a.dim() == 2 else a.shape[-1]) * a.itemsize,
                 operands__b_stride=b.stride(-2),
                 epilogue=pack_epilogue(spec, out),
                 b_expert_stride=has_experts and expert_stride(b),
@@ -74,7 +74,7 @@ def _multiply(config: Config, splits: int, problem: Problem, target: Target) -> 
             )
         )
 
-    return launch
+    return folding_tokens(launch)
 
 
 FAMILY = Family(config, estimate_us, build)

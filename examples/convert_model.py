@@ -21,7 +21,12 @@ CONVERSIONS: dict[str, dict[str, Any]] = {
     "bf16": {},
     "FP8 (W8A16)": {"format": "fp8_e4m3"},
     "FP8 (W8A8)": {"format": "fp8_e4m3", "quantize_a": "fp8_e4m3"},
+    "int8 (W8A16)": {"format": "int8"},
+    "MXFP8 (W8A16)": {"format": "mxfp8"},
     "MXFP4 (W4A16)": {"format": "mxfp4"},
+    "NVFP4 (W4A16)": {"format": "nvfp4"},
+    "int4 in groups of 32": {"format": "int4", "group_size": 32},
+    "the same, with zero points": {"format": "int4", "group_size": 32, "zero_point": True},
 }
 
 

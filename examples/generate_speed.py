@@ -37,7 +37,9 @@ def tokens_per_second(model: Any, loop: str) -> float:
     prompt = torch.arange(PROMPT_TOKENS, device=model.device)[None]
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     start = time.perf_counter()
-    model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **lengths, **LOOPS[loop]).cpu()
+    model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **lengths, **LOOPS[loop]
+    ).cpu()
     return NEW_TOKENS / (time.perf_counter() - start)
 
 
@@ -51,7 +53,9 @@ def main() -> None:
 
     print("| loop | layers | tokens/s | speed-up |\n|---|---|---|---|")
     for loop in LOOPS:
-        rounds = [{name: tokens_per_second(each, loop) for name, each in models.items()} for _ in range(1 + ROUNDS)]
+        rounds = [
+            {name: tokens_per_second(each, loop) for name, each in models.items()} for _ in range(1 + ROUNDS)
+        ]
         rates = {name: statistics.median(each[name] for each in rounds[1:]) for name in models}
         for name, rate in rates.items():
             print(f"| {loop} | {name} | {rate:.0f} | {rate / rates[STOCK]:.2f}× |", flush=True)

@@ -2,14 +2,14 @@
 
     python examples/llama_decode.py [--batch 1 16] [--context 1024]
 
-Only the linear layers differ. Each step is compiled, and replayed from a CUDA graph. It needs about 60 GB.
+Only the linear layers differ. Each step is compiled, and replayed from a CUDA graph. It needs about 75 GB.
 """
 
 import argparse
 import copy
 import statistics
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +21,30 @@ LAYERS, HIDDEN, INTERMEDIATE, VOCABULARY = 32, 4096, 14336, 128256
 HEADS, KV_HEADS, HEAD = 32, 8, 128
 STEPS, ROUNDS = 64, 7
 
-FORMATS: dict[str, Any] = {"gemmcore bf16": None, "gemmcore FP8": "fp8_e4m3", "gemmcore MXFP4": "mxfp4"}
-Pair = tuple[torch.Tensor, torch.Tensor]
+FORMATS = {"bf16": None, "FP8": "fp8_e4m3", "MXFP4": "mxfp4", "NVFP4": "nvfp4", "int4": "int4"}
+FUSED_FORMATS = ("bf16", "int4")
+STOCK = "stock torch"
+
+SWIGLU = gemmcore.gated(lambda gate, up: F.silu(gate) * up)
+ADD = gemmcore.elementwise(lambda total, residual: total + residual)
+Pair = tuple[Any, torch.Tensor]
+
+
+class Fusions(NamedTuple):
+    """What runs in the epilogue of a GEMM, and not in a kernel after it."""
+
+    gate: bool = False
+    residual: bool = False
+
+
+def fused(layer: nn.Linear, x: torch.Tensor, epilogue: Any) -> torch.Tensor:
+    return gemmcore.run(
+        gemmcore.GemmSpec(x, getattr(layer.weight, "prepared", layer.weight), epilogue=epilogue)
+    )
+
+
+def added(x: torch.Tensor | None, residual: torch.Tensor) -> torch.Tensor:
+    return residual if x is None else residual + x
 
 
 def rotated(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
@@ -43,23 +65,32 @@ class Block(nn.Module):
 
     def forward(
         self,
-        x: torch.Tensor,
+        x: torch.Tensor | None,
         residual: torch.Tensor,
         cache: Pair,
         position: torch.Tensor,
         angles: torch.Tensor,
+        fusions: Fusions,
     ) -> Pair:
-        residual, (keys, values) = residual + x, cache
+        residual, (keys, values) = added(x, residual), cache
         heads = self.qkv(self.attention_norm(residual)).unflatten(-1, (-1, HEAD))
         q, k, v = heads.split([HEADS, KV_HEADS, KV_HEADS], 1)
         keys[:, :, position], values[:, :, position] = rotated(k, angles)[:, :, None], v[:, :, None]
         scores = rotated(q, angles).unflatten(1, (KV_HEADS, -1)) @ keys.mT * HEAD**-0.5
-        later = torch.arange(keys.shape[2], device=x.device) > position
-        residual = residual + self.output(
-            (scores.masked_fill(later, -torch.inf).softmax(-1) @ values).flatten(1)
-        )
-        gate, up = self.gate_up(self.mlp_norm(residual)).chunk(2, -1)
-        return self.down(F.silu(gate) * up), residual
+        later = torch.arange(keys.shape[2], device=keys.device) > position
+        attended = (scores.masked_fill(later, -torch.inf).softmax(-1) @ values).flatten(1)
+        residual = added(*self.projected(self.output, attended, residual, fusions))
+        if fusions.gate:
+            hidden = fused(self.gate_up, self.mlp_norm(residual), SWIGLU)
+        else:
+            gate, up = self.gate_up(self.mlp_norm(residual)).chunk(2, -1)
+            hidden = F.silu(gate) * up
+        return self.projected(self.down, hidden, residual, fusions)
+
+    @staticmethod
+    def projected(layer: nn.Linear, x: torch.Tensor, residual: torch.Tensor, fusions: Fusions) -> Pair:
+        """What has yet to be added, and the residual."""
+        return (None, fused(layer, x, ADD.bind(residual))) if fusions.residual else (layer(x), residual)
 
 
 class Llama(nn.Module):
@@ -76,16 +107,16 @@ class Llama(nn.Module):
         x = self.embedding(tokens)
         return x, torch.zeros_like(x), angles
 
-    def finish(self, x: torch.Tensor, residual: torch.Tensor) -> Pair:
-        logits = self.head(self.norm(residual + x))
+    def finish(self, x: torch.Tensor | None, residual: torch.Tensor) -> Pair:
+        logits = self.head(self.norm(added(x, residual)))
         return logits, logits.argmax(-1)
 
 
-def captured(model: Llama, batch: int, context: int) -> tuple[Callable[[], float], torch.Tensor]:
+def captured(model: Llama, fusions: Fusions, caches: list[Any]) -> tuple[Callable[[], float], torch.Tensor]:
     """A function that decodes the context's last tokens and gives their rate; and the first step's logits."""
+    batch, _, context, _ = caches[0][0].shape
     torch.manual_seed(1)
     with torch.device("cuda"):
-        caches = [tuple(torch.randn(batch, KV_HEADS, context, HEAD) for _ in "kv") for _ in model.blocks]
         tokens, position = torch.randint(VOCABULARY, (batch,)), torch.tensor([context - STEPS])
     # One compilation serves all the blocks.
     parts: list[Any] = [Llama.start, Block.forward, Llama.finish]
@@ -94,7 +125,7 @@ def captured(model: Llama, batch: int, context: int) -> tuple[Callable[[], float
     def step() -> torch.Tensor:
         x, residual, angles = start(model, tokens, position)
         for layer, cache in zip(model.blocks, caches, strict=True):
-            x, residual = block(layer, x, residual, cache, position, angles)
+            x, residual = block(layer, x, residual, cache, position, angles, fusions)
         logits, chosen = finish(model, x, residual)
         tokens.copy_(chosen), position.add_(1)
         return logits  # type: ignore[no-any-return]
@@ -116,10 +147,8 @@ def captured(model: Llama, batch: int, context: int) -> tuple[Callable[[], float
     return decode, logits.float()
 
 
-def with_memory(make: Callable[..., Any], *arguments: object) -> tuple[Any, float]:
-    """Its result, and the GB that that holds."""
-    before = torch.cuda.memory_allocated()
-    return make(*arguments), (torch.cuda.memory_allocated() - before) / 1e9
+def gigabytes(model: Llama) -> float:
+    return sum(each.nbytes for each in model.state_dict().values()) / 1e9
 
 
 @torch.no_grad()
@@ -134,24 +163,32 @@ def main() -> None:
     torch._dynamo.config.recompile_limit = 64
 
     with torch.device("cuda"):
-        models = {"stock torch": with_memory(Llama)}
-    stock = models["stock torch"][0]
+        stock = Llama()
+    rows = {STOCK: (stock, Fusions())}
     for name, format in FORMATS.items():
-        models[name] = with_memory(lambda format: gemmcore.nn.convert(copy.deepcopy(stock), format), format)
+        model: Any = gemmcore.nn.convert(copy.deepcopy(stock), format)
+        rows[name] = model, Fusions()
+        if name in FUSED_FORMATS:
+            rows[f"{name}, gated epilogue"] = model, Fusions(gate=True)
+            rows[f"{name}, gated and residual epilogues"] = model, Fusions(gate=True, residual=True)
 
     print(torch.cuda.get_device_name(), f"torch {torch.__version__}, context {options.context}\n")
-    print("| batch | linear layers | tokens/s | speed-up | weights, GB | with KV cache, GB | logits' error |")
-    print("|---" * 7 + "|")
+    print("| batch | linear layers | tokens/s | speed-up | weights, GB | logits' error |")
+    print("|---" * 6 + "|")
     for batch in options.batch:
-        runs = {
-            name: with_memory(captured, model, batch, options.context) for name, (model, _) in models.items()
-        }
-        rounds = [{name: run[0][0]() for name, run in runs.items()} for _ in range(ROUNDS)]
+        with torch.device("cuda"):
+            caches = [
+                tuple(torch.randn(batch, KV_HEADS, options.context, HEAD) for _ in "kv")
+                for _ in range(LAYERS)
+            ]
+        runs = {name: captured(*row, caches) for name, row in rows.items()}
+        rounds = [{name: decode() for name, (decode, _) in runs.items()} for _ in range(ROUNDS)]
         rates = {name: statistics.median(each[name] for each in rounds) for name in runs}
-        exact = runs["stock torch"][0][1]
-        for name, ((_, logits), more) in runs.items():
-            speed_up, weights = rates[name] / rates["stock torch"], models[name][1]
-            figures = f"{rates[name]:.0f} | {speed_up:.3f}× | {weights:.1f} | {weights + more:.1f}"
+        exact = runs[STOCK][1]
+        for name, (_, logits) in runs.items():
+            figures = (
+                f"{rates[name]:.0f} | {rates[name] / rates[STOCK]:.3f}× | {gigabytes(rows[name][0]):.1f}"
+            )
             print(
                 f"| {batch} | {name} | {figures} | {(logits - exact).norm() / exact.norm():.3f} |", flush=True
             )

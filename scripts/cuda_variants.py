@@ -13,7 +13,7 @@ from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
 from gemmcore.backends.cuda.kernels.tiled_quant import choice as tiled_choice
 from gemmcore.backends.cuda.kernels.tiled_quant import estimate as tiled_estimate
 
-RULED = ("cuda.gemv", "cuda.decode", "torch.cublaslt_quant", "torch.scaled_mm")
+RULED = ("cuda.gemv", "cuda.decode", "torch.cublaslt_", "torch.scaled_mm")
 
 
 class Variant(NamedTuple):

@@ -55,7 +55,7 @@ SHARED_ERROR = 0.6  # the share that is forgiven of an error that all variants h
 CONSTANTS: dict[str, tuple[ModuleType, str]] = {
     "hopper": (
         hopper,
-        """PROMOTED_TENSOR_SLOWDOWN PROMOTED_SHARED_SLOWDOWN PROMOTED_LATENCY_US
+        """PROMOTED_TENSOR_SLOWDOWN PROMOTED_SHARED_SLOWDOWN
         BLOCK_SCALES_US BLOCK_SCALES_START_US DECODE_BYTES_US
         DECODE_PACKED_NIBBLES_US DECODE_PACKED_BYTES_US PROMOTE_US PROMOTE_PER_WIDTH_US DECODED_WGMMA_US
         DECODED_TENSOR_US LATENCY_US LATENCY_PER_WIDTH_US DECODING_TILE_US DECODING_START_US DECODING_SPLIT_US
@@ -64,7 +64,8 @@ CONSTANTS: dict[str, tuple[ModuleType, str]] = {
     "tiled": (
         tiled,
         """START_US LOOP_US DECODE_NIBBLES_US DECODE_BYTES_US STORED_US TOKENS_US PROMOTE_US WIDEN_US
-        MMA_SHARE LATENCY_US LATENCY_SLOWDOWN BLOCK_US SUM_US SM_BYTES_PER_US MEMORY_SLOWDOWN SPLIT_SHARE""",
+        MMA_SHARE LATENCY_US LATENCY_SLOWDOWN BLOCK_US SUM_US SM_BYTES_PER_US MEMORY_SLOWDOWN SPLIT_SHARE
+        GROUPS_START_US GROUP_TILE_US""",
     ),
     "cuda.decode": (
         decode,
@@ -116,7 +117,9 @@ def measure(file: Path) -> None:
     """Time the variants of every problem, and add the times to the file."""
     compile_all()
     device = torch.device("cuda", 0)
-    for _, same_weights in itertools.groupby(problems(), lambda each: each if each.groups else each.replace(m=1)):
+    for _, same_weights in itertools.groupby(
+        problems(), lambda each: each if each.groups else each.replace(m=1)
+    ):
         own = list(same_weights)
         spec = compare.timed_spec(own[-1], device)
         turns = compare.turns(spec, lambda role, weight: unwrap(gemmcore.prepare(weight)))
@@ -163,7 +166,7 @@ def fit(file: Path) -> None:
         start: [some for row in every if (some := [each for each in row if each[0].name.startswith(start)])]
         for start in CONSTANTS
     }
-    # A kernel must choose well among its own variants, as other GPUs have no others; and so must all together.
+    # Each kernel must choose well among its own variants, for other GPUs; and so must all together.
     contests = own | {"all": [row for row in every if row]}
     before = {start: _loss(timed) for start, timed in contests.items() if timed}
     constants = [(module, name) for module, names in CONSTANTS.values() for name in names.split()]
@@ -197,7 +200,7 @@ def _fit(constants: list[tuple[ModuleType, str]], timed: Timed) -> None:
             ]
         return found
 
-    errors(list(least_squares(errors, first, loss="soft_l1", f_scale=0.05, max_nfev=12).x))
+    errors(list(least_squares(errors, first, loss="soft_l1", f_scale=0.05, max_nfev=20).x))
 
 
 def _loss(timed: Timed) -> str:

@@ -1,15 +1,17 @@
 // Decodes some rows of a quantised matrix to a contiguous one of 16-bit floats: activations that arrive in a
 // four-bit format, and weights on their way to the vendor's library.
 //
-// Config (kernels/expander.py): a Decoder (formats/decoder.cuh) that applies its scales, if it has any;
-// kThreads in a block; and kPacked, whether the rows are in the packing "fragments".
+// Config (kernels/expander.py): a Decoder (formats/decoder.cuh); kThreads in a block; and kPacked, whether the
+// rows are in the packing "fragments". A decoder that leaves its scales to the accumulators takes its
+// shortcut here, so the values are right only if the weight's scales are the usual ones.
 #include "formats/all.cuh"
 #include "weights/fragments.cuh"
 
 template <class Config>
 struct Expand {
   using Decoder = typename Config::Decoder;
-  static_assert(Decoder::kAppliesScales || Decoder::kGroup == 0, "nothing else would apply them");
+  static constexpr bool kShortcut = Decoder::kGroup > 0 && !Decoder::kAppliesScales;
+  static_assert(!kShortcut || (Decoder::kHasShortcut && Config::kPacked), "nothing else would apply the scales");
 
   struct Arguments {
     const char* data;
@@ -60,7 +62,7 @@ struct Expand {
 #pragma unroll
     for (int i = 0; i < 32; ++i)
       store_shared(own + i % 2 * 8 * kPitch + i / 2 * kVectorBytes,
-                   word_of(line.template step<false>(i / 4), i % 4));
+                   word_of(line.template step<kShortcut>(i / 4), i % 4));
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kWarpRows; i += kWarpSize / kRowVectors) {

@@ -36,6 +36,7 @@ struct TiledQuant {
     i64 b_expert_stride, bias_expert_stride, split_stride;  // in bytes
     typename Scheduler::Arguments tiles;
     int split_lines;
+    int skips_usual;  // an earlier kernel has written the result, which is right if the shortcut holds
   };
 
   template <class Weights>
@@ -99,8 +100,11 @@ struct TiledQuant {
     const Epilogue epilogue = arguments.epilogue.of_expert(expert).shifted(
         blockIdx.y * arguments.split_stride, expert * arguments.bias_expert_stride, {});
     if constexpr (Weights::kHasShortcut) {  // a packed weight is a prepared one, which may be read at once
-      if (uniform(Weights::load_usual_flag(epilogue.scales.inner_b)))
-        return compute<typename Weights::Shortcut>(arguments, epilogue, tile);
+      if (uniform(Weights::load_usual_flag(epilogue.scales.inner_b))) {
+        if (!arguments.skips_usual) return compute<typename Weights::Shortcut>(arguments, epilogue, tile);
+        if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
+        return;
+      }
     }
     compute<Weights>(arguments, epilogue, tile);
   }

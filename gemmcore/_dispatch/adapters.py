@@ -10,6 +10,7 @@ from gemmcore._spec.prepared import contiguous_copy, unwrap
 from gemmcore._spec.ready import Ready
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._spec.views import View, role_of
+from gemmcore.plugin._batches import folds_tokens
 from gemmcore.plugin._kernel import Kernel, Launch
 
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -32,10 +33,10 @@ def adapted(launch: Launch, kernel: Kernel, geometry: Geometry, spec: GemmSpec) 
 
 
 def _needs_no_views(launch: Launch, geometry: Geometry, spec: GemmSpec) -> bool:
-    """A built-in launch may say that it takes contiguous tokens of [..., K], with their fresh result."""
+    """A launch may say that it takes contiguous tokens of [..., K], with their fresh result."""
     problem = geometry.problem
     return (
-        getattr(launch, "folds_tokens", False)
+        folds_tokens(launch)
         and geometry.views.keys() <= {"a", "out"}
         and isinstance(spec.a, torch.Tensor)
         and spec.a.dim() > 2

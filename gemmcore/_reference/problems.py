@@ -28,12 +28,13 @@ def scalings_of(name: str) -> list[str]:
 
 
 def admitted(role: str, access: Access, like: Operand) -> list[Operand]:
+    """In each plain layout and alignment; or as it is, where the kernel takes only a packing."""
     return [
         like.replace(layout=layout, alignment=alignment)
         for layout in access.layouts
         for alignment in alignments_of(like.format)
         if alignment >= access.alignment and layout in (LAYOUTS if role == "bias" else MATRIX_LAYOUTS)
-    ]
+    ] or [like]
 
 
 def alignments_of(name: str) -> list[int]:

@@ -12,6 +12,7 @@ from gemmcore.bench.compare import compare
 from gemmcore.bench.peers import peer_for
 from gemmcore.bench.suites import LLAMA_3_8B, SMOLLM2_135M
 from gemmcore.cli import options
+from gemmcore.cli.answer import DEFAULT_MODEL, answer
 from gemmcore.cli.layer import Matrix, load_layer
 from gemmcore.cli.terminal import print_table, say, with_progress
 from gemmcore.testing import error_bound, oracle
@@ -27,12 +28,25 @@ def demo(
         list[int] | None, typer.Option(min=1, max=4096, help="M. Repeatable. Default: 1 and 16.")
     ] = None,
     device: options.Device = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(help=f"Load the whole model, by default {DEFAULT_MODEL}, and let it answer this."),
+    ] = None,
+    format: Annotated[
+        str | None, typer.Option(help="With --prompt: quantise a float model as it loads.")
+    ] = None,
 ) -> None:
-    """Run one decoder layer's GEMMs beside torch's.
+    """Run one decoder layer's GEMMs beside torch's, or generate text.
 
-    It shows each one's kernel, error and time.
+    It shows each GEMM's kernel, error and time.
     """
     where = resolve_device(device)
+    if prompt is not None:
+        if layer or tokens:
+            raise SpecError("--prompt runs the whole model, and takes no --layer or --tokens")
+        return answer(model or DEFAULT_MODEL, format, prompt, where)
+    if format is not None:
+        raise SpecError("--format needs --prompt; `gemmcore bench` times single quantised GEMMs")
     torch.manual_seed(0)
     source, matrices = (
         (f"layer {layer} of {model}", load_layer(model, layer)) if model else _random_layer(where)

@@ -295,6 +295,8 @@ def _shaped(part: Part, tensor: torch.Tensor, shape: Shape, leniency: int) -> to
         return tensor
     if leniency >= 1 and part.is_scalar and tensor.numel() == 1 and tensor.dim() <= len(shape):
         return tensor
+    if leniency >= 1 and (part.rows, part.k) == (None, 1) and len(shape) == 2 and tensor.shape == shape[1:]:
+        return tensor.unsqueeze(0)  # one for each column, as an order is
     if leniency >= 2 and (part.rows, part.k) == (1, None):
         if len(shape) == 2 and tensor.shape == shape[:1]:
             return tensor.unsqueeze(-1)

@@ -31,7 +31,9 @@ class Watched(torch.Tensor):
     def __new__(cls, values: torch.Tensor, written: Callable[[], object] | None = None) -> Watched:
         if is_traced():  # a tracer's tensor has no memory to share
             layout = values.shape, values.stride(), values.storage_offset()
-            watched = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=values.dtype, device=values.device)
+            watched = torch.Tensor._make_wrapper_subclass(
+                cls, *layout, dtype=values.dtype, device=values.device
+            )
         else:
             watched = torch.Tensor._make_subclass(cls, values)
         watched._values, watched._written = values, written

@@ -12,7 +12,7 @@ from gemmcore._spec.prepared import contiguous_copy
 from gemmcore._spec.ready import consumers, first_tile_row, wait_on_host
 from gemmcore.formats._codec import Quantizer, multiplied_a
 from gemmcore.formats._registry import FormatRow, own_or_fp32, valid_rows
-from gemmcore.plugin._batches import by_members, member
+from gemmcore.plugin._batches import by_members, folding_tokens, member
 from gemmcore.plugin._groups import GroupTiles, group_ends, group_tiles
 from gemmcore.plugin._moe import by_grouped_gemms, grouped_gemms_scratch
 from gemmcore.plugin._tokens import token_bucket, token_buckets
@@ -40,6 +40,7 @@ __all__ = [
     "contiguous_copy",
     "extent",
     "first_tile_row",
+    "folding_tokens",
     "fork_safe_lock",
     "group_ends",
     "group_tiles",

@@ -46,3 +46,16 @@ def _for_each_index(launch: Launch) -> Launch:
             )
 
     return launch_each
+
+
+def folding_tokens(launch: Launch) -> Launch:
+    """Say that a launch also takes a contiguous `a` and `out` as [..., rows, columns], with M rows in all.
+
+    That saves a model's calls two views each.
+    """
+    vars(launch)["_folds_tokens"] = True
+    return launch
+
+
+def folds_tokens(launch: Launch) -> bool:
+    return getattr(launch, "_folds_tokens", False)

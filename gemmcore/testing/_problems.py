@@ -114,7 +114,7 @@ def random_problems(subject: Subject) -> Iterator[Problem]:
             if support.split_k and chance.random() < 0.3
             else None
         )
-        yield problem.replace(prepared=chance.random() < 0.3, split_k=split_k, **changes)
+        yield problem.replace(prepared=chance.random() < 0.3 or problem.prepared, split_k=split_k, **changes)
 
 
 def _most_batch_dims(support: Support) -> int:

@@ -12,7 +12,7 @@ from gemmcore._reference.problems import nearest_k, scale_variants
 from gemmcore._reference.specs import Data
 from gemmcore.formats import FLOATS, named
 from gemmcore.formats._quantized import stored
-from gemmcore.testing._subject import Skipped, Subject
+from gemmcore.testing._subject import Skipped, Subject, unpacked
 
 MOST_PROBLEMS = 96
 """For a kernel that takes more kinds of problem than this, a case runs a sample."""
@@ -30,7 +30,7 @@ def _specs(
     if not problems:
         raise Skipped("the kernel takes no such quantised operands")
     sample = random.Random(k).sample(problems, MOST_PROBLEMS) if len(problems) > MOST_PROBLEMS else problems
-    return (subject.spec(problem, data) for problem in sample)
+    return (subject.spec(unpacked(problem), data) for problem in sample)
 
 
 def every_scale_byte(subject: Subject) -> None:

@@ -94,6 +94,7 @@ class Subject:
     def spec(self, problem: Problem, data: Data = "integers", seed: int = 0) -> GemmSpec:
         """Pinned to the kernel, which therefore is the one that runs."""
         guard_bytes = GUARD_BYTES if self.guard_bands else 0
+        problem = problem if problem.n * problem.k else unpacked(problem)  # `prepare` packs no empty weight
         spec = make_spec(problem, self.device, seed, data=data, guard_bytes=guard_bytes)
         return spec.replace(kernel=Unchecked(self.kernel.name), out_dtype=named(problem.out.format).dtype)
 
@@ -172,6 +173,15 @@ def repacked(spec: Any, layout: str) -> Any:
     roles = zip(("b", "down"), spec.problem.stages, strict=False)
     able = (role for role, stage in roles if repackings(stage.b, [layout]))
     return spec.replace(**{role: prepare_as(unwrap(getattr(spec, role)), layout) for role in able})
+
+
+def unpacked(problem: Problem) -> Problem:
+    """For a case that works on a plain weight, which `Subject.check` then packs."""
+    return (
+        problem.replace(prepared=False, b=problem.b.replace(layout="packed"))
+        if problem.b.is_repacked
+        else problem
+    )
 
 
 def with_operand(problem: Problem, role: str, **changes: Any) -> Problem:

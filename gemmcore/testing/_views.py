@@ -8,12 +8,12 @@ from gemmcore._reference.buffers import Snapshot, poison, viewed, with_stored
 from gemmcore._reference.judging import check_result
 from gemmcore._spec.prepared import unwrap
 from gemmcore.formats._quantized import stored
-from gemmcore.testing._subject import Skipped, Subject, with_operand
+from gemmcore.testing._subject import Skipped, Subject, unpacked, with_operand
 
 
 def windows(subject: Subject) -> None:
     """a, b and out are each a window of a 1024 × 1024 buffer."""
-    spec = subject.spec(subject.problem(512, 512, 512))
+    spec = subject.spec(unpacked(subject.problem(512, 512, 512)))
     for role, corner in (("a", 0), ("b", 128), ("out", 256)):
         tensor = stored(getattr(spec, role))
         buffer = poison(tensor.new_empty([max(1024, size + corner) for size in tensor.shape]), role)
@@ -33,7 +33,7 @@ def misaligned_after_aligned(subject: Subject) -> None:
     """Alignment is looked at on every call, not only on the first of a shape."""
     problem = with_operand(subject.problem(), "bias")
     for role in problem.operands:
-        base = problem if role == "bias" else subject.problem()
+        base = unpacked(problem if role == "bias" else subject.problem())
         subject.check_problem(base)
         itemsize = stored(getattr(subject.spec(base), role)).itemsize
         subject.check_problem(with_operand(base, role, alignment=itemsize))
@@ -51,9 +51,9 @@ def broadcast_bias(subject: Subject) -> None:
 def broadcast_operands(subject: Subject) -> None:
     """A batch shares its a or its b; all rows are one row."""
     for role in ("a", "b"):
-        spec = subject.spec(subject.problem().replace(batch=(3,)))
+        spec = subject.spec(unpacked(subject.problem()).replace(batch=(3,)))
         subject.check(spec.replace(**{role: getattr(spec, role)[0]}))
-        spec = subject.spec(subject.problem())
+        spec = subject.spec(unpacked(subject.problem()))
         tensor = stored(getattr(spec, role))
         subject.check(with_stored(spec, role, tensor[:1].expand(tensor.shape)))
 
@@ -82,7 +82,7 @@ def planned(subject: Subject) -> None:
 
 
 def out_overlaps_an_operand(subject: Subject) -> None:
-    spec = subject.spec(subject.problem(8, 64, 64).replace(bias=None))
+    spec = subject.spec(unpacked(subject.problem(8, 64, 64)).replace(bias=None))
     assert spec.out is not None
     for role in ("a", "b"):
         operand = stored(getattr(spec, role))

@@ -155,6 +155,8 @@ def test_a_bad_problem_file(cli, tmp_path, text, cause):
         (["bench", "--json", "no/such/folder.json"], "cannot write"),
         (["bench", "--device", "cuda:99"], "device is 'cuda:99'"),
         (["test", "--kernel", "acme.*"], "no kernel is named"),
+        (["demo", "--format", "fp8"], "needs --prompt"),
+        (["demo", "--prompt", "Hello", "--tokens", "3"], "takes no --layer or --tokens"),
         (["demo", "--model", "missing.safetensors"], "no file or folder"),
         (["demo", "--model", ROOT / "pyproject.toml"], "not a whole safetensors file"),
     ],

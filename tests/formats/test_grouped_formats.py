@@ -211,3 +211,9 @@ def test_a_gpu_gives_the_cpus_bytes(name, options):
         assert torch.equal(as_bytes(found.data), as_bytes(expected.data)), x.shape
         for ours, theirs in zip(found.tensors[1:], expected.tensors[1:], strict=True):
             torch.testing.assert_close(ours.cpu().double(), theirs.double(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_order_may_be_a_vector():
+    weight, order = gemmcore.quantize(torch.randn(4, 256), "int4"), torch.randperm(256).int()
+    ordered = gemmcore.Quantized(weight.data, weight.scale, "int4", order=order)
+    assert torch.equal(gemmcore.dequantize(ordered)[:, order], gemmcore.dequantize(weight))

@@ -51,6 +51,13 @@ def test_the_converted_model_answers_and_in_bf16_has_the_originals_logits(device
         assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=7, do_sample=False)[0])
 
 
+def test_the_demo_answers(cli, monkeypatch):
+    download()
+    monkeypatch.setattr("gemmcore.cli.answer.NEW_TOKENS", 7)
+    status, text = cli("demo", "--prompt", "What is the capital of France?", "--format", "fp8")
+    assert status == 0 and "Paris" in text
+
+
 @pytest.fixture(scope="module")
 def layer(python, tmp_path_factory):
     if not (path := os.environ.get("GEMMCORE_TEST_LAYER")):

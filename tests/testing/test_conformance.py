@@ -160,6 +160,21 @@ def test_a_fault_at_the_declared_limit_is_caught(add_kernels):
         check_kernel("acme.gemm", "cpu")
 
 
+@pytest.mark.exhaustive
+def test_a_kernel_that_takes_only_a_packing_passes(add_kernels):
+    def launch(spec, out):
+        sums = spec.a.double() @ gemmcore.dequantize(spec.b, torch.float64).mT
+        out.copy_(sums.float() + (0 if spec.bias is None else spec.bias.float()))
+
+    real = gemmcore.kernels()["torch.cublaslt_mxfp8"]
+    add_kernels(
+        cpu_kernel(launch=launch, options={"config": real.config}, **dict(real.support) | {"archs": ("cpu",)})
+    )
+    outcomes = [case.run() for case in conformance_cases("acme.gemm", "cpu")]
+    assert not [f"{each.case}: {each.detail}" for each in outcomes if each.status == "failed"]
+    assert sum(outcome.status == "passed" for outcome in outcomes) > 60
+
+
 @pytest.mark.gpu
 def test_a_kernel_on_the_wrong_stream_is_caught(add_kernels):
     def launch(spec, out):

@@ -13,12 +13,12 @@ from gemmcore import Access, Dim, GemmSpec, Kernel, Launch, Problem, Support, Ta
 from gemmcore.backends.cuda.archs import KIB, architecture
 from gemmcore.backends.cuda.kernels import costs, recipes
 from gemmcore.backends.cuda.kernels.epilogue import Epilogue
-from gemmcore.backends.cuda.kernels.family import Family, folding_tokens, verified_from_ampere
+from gemmcore.backends.cuda.kernels.family import Family, verified_from_ampere
 from gemmcore.backends.cuda.kernels.scheme import HOLDER, Scheme, gain
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, Program, include, launcher
 from gemmcore.formats import FLOATS, stored
 from gemmcore.jit import I32, I64, PLAIN, POINTER, Functions, Struct
-from gemmcore.plugin import own_or_fp32
+from gemmcore.plugin import folding_tokens, own_or_fp32
 
 # As the kernel has them.
 WARPS, PRODUCER_WARPS = 8, 2

@@ -29,12 +29,6 @@ def fuses_whole_groups(problem: Problem) -> bool:
     return problem.gated != "halves" or not problem.b.is_repacked or problem.n // 2 % packings.GROUP_ROWS == 0
 
 
-def folding_tokens(launch: Launch) -> Launch:
-    """Marks a launch that takes a contiguous `a` and result as [..., rows, columns], which saves two views."""
-    vars(launch)["folds_tokens"] = True
-    return launch
-
-
 class Family(NamedTuple):
     """Its functions get the problem that the steps above leave."""
 

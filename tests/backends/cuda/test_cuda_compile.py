@@ -14,6 +14,7 @@ import gemmcore
 from gemmcore import CompileError, Operand, Problem, Target
 from gemmcore._problem.problem import plain_problem
 from gemmcore._reference.problems import nearest_problem, scale_variants
+from gemmcore._weights.prepare import as_prepared
 from gemmcore.backends.cuda.kernels import decode, floor, hopper, quantizer, tiled, tiled_quant
 from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
 from gemmcore.backends.cuda.kernels.scheme import FORMATS, Scheme
@@ -262,6 +263,7 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
         (weight_only(256, "mxfp4"), "sm_90", "cuda.hopper_quant"),
         (weight_only(32, "mxfp4"), "sm_80", "cuda.tiled_quant"),
         (weight_only(4096, "mxfp4"), "sm_80", "torch.cublaslt_quant"),
+        (as_prepared(weight_only(4096, "mxfp8"), Target.preset("sm_80")), "sm_80", "torch.cublaslt_mxfp8"),
     ],
 )
 def test_the_cost_model_takes_the_library_where_that_is_faster(problem, arch, kernel):

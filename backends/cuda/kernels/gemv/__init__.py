@@ -6,12 +6,13 @@ import torch
 
 from gemmcore import Dim, GemmSpec, Kernel, Launch, Problem, Support, Target
 from gemmcore.backends.cuda.kernels import decode, recipes
-from gemmcore.backends.cuda.kernels.family import Family, folding_tokens
+from gemmcore.backends.cuda.kernels.family import Family
 from gemmcore.backends.cuda.kernels.gemv.choice import choose_config, estimate_us
 from gemmcore.backends.cuda.kernels.gemv.config import Config
 from gemmcore.backends.cuda.kernels.scheme import gain
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, launcher
 from gemmcore.formats import stored
+from gemmcore.plugin import folding_tokens
 
 
 def build(problem: Problem, target: Target) -> Launch:

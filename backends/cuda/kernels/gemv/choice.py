@@ -11,9 +11,9 @@ NARROW_ROWS = 8  # for each SM: with fewer, a block's own time counts and not th
 RESIDENT_BLOCKS = {16: 3, 8: 6, 4: 9}  # that take lines, on an SM, by their warps
 
 START_US = 0.5  # the time of a launch with nothing to read
-INTEGERS_START_US = 2.3  # where the weights are integers in groups
-INTEGERS_SLOWDOWN = 1.2
-BLOCKS_START_US = 1.6  # more where they have fp32 scales that change along K
+INTEGERS_START_US = 2.28  # where the weights are integers in groups
+INTEGERS_SLOWDOWN = 1.19
+BLOCKS_START_US = 1.99  # more where they have fp32 scales that change along K
 ROUND_US = 0.5  # the latency of one round of loads
 VECTORS_PER_US = 4000  # that the warps of an SM can issue, idle lanes included
 

@@ -37,8 +37,8 @@ SWAPPED_GROUP_TILES = _tiles(128, 16, 32, 64) + _tiles(256, 16)
 # W8A8 gets fewer. Those for scales that change along K must divide a block of 128 columns.
 SCALED_TILES = _tiles(64, 32, 64, 128) + _tiles(128, 32, 64, 128, 256)
 UNBLOCKED_TILES = _tiles(64, 48) + _tiles(128, 48, 96, 160, 192)
-# A warpgroup waits for each line that it promotes, so short tiles keep the tensor cores busy with two.
-SWAPPED_PROMOTING_TILES = _tiles(64, 16, 32, teams=2)
+# A warpgroup waits for each line that it promotes, so for the fewest tokens two take turns.
+PROMOTING_TILE = Tile(64, 16, teams=2)
 STREAMED_TILES = _tiles(64, 64) + _tiles(128, 128, 256)
 GROUP_TILES = _tiles(64, 128, 256) + _tiles(128, 128, 192, 256) + _tiles(192, 128)
 
@@ -131,7 +131,7 @@ def candidates(kind: Prototype, m: int, splits: int) -> Iterator[Config]:
     tiles = (
         SWAPPED_GROUP_TILES
         if (like.grouped or m > MAX_SWAPPED_M) and not like.transposed_b
-        else SWAPPED_TILES + SWAPPED_PROMOTING_TILES * like.promotes
+        else SWAPPED_TILES + (PROMOTING_TILE,) * (like.promotes and m <= PROMOTING_TILE.columns)
     )
     swapped = (
         like._replace(rows=rows, columns=columns, teams=teams, swapped=True, tma_store=False)

@@ -47,7 +47,7 @@ def plan(problem: Problem, target: Target) -> Plan:
 def _invariant_order(kind: Prototype, work: costs.Work, target: Target) -> Order:
     """The tile's size has no say in a sum. Nor may the result's layout, which changes with M."""
     any_result = kind._replace(like=kind.like._replace(tma_store=False))
-    teams = {each.teams for each in candidates(any_result, 1, 1)} & INVARIANT_TEAMS
+    teams = {each.teams for each in candidates(any_result, MANY_TOKENS, 1)} & INVARIANT_TEAMS
     return costs.best_fixed_order(
         (
             Order(splits, each)

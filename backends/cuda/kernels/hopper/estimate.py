@@ -31,39 +31,38 @@ SHARED_ROW_US = 0.00037  # for each 128 bytes written to shared memory, or read 
 LOOP_US = 0.12  # the least that a round of the main loop takes
 
 # One line of W8A8 whose partial sums are promoted, besides that.
-PROMOTED_TENSOR_SLOWDOWN = 1.32
-PROMOTED_SHARED_SLOWDOWN = 1.32
-PROMOTED_LATENCY_US = 0.0347  # which a warpgroup alone cannot hide, for each width
-BLOCK_SCALES_US = 0.0798  # to pass the scales round
-BLOCK_SCALES_START_US = 0.707
+PROMOTED_TENSOR_SLOWDOWN = 1.23
+PROMOTED_SHARED_SLOWDOWN = 1.75
+BLOCK_SCALES_US = 0.0155  # to pass the scales round
+BLOCK_SCALES_START_US = 0.734
 
 # One line of decoded weights, for a warpgroup. These trade more teams against more rows.
 DECODE_NIBBLES_US = 0.21  # from plain rows
-DECODE_BYTES_US = 0.147
-DECODE_PACKED_NIBBLES_US = 0.115
+DECODE_BYTES_US = 0.142
+DECODE_PACKED_NIBBLES_US = 0.122
 DECODE_PACKED_BYTES_US = 0.141
 PROMOTE_US = 0.0116  # besides its time for each width
-PROMOTE_PER_WIDTH_US = 0.0449
+PROMOTE_PER_WIDTH_US = 0.0492
 QUANTIZE_US = 0.25
-DECODED_WGMMA_US = 0.194
-DECODED_TENSOR_US = 0.312  # the least for each width, however quick the decoding
-LATENCY_US = 0.0576  # which a warpgroup alone cannot hide
-LATENCY_PER_WIDTH_US = 0.0501
-DECODING_TILE_US = 0.438  # to start and finish a tile
-DECODING_START_US = 1.7
-DECODING_SPLIT_US = 0.019  # for each CTA of a cluster, besides SPLIT_US
+DECODED_WGMMA_US = 0.163
+DECODED_TENSOR_US = 0.304  # the least for each width, however quick the decoding
+LATENCY_US = 0.0473  # which a warpgroup alone cannot hide
+LATENCY_PER_WIDTH_US = 0.0402
+DECODING_TILE_US = 0.995  # to start and finish a tile
+DECODING_START_US = 1.38
+DECODING_SPLIT_US = 0.0583  # for each CTA of a cluster, besides SPLIT_US
 
 # A grouped GEMM.
-GROUPS_START_US = 4.97  # to count the groups' tiles
-GROUP_TILE_US = 0.372  # to find a tile's group
-GROUP_REREAD_SHARE = 0.18  # of an expert's b that is read again, for each further tile of its tokens
+GROUPS_START_US = 5.5  # to count the groups' tiles
+GROUP_TILE_US = 0.111  # to find a tile's group
+GROUP_REREAD_SHARE = 0.214  # of an expert's b that is read again, for each further tile of its tokens
 
 # Storing a tile of 16-bit results. These trade few wide tiles against many narrow ones.
 TMA_STORE_US = 0.7
 VECTOR_STORE_US = 0.75
 ELEMENT_STORE_US = 8
 INPUT_US = 1  # for the bias, and for each tensor of the epilogue
-TRANSPOSE_US = 0.313  # where decoded weights are the rows
+TRANSPOSE_US = 0.191  # where decoded weights are the rows
 TYPICAL_STORE_US = 1  # for a choice that may not depend on the result's layout
 
 
@@ -124,7 +123,7 @@ def _line_us(config: Config, splits: int, loaded_bytes: int) -> float:
     shared = SHARED_ROW_US * (loaded_bytes / LINE_BYTES + rows_read)
     if not config.promotes:
         return max(tensor, shared, LOOP_US)
-    alone = LOOP_US + PROMOTED_LATENCY_US * config.columns / UNIT + BLOCK_SCALES_US * config.scheme.blocked
+    alone = LOOP_US + BLOCK_SCALES_US * config.scheme.blocked
     return costs.overlapped(max(PROMOTED_TENSOR_SLOWDOWN * tensor, PROMOTED_SHARED_SLOWDOWN * shared), alone)
 
 

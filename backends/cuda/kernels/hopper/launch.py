@@ -8,7 +8,6 @@ import torch
 from gemmcore import GemmSpec, Launch, Problem, Target
 from gemmcore.backends.cuda.kernels import scheduler
 from gemmcore.backends.cuda.kernels.epilogue import batch_strides, expert_stride
-from gemmcore.backends.cuda.kernels.family import folding_tokens
 from gemmcore.backends.cuda.kernels.hopper import tma
 from gemmcore.backends.cuda.kernels.hopper.choice import Plan
 from gemmcore.backends.cuda.kernels.hopper.config import (
@@ -23,7 +22,7 @@ from gemmcore.backends.cuda.kernels.scheduler import Extent, Tiling
 from gemmcore.backends.cuda.kernels.scheme import gain
 from gemmcore.backends.cuda.runtime import launcher, leaving_room
 from gemmcore.formats import stored
-from gemmcore.plugin import consumers
+from gemmcore.plugin import consumers, folding_tokens
 
 VECTOR_COLUMNS = 8  # of a 16-bit result, in 16 bytes
 TRANSPOSED_BOX_ROWS = 64  # values of K

@@ -15,8 +15,9 @@ from gemmcore import (
 )
 from gemmcore.backends.cuda.kernels import recipes
 from gemmcore.backends.cuda.kernels.family import Family
-from gemmcore.backends.cuda.kernels.library import cublaslt, decoded, estimate
+from gemmcore.backends.cuda.kernels.library import cublaslt, decoded, estimate, microscaled
 from gemmcore.backends.cuda.kernels.scheme import HALVES
+from gemmcore.backends.cuda.packings import FRAGMENTS
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, check_available
 from gemmcore.formats import FLOATS
 
@@ -81,6 +82,12 @@ _DECODED = _DENSE.replace(
     b_scales=(*recipes.UNBLOCKED, "int8:*_*", "int4:*", "nvfp4:*"),
     allowances=("rounded_weights",),
 )
+_MICROSCALED = _DECODED.replace(
+    formats=(("bf16", "mxfp8", "bf16"),),
+    b=Access(layouts=(FRAGMENTS,)),
+    b_scales=_DENSE.b_scales,
+    allowances=(),
+)
 _FP8 = _DENSE.replace(
     archs=("sm_89+",),
     formats=(("fp8_e4m3", "fp8_e4m3", "bf16"),),
@@ -108,6 +115,15 @@ KERNELS = (
         _DECODED,
         PRIORITY,
         "torch.cublaslt, after a kernel of ours has decoded a slice of the weight of at most 128 MiB.",
+        (RUN_ON_HOPPER,),
+        check_available=_both_versions,
+        scratch=decoded.scratch_bytes,
+    ),
+    Family(decoded.config, microscaled.estimate_us, microscaled.build, waits=False).kernel(
+        "torch.cublaslt_mxfp8",
+        _MICROSCALED,
+        PRIORITY,
+        "torch.cublaslt_quant for prepared MXFP8, with cuda.tiled_quant behind it for scales beyond bf16.",
         (RUN_ON_HOPPER,),
         check_available=_both_versions,
         scratch=decoded.scratch_bytes,

@@ -8,7 +8,7 @@ from gemmcore import GemmSpec, Launch, Problem, Target
 from gemmcore.backends.cuda.archs import architecture
 from gemmcore.backends.cuda.kernels import recipes, second_pass, tiled
 from gemmcore.backends.cuda.kernels.epilogue import expert_stride
-from gemmcore.backends.cuda.kernels.family import Family, folding_tokens, verified_from_ampere
+from gemmcore.backends.cuda.kernels.family import Family, verified_from_ampere
 from gemmcore.backends.cuda.kernels.scheduler import Extent, Tiling
 from gemmcore.backends.cuda.kernels.scheme import gain
 from gemmcore.backends.cuda.kernels.tiled_quant.choice import plan
@@ -16,6 +16,7 @@ from gemmcore.backends.cuda.kernels.tiled_quant.config import LINE_K, Config
 from gemmcore.backends.cuda.runtime import launcher
 from gemmcore.formats import stored
 from gemmcore.jit import PLAIN
+from gemmcore.plugin import folding_tokens
 
 
 def config(problem: Problem, target: Target) -> Config:
@@ -43,7 +44,14 @@ def build_config(config: Config, splits: int, problem: Problem, target: Target) 
     )
 
 
-def _multiply(config: Config, splits: int, problem: Problem, target: Target) -> Launch:
+def build_for_unusual_scales(problem: Problem, target: Target) -> Launch:
+    """A launch that writes nothing where a packed weight's scales allow its decoder's shortcut."""
+    return _multiply(config(problem.replace(split_k=1), target), 1, problem, target, skips_usual=True)
+
+
+def _multiply(
+    config: Config, splits: int, problem: Problem, target: Target, skips_usual: bool = False
+) -> Launch:
     program, has_experts = config.program(), config.grouped
     tiling = Tiling.of(
         problem, Extent(config.tile.rows, config.tile.tokens), config.epilogue.sides, swapped=True
@@ -55,6 +63,7 @@ def _multiply(config: Config, splits: int, problem: Problem, target: Target) -> 
         operands={"k": problem.k, "prepared": problem.prepared},
         split_stride=second_pass.split_stride(problem) if splits > 1 else 0,
         split_lines=math.ceil(problem.k / LINE_K / splits),
+        skips_usual=skips_usual,
     )
     pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.scheme.a), partial=splits > 1)
     pack_tiles = tiling.packer(problem)

@@ -120,6 +120,7 @@ def _program(config: Config) -> Program:
         split_stride=I64,
         tiles=config.scheduler.arguments,
         split_lines=I32,
+        skips_usual=I32,
     )
     source = include("tiled_quant/tiled_quant.cu")
     return Program(

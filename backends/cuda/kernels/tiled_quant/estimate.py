@@ -7,25 +7,27 @@ from gemmcore.backends.cuda.archs import architecture
 from gemmcore.backends.cuda.kernels import costs, second_pass
 from gemmcore.backends.cuda.kernels.tiled_quant.config import GROUP_ROWS, LINE_K, Config, Tile
 
-START_US = 0.567
+START_US = 0.634
+GROUPS_START_US = 5.62  # more for a grouped GEMM
 # One line of one warp, in the time of its scheduler. These trade the reuse in a large tile against more CTAs.
-LOOP_US = 0.0279
-DECODE_NIBBLES_US = 0.0833  # for each group of rows
-DECODE_BYTES_US = 0.108
-STORED_US = 0.0915  # where nothing is decoded
-TOKENS_US = 0.0182  # to load 8 tokens
-PROMOTE_US = 0.0104  # for each group and 8 tokens
-WIDEN_US = 0.00616  # likewise, where FP8 operands become fp16
-MMA_SHARE = 0.782  # of the time that the architecture's rate gives
+LOOP_US = 0.00333
+DECODE_NIBBLES_US = 0.0838  # for each group of rows
+DECODE_BYTES_US = 0.147
+STORED_US = 0.094  # where nothing is decoded
+TOKENS_US = 0.0183  # to load 8 tokens
+PROMOTE_US = 0.00317  # for each group and 8 tokens
+WIDEN_US = 0.0101  # likewise, where FP8 operands become fp16
+MMA_SHARE = 0.695  # of the time that the architecture's rate gives
 # The same where a scheduler has too few warps to hide their latencies.
-LATENCY_US = 0.0581
-LATENCY_SLOWDOWN = 1.15
+LATENCY_US = 0.188
+LATENCY_SLOWDOWN = 0.428
 # A CTA.
-BLOCK_US = 2.88  # to fill its ring, and to leave
-SUM_US = 0.000155  # for each sum that goes through its output tile
-SM_BYTES_PER_US = 8.36e04  # that one SM can load
-MEMORY_SLOWDOWN = 1.16
-SPLIT_SHARE = 1.01  # of the second pass's time
+BLOCK_US = 2.89  # to fill its ring, and to leave
+GROUP_TILE_US = 0.596  # to find its group
+SUM_US = 0.00019  # for each sum that goes through its output tile
+SM_BYTES_PER_US = 3.64e05  # that one SM can load
+MEMORY_SLOWDOWN = 1.14
+SPLIT_SHARE = 1.1  # of the second pass's time
 SM_REGISTERS, SCHEDULERS = 2**16, 4
 SPARE_REGISTERS = 80  # of a thread, besides its sums
 
@@ -40,14 +42,15 @@ def time_us(config: Config, splits: int, work: costs.Work, target: Target) -> fl
     lines = math.ceil(work.k / LINE_K / splits / tile.teams)
     on_each_sm = math.ceil(tiles(tile, work) * splits / target.multiprocessors)
     waves = math.ceil(on_each_sm / _resident_blocks(config, target))
-    finishing = SUM_US * tile.teams * tile.rows * tile.tokens
+    finishing = SUM_US * tile.teams * tile.rows * tile.tokens + GROUP_TILE_US * config.grouped
     busy = costs.overlapped(
         on_each_sm * (lines * line * tile.warps / SCHEDULERS + finishing),
         waves * (BLOCK_US + lines * (LATENCY_US + LATENCY_SLOWDOWN * line)),
         on_each_sm * lines * config.stage_bytes / SM_BYTES_PER_US,
         MEMORY_SLOWDOWN * work.memory_us(target),
     )
-    return START_US + busy + (SPLIT_SHARE * second_pass.time_us(work, splits, target) if splits > 1 else 0)
+    start = START_US + GROUPS_START_US * config.grouped
+    return start + busy + (SPLIT_SHARE * second_pass.time_us(work, splits, target) if splits > 1 else 0)
 
 
 def _line_us(config: Config, target: Target) -> float:

@@ -148,7 +148,7 @@ def captured(model: Llama, fusions: Fusions, caches: list[Any]) -> tuple[Callabl
 
 
 def gigabytes(model: Llama) -> float:
-    return sum(each.nbytes for each in model.state_dict().values()) / 1e9
+    return float(sum(each.nbytes for each in model.state_dict().values())) / 1e9
 
 
 @torch.no_grad()

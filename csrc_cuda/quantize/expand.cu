@@ -1,8 +1,8 @@
 // Decodes some rows of a quantised matrix to a contiguous one of 16-bit floats: activations that arrive in a
 // four-bit format, and weights on their way to the vendor's library.
 //
-// Config (kernels/expander.py): a Decoder (formats/decoder.cuh); kThreads in a block; and kPacked, whether the
-// rows are in the packing "fragments". A decoder that leaves its scales to the accumulators takes its
+// Config (kernels/expander.py): a Decoder (formats/decoder.cuh); kThreads in a block; and kPacked, whether
+// the rows are in the packing "fragments". A decoder that leaves its scales to the accumulators takes its
 // shortcut here, so the values are right only if the weight's scales are the usual ones.
 #include "formats/all.cuh"
 #include "weights/fragments.cuh"
@@ -11,7 +11,8 @@ template <class Config>
 struct Expand {
   using Decoder = typename Config::Decoder;
   static constexpr bool kShortcut = Decoder::kGroup > 0 && !Decoder::kAppliesScales;
-  static_assert(!kShortcut || (Decoder::kHasShortcut && Config::kPacked), "nothing else would apply the scales");
+  static_assert(!kShortcut || (Decoder::kHasShortcut && Config::kPacked),
+                "nothing else would apply the scales");
 
   struct Arguments {
     const char* data;

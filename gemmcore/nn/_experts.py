@@ -113,7 +113,7 @@ class Experts(Layer):
 
     def extra_repr(self) -> str:
         """The sizes, and the options that are set."""
-        experts, hidden, intermediate = self.down_proj.shape  # type: ignore[misc]
+        experts, hidden, intermediate = self.down_proj.shape
         sizes = f"num_experts={experts}, hidden_size={hidden}, intermediate_size={intermediate}"
         return sizes + self._options_repr()
 

@@ -86,7 +86,7 @@ class Layer(torch.nn.Module):
 
     def _mirror_parameters(self) -> None:
         own = self._parameters
-        if type(own) is not Mirrored and any(type(each) is QuantizedWeight for each in own.values()):
+        if type(own) is not Mirrored and any(isinstance(each, QuantizedWeight) for each in own.values()):
             self._parameters = Mirrored(own)
 
     def __getattr__(self, name: str) -> Any:

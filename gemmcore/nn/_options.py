@@ -96,5 +96,5 @@ def as_parameter(matrix: Quantized, like: torch.Tensor, transposed: bool = False
 
 def matrix_of(weight: Any) -> Quantized | None:
     """This rank's part, if it is quantised."""
-    own = _sharded.local(weight)
+    own: Any = _sharded.local(weight)
     return own.matrix if isinstance(own, QuantizedWeight) else own if type(own) is Flat else None

@@ -5,6 +5,7 @@ It is downloaded. For the layer, GEMMCORE_TEST_LAYER may instead name a file fro
 
 import copy
 import os
+import re
 
 import pytest
 import torch
@@ -49,6 +50,15 @@ def test_the_converted_model_answers_and_in_bf16_has_the_originals_logits(device
             ours, rounding = model(**prompt).logits, (theirs - exact).norm()
             assert (ours - exact).norm() < 1.25 * rounding and (ours - theirs).norm() < 1.5 * rounding
         assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=7, do_sample=False)[0])
+
+
+def test_the_readme_goes_from_a_name_to_text(capsys):
+    download()
+    (source,) = re.findall(
+        r"needs: the hub -->\n```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S
+    )
+    exec(source, {})
+    assert "Paris" in capsys.readouterr().out
 
 
 def test_the_demo_answers(cli, monkeypatch):

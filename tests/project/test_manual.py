@@ -1,7 +1,8 @@
 """The README and the docs: their Python runs, their commands parse, and their links lead somewhere.
 
 A page's Python blocks run in order, in one namespace that starts with the names of snippets.py. One that
-follows the comment in NEEDS_GPU runs only on a GPU, and is only compiled elsewhere.
+follows the comment in NEEDS_GPU runs only on a GPU, and is only compiled elsewhere. One after
+NEEDS_HUB runs with the tests of real models.
 """
 
 import collections
@@ -23,6 +24,7 @@ from markdown_it import MarkdownIt
 from gemmcore.cli import app
 
 NEEDS_GPU = "<!-- needs: gpu -->"
+NEEDS_HUB = "<!-- needs: the hub -->"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
 PLUGINS = [ROOT / "examples", *(each.parent for each in ROOT.glob("examples/*/pyproject.toml"))]
 
@@ -40,8 +42,8 @@ def inline(page, *kinds):
     return [child for each in tokens(page) for child in each.children or () if child.type in kinds]
 
 
-def needs_gpu(page, fence):
-    return page.read_text("utf-8").splitlines()[fence.map[0] - 1].strip() == NEEDS_GPU
+def needs(page, fence):
+    return page.read_text("utf-8").splitlines()[fence.map[0] - 1].strip()
 
 
 def named(page):
@@ -51,7 +53,7 @@ def named(page):
 def python_cases():
     for page in (page for page in PAGES if fences(page, "python")):
         yield pytest.param(page, False, id=named(page))
-        if any(needs_gpu(page, each) for each in fences(page, "python")):
+        if any(needs(page, each) == NEEDS_GPU for each in fences(page, "python")):
             yield pytest.param(page, True, id=f"{named(page)}-gpu", marks=pytest.mark.gpu)
 
 
@@ -61,7 +63,7 @@ def test_the_python_runs(page, on_gpu, tmp_path):
     for fence in fences(page, "python"):
         source = "\n" * (fence.map[0] + 1) + fence.content  # so that a traceback has the page's lines
         compile(source, page, "exec")
-        if on_gpu or not needs_gpu(page, fence):
+        if needs(page, fence) != NEEDS_HUB and (on_gpu or needs(page, fence) != NEEDS_GPU):
             sources.append(source)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])

@@ -52,6 +52,21 @@ def test_the_converted_model_answers_and_in_bf16_has_the_originals_logits(device
         assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=7, do_sample=False)[0])
 
 
+@torch.no_grad()
+def test_llmcompressors_checkpoint_of_it_gives_the_logits_of_compressed_tensors_decoder():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    if not (folder := os.environ.get("GEMMCORE_TEST_CHECKPOINT")):
+        pytest.skip("it needs the checkpoint of tests/data/checkpoints/README.md, so this proves nothing")
+    prompt = AutoTokenizer.from_pretrained(folder)(
+        "Alice was beginning to get very tired", return_tensors="pt"
+    )
+    model = gemmcore.nn.from_pretrained(folder, dtype=torch.float32)
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(**prompt).logits
+    assert gemmcore.nn.coverage(model).share > 0.75 and model.model.layers[0].mlp.up_proj.format == "int4"
+    assert (model(**prompt).logits - theirs).norm() < 1e-4 * theirs.norm()
+
+
 def test_the_readme_goes_from_a_name_to_text(capsys):
     download()
     (source,) = re.findall(

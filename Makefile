@@ -4,7 +4,7 @@ SETUP = $(PYTHON) scripts/bootstrap.py
 RUN = .venv/bin/python -m
 PYTEST = OMP_NUM_THREADS=1 $(RUN) pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-exhaustive lint docs
+.PHONY: demo test test-exhaustive test-vllm lint docs
 
 demo:
 	@$(SETUP) models
@@ -17,6 +17,11 @@ test:
 test-exhaustive:
 	@$(SETUP) test
 	$(PYTEST) -m exhaustive $(ARGS)
+
+test-vllm:
+	@$(SETUP) test
+	@.venv/bin/python scripts/bootstrap_vllm.py
+	OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest tests/serving $(ARGS)
 
 lint:
 	@$(SETUP) lint models plot

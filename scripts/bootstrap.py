@@ -27,12 +27,12 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 TESTED_TORCH = "torch==2.13.0"
 
 
-def create() -> None:
+def create(folder: Path = VENV) -> None:
     """A virtual environment that also sees this interpreter's packages, even if those are in another one."""
-    venv.create(VENV, with_pip=importlib.util.find_spec("pip") is None, symlinks=True)
+    venv.create(folder, with_pip=importlib.util.find_spec("pip") is None, symlinks=True)
     inherited = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
     lines = [str(ROOT), *(f"import site; site.addsitedir({path!r})" for path in inherited)]
-    (next(VENV.glob("lib/python*/site-packages")) / "inherited.pth").write_text(
+    (next(folder.glob("lib/python*/site-packages")) / "inherited.pth").write_text(
         "\n".join(lines) + "\n", "utf-8"
     )
 
@@ -61,9 +61,10 @@ def compilers(testing: bool) -> list[str]:
     return [name for name in requirements(extra) if not (has_cupy if name.startswith("cupy") else cuda)]
 
 
-def install(*packages: str) -> None:
+def install(*packages: str, into: Path = VENV) -> None:
     environment = os.environ | {"PIP_DISABLE_PIP_VERSION_CHECK": "1"}
-    if packages and subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", *packages], env=environment):
+    pip: list[str | Path] = [into / "bin" / "python", "-m", "pip", "install", "--quiet"]
+    if packages and subprocess.call([*pip, *packages], env=environment):
         sys.exit(f"could not install {' '.join(packages)}")
 
 

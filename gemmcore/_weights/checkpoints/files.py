@@ -101,6 +101,16 @@ def header_of(file: Path) -> Header:
     return Header(tensors.pop("__metadata__", None) or {}, tensors, _LENGTH_BYTES + length)
 
 
+def meta_tensor(key: str, entry: Mapping[str, Any]) -> torch.Tensor:
+    """What an entry of a header describes, on the meta device."""
+    if (dtype := DTYPES.get(entry["dtype"])) is None:
+        raise SpecError(f"{key} has the type {entry['dtype']}, which torch does not have")
+    shape = entry["shape"]
+    if dtype == torch.float4_e2m1fn_x2:  # the file counts codes, and torch pairs of them
+        shape = [*shape[:-1], shape[-1] // 2]
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 class Catalogue:
     """Which file holds each tensor."""
 
@@ -154,12 +164,7 @@ class Checkpoint:
         """A tensor's shape and type, on the meta device."""
         if (entry := header_of(self.homes[key]).tensors.get(key)) is None:
             raise SpecError(f"the index puts {key} in {self.homes[key]}, which does not have it")
-        if (dtype := DTYPES.get(entry["dtype"])) is None:
-            raise SpecError(f"{key} has the type {entry['dtype']}, which torch does not have")
-        shape = entry["shape"]
-        if dtype == torch.float4_e2m1fn_x2:  # the file counts codes, and torch pairs of them
-            shape = [*shape[:-1], shape[-1] // 2]
-        return torch.empty(shape, dtype=dtype, device="meta")
+        return meta_tensor(key, entry)
 
     def read(self, key: str) -> torch.Tensor:
         """A tensor, in memory of its own on the device."""

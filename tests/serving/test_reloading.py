@@ -1,0 +1,84 @@
+"""Weights are reloaded as RL loops do it, and stay at the addresses that captured graphs have."""
+
+import checkpoints
+import pytest
+import torch
+from served import Served, assert_near, expected, inputs, rewritten
+from torch.fx.experimental.proxy_tensor import make_fx
+from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
+
+from gemmcore import SpecError
+from gemmcore._weights.checkpoints.layers import Layers
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+CASES = [
+    ("llmcompressor-w4a16", None),
+    ("llmcompressor-mixed", None),
+    ("gptqmodel-v1-act-order", None),
+    ("modelopt-int8-smoothquant", None),
+    ("modelopt-moe-nvfp4", None),
+    ("transformers-moe-fp8-block", None),
+    ("transformers-gpt-oss", None),
+    ("llmcompressor-moe-w4a16-asym", {}),
+    ("llmcompressor-moe-w4a16-asym", {"format": "int4", "group_size": 32}),
+    ("transformers-gpt-oss", {"format": "mxfp4"}),
+]
+"""With options, the checkpoint is the float one that was decoded from it."""
+
+
+def checkpoint(name, options, folder):
+    return checkpoints.folder(name) if options is None else checkpoints.save_decoded(name, folder)
+
+
+def reload(served, folder):
+    layers = Layers(folder)
+    tensors = ((key, layers.tensor(key)) for key in sorted(layers.keys))
+    with served.running():
+        reload_weights_from_iterator(served.config, served.model, tensors, True)
+
+
+def addresses(served):
+    return {name: each.data_ptr() for name, each in served.model.named_parameters()}
+
+
+def other_values(key, tensor):
+    if tensor.dim() > 1:
+        return tensor.view(torch.uint8).roll(1, 0).view(tensor.dtype)
+    return tensor * 2 if tensor.is_floating_point() else tensor
+
+
+@pytest.mark.parametrize("mode", ["layerwise", "direct"])
+@pytest.mark.parametrize(("name", "options"), CASES, ids=str)
+def test_a_graph_from_before_a_reload_gives_the_new_results(name, options, mode, tmp_path, monkeypatch):
+    """The traced graph holds the weights' tensors, as a CUDA graph holds their addresses."""
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    folder = checkpoint(name, options, tmp_path / "float")
+    served = Served(rewritten(folder, tmp_path / "other", other_values), options or {})
+    old, before, wanted = served(inputs()), addresses(served), Served(folder, options or {})(inputs())
+    with served.running():
+        graph = make_fx(served.blocks)(inputs())
+    reload(served, folder)
+    assert addresses(served) == before
+    with served.running():
+        replayed = graph(inputs())
+    for stale, *results, right in zip(old, served(inputs()), replayed, wanted, strict=True):
+        assert all(torch.equal(each, right) for each in results) and not torch.equal(stale, right)
+
+
+@pytest.mark.parametrize(("name", "options"), CASES, ids=str)
+def test_a_model_that_starts_with_dummy_weights_takes_real_ones(name, options, tmp_path):
+    folder = checkpoint(name, options, tmp_path)
+    served = Served(folder, options or {}, load_format="dummy")
+    assert all(each.isfinite().all() for each in served(inputs()))
+    reload(served, folder)
+    assert all(map(torch.equal, served(inputs()), Served(folder, options or {})(inputs())))
+
+
+def test_an_update_that_graphs_could_not_follow_is_refused_and_changes_nothing(tmp_path):
+    served = Served(folder := checkpoints.folder("llmcompressor-w4a16"))
+    wider = rewritten(folder, tmp_path, lambda key, each: each.float() if "weight_scale" in key else each)
+    layers = Layers(wider)
+    with pytest.raises(SpecError, match=r"down_proj was loaded as .*bf16.* is now .*fp32"), served.running():
+        served.model.load_weights((key, layers.tensor(key)) for key in sorted(layers.keys))
+    assert_near(served(inputs()), expected(checkpoints.decoded_model("llmcompressor-w4a16"), inputs()))

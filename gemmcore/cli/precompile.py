@@ -1,9 +1,7 @@
 """`gemmcore precompile`."""
 
 import contextlib
-import os
 from collections.abc import Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +11,7 @@ import typer
 import gemmcore
 from gemmcore import BackendUnavailableError, Operand, Problem, SpecError, Target
 from gemmcore._base.files import check_writable
-from gemmcore._dispatch.trial import small_problem
+from gemmcore._dispatch.precompile import build_ahead, started
 from gemmcore._selection import trust
 from gemmcore._selection.choice import why_unavailable
 from gemmcore._selection.registry import kernel_named, quantizer_of
@@ -23,6 +21,7 @@ from gemmcore.cli import options
 from gemmcore.cli.lookup import resolve_target
 from gemmcore.cli.problems import Formats, check_model_flags, model_problems, problem_from_shape
 from gemmcore.cli.terminal import say, with_progress
+from gemmcore.formats import FLOATS, named
 from gemmcore.jit import ahead, cache
 
 
@@ -88,9 +87,8 @@ def precompile(
             gemmcore.register(table := Table(tuned))
             stack.callback(gemmcore.unregister, table)
         jobs = _jobs(problems, where)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for job in with_progress([pool.submit(each) for each in jobs.values()], "compiling"):
-            job.result()
+    for job in with_progress(started(jobs), "compiling"):
+        job.result()
     say(f"{cache.directory()} has the {len(jobs)} programs that these problems need on {where.arch}")
 
 
@@ -117,13 +115,13 @@ def _jobs(problems: list[Problem], target: Target) -> ahead.Jobs:
                 continue
             if reason := why_unavailable(kernel):
                 raise BackendUnavailableError(f"{kernel.name} cannot be compiled here: {reason}")
-            kernel.build(problem, target)
-            if (variant := (kernel.name, trust.variant(kernel, problem, target))) not in checked:
-                checked.add(variant)
-                kernel.build(small_problem(kernel, problem, target), target)  # for its first-use check
-        weights: set[Any] = {(each.b.format, each.b.scale) for each in problems if each.b.is_quantized}
-        like = torch.empty(128, 128, device="meta")
-        for name, scaling in weights:
+            build_ahead(kernel, problem, target, checked)
+        stages = (each for problem in problems for each in problem.stages if each.b.is_quantized)
+        weights: set[Any] = {(each.b.format, each.b.scale, each.a.format, each.n, each.k) for each in stages}
+        for name, scaling, floats, n, k in weights:
             if quantizer := quantizer_of(target, name, scaling):  # with which `convert` makes them
+                like = torch.empty(
+                    n, k, device="meta", dtype=named(floats if floats in FLOATS else "bf16").dtype
+                )
                 quantizer(like, gemmcore.quantize(like, name, scale=scaling), "even")
     return jobs

@@ -36,7 +36,9 @@ def register() -> None:
             return []
 
         @classmethod
-        def override_quantization_method(cls, config: Any, asked: str | None, **others: Any) -> str | None:
+        def override_quantization_method(
+            cls, config: Any, asked: str | None, *_: Any, **__: Any
+        ) -> str | None:
             """Claims any checkpoint, if the user asked."""
             return NAME if asked == NAME else None
 

@@ -7,6 +7,7 @@ import torch
 
 from gemmcore._base.errors import SpecError
 from gemmcore._spec.spec import GemmSpec
+from gemmcore._weights.prepare import Prepared
 from gemmcore.nn import _offload, _sharded, _state, _transformers
 from gemmcore.nn._options import Options, matrix_of
 from gemmcore.nn._weight import QuantizedWeight
@@ -145,6 +146,8 @@ class Layer(torch.nn.Module):
             raise SpecError(f"the layer has no use for the tensor {unknown[0]} beside it")
 
 
-def placeholder(like: torch.Tensor, columns: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+def placeholder(
+    like: torch.Tensor | Prepared, columns: int, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     """A template's tokens: zeros on another tensor's device, and by default of its type."""
     return torch.zeros(TEMPLATE_TOKENS, columns, dtype=dtype or like.dtype, device=like.device)

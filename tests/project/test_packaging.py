@@ -37,7 +37,7 @@ def test_the_wheel_from_the_sdist_has_every_source_file(python, clone, tmp_path)
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     tracked = git("ls-files", "gemmcore/", "backends/", "csrc_*", cwd=clone).splitlines()
     sources = (name for name in tracked if not (clone / name).is_symlink())
-    assert packed == {"gemmcore/" + name.removeprefix("gemmcore/") for name in sources}
+    assert packed == {"gemmcore_vllm.py", *("gemmcore/" + name.removeprefix("gemmcore/") for name in sources)}
 
 
 def test_installed_from_a_git_url_it_works_elsewhere(python, clone, tmp_path):

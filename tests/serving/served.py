@@ -11,20 +11,22 @@ import torch
 import transformers
 import vllm.v1.worker.cpu.shm  # noqa: F401  (how vLLM's CPU worker adapts torch)
 from safetensors.torch import save_file
-from vllm import distributed
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
-from gemmcore._weights.checkpoints.layers import Layers
+from vllm import ModelRegistry, distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import get_model
+
+from gemmcore._weights.checkpoints.layers import Layers
 
 EXACT = {"quantize_a": None}
 TOKENS = 5
 
 
 def config_of(folder, options=EXACT, **arguments):
+    _import_model_class(folder)
     defaults = {"quantization": "gemmcore", "dtype": "float32", "enforce_eager": True}
     return EngineArgs(
         model=str(folder),
@@ -36,6 +38,12 @@ def config_of(folder, options=EXACT, **arguments):
         compilation_config={"custom_ops": ["none"]},
         **defaults | arguments,
     ).create_engine_config()
+
+
+def _import_model_class(folder):
+    """vLLM would inspect a class that it has not imported in a new process, which takes many seconds."""
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
 @contextlib.contextmanager

@@ -34,14 +34,22 @@ def test_a_checkpoint_matches_a_stock_model_with_its_decoded_weights(name):
 
 @pytest.mark.parametrize("name", ["llmcompressor-mixed", "gptqmodel-v1-act-order", "auto-round-moe-gptq"])
 def test_it_does_so_if_the_files_headers_are_not_at_hand(name, monkeypatch):
-    monkeypatch.setattr("gemmcore.integrations.vllm.config.get_safetensors_params_metadata", lambda *_, **__: {})
+    monkeypatch.setattr(
+        "gemmcore.integrations.vllm.config.get_safetensors_params_metadata", lambda *_, **__: {}
+    )
     served = Served(checkpoints.folder(name))
     assert_near(served(inputs()), expected(checkpoints.decoded_model(name), inputs()))
 
 
 @pytest.mark.parametrize(
     "name",
-    ["llmcompressor-fp8", "llmcompressor-mxfp8", "modelopt-nvfp4", "modelopt-int8-smoothquant", "quark-mixed"],
+    [
+        "llmcompressor-fp8",
+        "llmcompressor-mxfp8",
+        "modelopt-nvfp4",
+        "modelopt-int8-smoothquant",
+        "quark-mixed",
+    ],
 )
 def test_activations_are_quantised_as_the_checkpoint_says(name):
     served, layers, x = Served(checkpoints.folder(name), {}), Layers(checkpoints.folder(name)), inputs()
@@ -68,7 +76,9 @@ def test_activations_are_quantised_as_the_checkpoint_says(name):
 )
 def test_so_are_those_of_experts(name, quantize_a, tolerance, log):
     found = Served(checkpoints.folder(name), {})(inputs())
-    assert any("experts of" in line and f"activations in {quantize_a}" in line for line in log.text.split("\n"))
+    assert any(
+        "experts of" in line and f"activations in {quantize_a}" in line for line in log.text.split("\n")
+    )
     exact = expected(checkpoints.decoded_model(name), inputs())
     assert_near(found, exact, tolerance)
     assert not torch.allclose(found[2], exact[2], atol=1e-3)
@@ -138,8 +148,8 @@ def test_weights_are_held_once(name):
 def test_the_summary_names_the_kernels(log):
     Served(checkpoints.folder("auto-round-moe-gptq"))
     assert log.text.count("gemmcore runs") == 1 and "leaves 0 to vLLM" in log.text
-    assert "1 × 256 × 128 in int4 group32_fp16: torch.matmul at M = 1, torch.matmul at M = 64" in log.text
-    assert "1 × 4 experts of 128 × 128 in int4 group32_fp16" in log.text
+    assert "1 × [256, 128] in int4 group32_fp16: torch.matmul at M = 1, torch.matmul at M = 64" in log.text
+    assert "1 × 4 experts of [128, 128] in int4 group32_fp16" in log.text
 
 
 def test_the_config_reaches_a_worker_by_pickle():

@@ -57,7 +57,7 @@ def test_a_graph_from_before_a_reload_gives_the_new_results(name, options, mode,
     served = Served(rewritten(folder, tmp_path / "other", other_values), options or {})
     old, before, wanted = served(inputs()), addresses(served), Served(folder, options or {})(inputs())
     with served.running():
-        graph = make_fx(served.blocks)(inputs())
+        graph = make_fx(lambda x: served.blocks(x))(inputs())
     reload(served, folder)
     assert addresses(served) == before
     with served.running():

@@ -27,6 +27,8 @@ class Receiver(torch.nn.Parameter):
     weight_loader: Callable[..., Any]
     weight_loader_numel: int
     """How many tensors will arrive. A layerwise reload counts the elements that a loader copies."""
+    output_dim: int | None = None
+    """The tensors' dimension that runs along N. Falcon reorders its heads only in those that have one."""
 
     def copy_(self, other: torch.Tensor, non_blocking: bool = False) -> "Receiver":
         """gpt-oss writes to its parameters, where other models call their loaders."""

@@ -20,16 +20,19 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 from gemmcore._base.errors import SpecError, summarise
 from gemmcore._weights.checkpoints.description import config_in
 from gemmcore._weights.checkpoints.layout import FLOAT_TYPES
+from gemmcore._weights.checkpoints.producers import own
 from gemmcore.integrations.vllm import quantized_experts
 from gemmcore.integrations.vllm.arrivals import add_receivers
 from gemmcore.integrations.vllm.experts import GemmcoreDenseExperts
-from gemmcore.integrations.vllm.linear import GemmcoreDenseLinear, GemmcoreLinear
-from gemmcore.integrations.vllm.sources import Sources
-from gemmcore.integrations.vllm.startup import Startup, Unreadable, logger
+from gemmcore.integrations.vllm.linear import GemmcoreDenseLinear, GemmcoreLinear, shard_ids_of
+from gemmcore.integrations.vllm.options import NAME
+from gemmcore.integrations.vllm.sources import Sources, Unreadable
+from gemmcore.integrations.vllm.startup import Startup, logger
 
-NAME = "gemmcore"
 USUAL_FUSIONS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 """For models that do not list theirs."""
+DECODED_BY_VLLM = (".indexer.wk", ".indexer.weights_proj")
+"""vLLM decodes these into a dense layer, and for that it needs its own method's parameters."""
 
 
 class GemmcoreConfig(QuantizationConfig):  # type: ignore[misc]
@@ -43,7 +46,7 @@ class GemmcoreConfig(QuantizationConfig):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """Each worker starts up by itself."""
-        return {name: each for name, each in vars(self).items() if name not in ("_startup", "_stock")}
+        return {name: each for name, each in vars(self).items() if name != "_startup"}
 
     def get_name(self) -> str:
         return NAME
@@ -88,6 +91,11 @@ class GemmcoreConfig(QuantizationConfig):  # type: ignore[misc]
     def get_kv_cache_dtype(self, prefix: str) -> Any:
         return self._stock.get_kv_cache_dtype(prefix) if self._has_cache_scales else None
 
+    @property
+    def kv_cache_scheme(self) -> Any:
+        """Attention asks for compressed-tensors' by this name."""
+        return getattr(self._stock, "kv_cache_scheme", None) if self._has_cache_scales else None
+
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if not isinstance(layer, LinearBase | RoutedExperts | VocabParallelEmbedding):
             return self._stock.get_quant_method(layer, prefix) if self._has_cache_scales else None
@@ -100,7 +108,7 @@ class GemmcoreConfig(QuantizationConfig):  # type: ignore[misc]
             raise SpecError(str(error)) from None
         except SpecError as error:
             return self._vllms_own(layer, prefix, str(error))
-        startup.take(layer)
+        startup.take(layer, method)
         return method
 
     @functools.cached_property
@@ -118,10 +126,13 @@ class GemmcoreConfig(QuantizationConfig):  # type: ignore[misc]
 
     def _linear(self, layer: Any, prefix: str) -> Any:
         parent, dot, last = prefix.rpartition(".")
-        shards = self.packed_modules_mapping.get(last) or USUAL_FUSIONS.get(last) or [last]
+        unknown = [last] * len(shard_ids_of(layer))
+        shards = self.packed_modules_mapping.get(last) or USUAL_FUSIONS.get(last) or unknown
         names = [prefix] if self._sources.listed(prefix) else [parent + dot + each for each in shards]
         sources = [self._sources.source(name) for name in names]
         if any(each.layout for each in sources):
+            if prefix.endswith(DECODED_BY_VLLM):
+                raise SpecError("vLLM decodes it into a dense layer")
             return GemmcoreLinear(layer, sources, self._startup)
         if self._startup.options.quantizes(prefix):
             with self._or_floats(prefix):
@@ -135,7 +146,7 @@ class GemmcoreConfig(QuantizationConfig):  # type: ignore[misc]
             return quantized_experts.GemmcoreGptOssExperts(layer, startup, is_mxfp4=True)
         stacks = self._sources.listed(name)
         if stacks and any(each.dtype not in FLOAT_TYPES for each in stacks.values()):
-            raise SpecError("gemmcore reads quantised stacks of experts only in gpt-oss's MXFP4")
+            raise SpecError("it takes quantised stacks of experts only in gpt-oss's MXFP4")
         sources = quantized_experts.sources_of(layer, Sources(None, {}) if stacks else self._sources)
         if any(each.layout for each in sources.values()):
             if is_gpt_oss:
@@ -160,7 +171,10 @@ class GemmcoreConfig(QuantizationConfig):  # type: ignore[misc]
     def _vllms_own(self, layer: Any, prefix: str, reason: str) -> Any:
         is_experts = isinstance(layer, RoutedExperts)
         try:
-            method = None if self._checkpoint is None else self._stock.get_quant_method(layer, prefix)
+            method = None
+            if self._checkpoint is not None:
+                layer.quant_config = self._stock  # vLLM's layers ask it about their methods' weights
+                method = self._stock.get_quant_method(layer, prefix)
             if method is None and is_experts:
                 method = UnquantizedFusedMoEMethod(layer.moe_config)
         except Exception as error:
@@ -175,11 +189,13 @@ class GemmcoreConfig(QuantizationConfig):  # type: ignore[misc]
 
     @functools.cached_property
     def _has_cache_scales(self) -> bool:
-        return self._checkpoint is not None and self._sources.may_have_cache_scales
+        return self._sources.may_have_cache_scales
 
     @functools.cached_property
     def _stock(self) -> Any:
         """The config that vLLM would have made without the plugin."""
+        if self._sources.method == own.METHOD:
+            raise SpecError("it cannot read gemmcore's own layout")
         current = get_current_vllm_config()
         model = copy.copy(current.model_config)
         model.quantization = None

@@ -1,10 +1,10 @@
 """vLLM's routed experts on gemmcore. vLLM routes, runs shared experts, and adds up the ranks' results."""
 
-import functools
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+from vllm.model_executor.layers.fused_moe.expert_substitution import SubstitutedRoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
@@ -14,6 +14,7 @@ from gemmcore._torch.calls import run
 from gemmcore.integrations.vllm.activations import activation_of
 from gemmcore.integrations.vllm.held import InPlace
 from gemmcore.integrations.vllm.startup import Startup
+from gemmcore.nn._layer import placeholder
 
 
 class Experts(FusedMoEMethodBase):  # type: ignore[misc]
@@ -30,6 +31,7 @@ class Experts(FusedMoEMethodBase):  # type: ignore[misc]
         for is_used, what in (
             (moe.moe_parallel_config.enable_eplb, "expert load balancing"),
             (moe.is_lora_enabled, "LoRA on experts"),
+            (isinstance(layer, SubstitutedRoutedExperts), "experts that constants stand in for"),
             (layer.expert_map_manager.num_fused_shared_experts, "shared experts among the routed ones"),
             (layer.apply_router_weight_on_input and layer.top_k > 1, "several routing weights on an input"),
         ):
@@ -37,8 +39,8 @@ class Experts(FusedMoEMethodBase):  # type: ignore[misc]
                 raise SpecError(f"gemmcore does not support {what}")
         sizes = [(moe.num_local_experts, *size) for size in self.shapes]
         ids = torch.empty(1, layer.top_k, dtype=torch.int32, device="meta")
-        x, *weights = (torch.empty(each, device="meta") for each in ((1, moe.hidden_dim), *sizes))
-        _ = MoeSpec(x, *weights, ids, ids.float(), activation=self._activation).problem  # for its limits
+        x, gate_up, down = (torch.empty(each, device="meta") for each in ((1, moe.hidden_dim), *sizes))
+        _ = MoeSpec(x, gate_up, down, ids, ids.float(), activation=self._activation).problem  # for its limits
 
     @property
     def shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -71,11 +73,10 @@ class Experts(FusedMoEMethodBase):  # type: ignore[misc]
             x, topk_weights = (x * topk_weights).to(x.dtype), torch.ones_like(topk_weights)
         return run(self._spec(layer, x, topk_ids, topk_weights))
 
-    def samples(self, layer: Any, tokens: int) -> list[GemmSpec]:
-        """What a call with so many tokens runs."""
-        zeros = functools.partial(torch.zeros, device=self.operands(layer)["down"].device)
-        x, ids = zeros(tokens, self.moe.hidden_dim, dtype=self._dtype), zeros(tokens, layer.top_k)
-        return [self._spec(layer, x, ids.int(), ids.float())]
+    def templates(self, layer: Any) -> list[GemmSpec]:
+        x = placeholder(self.operands(layer)["down"], self.moe.hidden_dim, self._dtype)
+        ids = placeholder(x, layer.top_k, self.topk_indices_dtype)
+        return [self._spec(layer, x, ids, ids.float())]
 
     def _spec(self, layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> MoeSpec:
         return MoeSpec(

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     LinearMethodBase,
     RowParallelLinear,
+    StackedColumnParallelLinear,
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
@@ -19,13 +20,14 @@ from vllm.model_executor.parameter import ModelWeightParameter
 from gemmcore._base.errors import SpecError
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._torch.calls import run
-from gemmcore._weights.checkpoints.layout import Loaded
+from gemmcore._weights.checkpoints.layout import Activations, Loaded
 from gemmcore._weights.joining import join
 from gemmcore._weights.prepare import prepare
 from gemmcore.integrations.vllm.arrivals import UNKNOWN_COUNT, Arrivals, Receiver, add_receivers, counted
 from gemmcore.integrations.vllm.held import Held, InPlace
 from gemmcore.integrations.vllm.sources import Source, cut, largest
 from gemmcore.integrations.vllm.startup import Startup
+from gemmcore.nn._layer import placeholder
 
 
 @register_weight_loader_v2_supported_method
@@ -38,7 +40,9 @@ class GemmcoreDenseLinear(UnquantizedLinearMethod):  # type: ignore[misc]
         self._weight: InPlace | None = None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._weight = self._weight or InPlace(layer.weight)
+        if self._weight is None:
+            _check_shards(layer)
+            self._weight = InPlace(layer.weight)
         self._startup.loaded(layer)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -48,9 +52,8 @@ class GemmcoreDenseLinear(UnquantizedLinearMethod):  # type: ignore[misc]
         weight = self._weight.of(layer.weight) if self._weight else layer.weight
         return [GemmSpec(x, weight, bias, batch_invariant=self._invariant)]
 
-    def samples(self, layer: Any, tokens: int) -> list[GemmSpec]:
-        """What a call with so many tokens runs."""
-        return self.specs(layer, layer.weight.new_zeros(tokens, layer.weight.shape[-1]), _bias_of(layer))
+    def templates(self, layer: Any) -> list[GemmSpec]:
+        return self.specs(layer, placeholder(layer.weight, layer.weight.shape[-1]), _bias_of(layer))
 
 
 class _Gemm(NamedTuple):
@@ -70,7 +73,7 @@ class GemmcoreLinear(LinearMethodBase):  # type: ignore[misc]
         """Raises `SpecError` if gemmcore cannot take the layer."""
         self._name, self._sources, self._startup = layer.prefix, sources, startup
         self._invariant, self._dtype = startup.batch_invariant, layer.params_dtype
-        self._shard_ids: tuple[Any, ...] = getattr(layer, "shard_ids", (None,))
+        self._shard_ids = shard_ids_of(layer)
         self._k = getattr(layer, "input_size_per_partition", layer.input_size)
         if getattr(layer, "padding_size", 0):
             raise SpecError("its outputs are padded")
@@ -78,7 +81,7 @@ class GemmcoreLinear(LinearMethodBase):  # type: ignore[misc]
         if len(recipes) > 1 and len(sources) != len(self._shard_ids):
             raise SpecError("its shards differ in format, and are not one to a module of the checkpoint")
         for source in sources:
-            startup.try_cuts(source, layer.input_size, self._k, self._dtype)
+            startup.options.try_cuts(source, layer.input_size, self._k, self._dtype)
         self._pieces: dict[int, Loaded] = {}
         """The rows that have been read since the last load was whole, by the first of each run."""
         self._held = Held()
@@ -93,6 +96,9 @@ class GemmcoreLinear(LinearMethodBase):  # type: ignore[misc]
         counts = collections.Counter(name for each in self._sources for name in each.possible)
         is_known = all(each.expected is not None for each in self._sources)
         add_receivers(layer, counts if is_known else dict.fromkeys(counts, UNKNOWN_COUNT), self._dtype, _load)
+        for source in self._sources:
+            for name in source.possible:
+                getattr(layer, name).output_dim = source.output_dim(name)
         layer.input_size_per_partition = input_size_per_partition  # MLA reads it, of any layer
 
     def receive(self, layer: Any, name: str, tensor: torch.Tensor, shard_id: Any) -> None:
@@ -127,9 +133,8 @@ class GemmcoreLinear(LinearMethodBase):  # type: ignore[misc]
             for each in self._gemms
         ]
 
-    def samples(self, layer: Any, tokens: int) -> list[GemmSpec]:
-        """What a call with so many tokens runs."""
-        x = torch.zeros(tokens, self._k, dtype=self._dtype, device=self._device)
+    def templates(self, layer: Any) -> list[GemmSpec]:
+        x = placeholder(self._gemms[0].weight, self._k, self._dtype)
         return self.specs(layer, x, _bias_of(layer))
 
     def _source_of(self, shard_id: Any) -> Source:
@@ -144,7 +149,9 @@ class GemmcoreLinear(LinearMethodBase):  # type: ignore[misc]
         edges = self._edges if len(self._shard_ids) > 1 else (0, self._edges[-1])
         for shard_id, (start, end) in zip(self._shard_ids, itertools.pairwise(edges), strict=True):
             source = self._source_of(shard_id)
-            tensors = source.dummy((end - start) * self._ranks(layer), layer.input_size, self._dtype, self._device)
+            tensors = source.dummy(
+                (end - start) * self._ranks(layer), layer.input_size, self._dtype, self._device
+            )
             self._keep(layer, source.read(tensors, self._dtype), shard_id)
 
     def _keep(self, layer: Any, whole: Loaded, shard_id: Any) -> None:
@@ -158,7 +165,10 @@ class GemmcoreLinear(LinearMethodBase):  # type: ignore[misc]
         if n > (most := self._ranks(layer) * sum(rows.stop - rows.start for _, rows in runs)):
             raise SpecError(f"{self._name} has room for {most} rows of a weight that has {n}")
         for start, rows in runs:
-            self._pieces[start] = self._startup.finished(cut(whole, rows, slice(first, first + self._k)))
+            piece = self._startup.finished(cut(whole, rows, slice(first, first + self._k)))
+            if getattr(layer, "is_mla_kv_b_proj", False):  # MLA finds the weight by multiplying the identity
+                piece = piece._replace(a_scale=None, activations=Activations())
+            self._pieces[start] = piece
         if self._rows_read() == self._edges[-1]:
             pieces, self._pieces = self._pieces, {}
             self._hold(layer, _joined([pieces[start] for start in sorted(pieces)]))
@@ -200,6 +210,17 @@ class GemmcoreLinear(LinearMethodBase):  # type: ignore[misc]
             )
             for index, (part, end) in enumerate(zip(parts, ends, strict=True))
         ]
+
+
+def shard_ids_of(layer: Any) -> tuple[Any, ...]:
+    """What vLLM's loaders call the shards of a fused layer."""
+    return getattr(layer, "shard_ids", (None,))
+
+
+def _check_shards(layer: Any) -> None:
+    """vLLM leaves this check out if there is a `--quantization`."""
+    if isinstance(layer, StackedColumnParallelLinear) and (missing := layer.pop_missing_shards()):
+        raise SpecError(f"{layer.prefix}: the shard {missing[0]} was not loaded")
 
 
 def _load(layer: Any, param: Receiver, loaded_weight: torch.Tensor, loaded_shard_id: Any = None) -> None:

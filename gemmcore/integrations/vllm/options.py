@@ -10,8 +10,10 @@ from gemmcore._base.validation import validated
 from gemmcore._weights.checkpoints.layout import WIDEST_GROUP, Activations, Loaded
 from gemmcore._weights.quantize import quantize
 from gemmcore.formats._registry import named, quantized_named
+from gemmcore.integrations.vllm.sources import Source, cut
 
-KEY = "gemmcore"
+NAME = "gemmcore"
+"""Of the quantisation method, and of its entry in `additional_config`."""
 AS_STORED = "checkpoint"
 ROUTERS = ("*.gate", "*.router", "*_gate")
 """They are small, and rounding them changes which experts are chosen."""
@@ -32,8 +34,8 @@ class Options(BaseModel):
 
     @classmethod
     def of(cls, additional: Any) -> Self:
-        given = additional.get(KEY, {}) if isinstance(additional, dict) else {}
-        return validated(cls, given, f'--additional-config "{KEY}": ')
+        given = additional.get(NAME, {}) if isinstance(additional, dict) else {}
+        return validated(cls, given, f'--additional-config "{NAME}": ')
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -55,6 +57,12 @@ class Options(BaseModel):
         return quantize(
             weight, self.format, scale=self.scale, group_size=self.group_size, zero_point=self.zero_point
         )
+
+    def try_cuts(self, source: Source, k: int, share: int, dtype: torch.dtype) -> Loaded:
+        """A rank's share of a module's K columns, on the meta device. Raises unless each can have its own."""
+        whole = source.on_meta(k, dtype)
+        shares = [self.applied(cut(whole, columns=slice(at, at + share))) for at in range(0, k, share)]
+        return shares[0]
 
     def applied(self, loaded: Loaded) -> Loaded:
         """A rank's part of a module, with the weight and the activations that the user asked for."""

@@ -141,18 +141,18 @@ class GemmcoreExperts(QuantizedExperts):
             raise SpecError(
                 f"its {self.moe.intermediate_size} rows do not divide among {parallel.tp_size} ranks"
             )
-        kinds = {(key[0], _kind(source)) for key, source in sources.items()}
-        if len({kind for projection, kind in kinds if projection != DOWN}) > 1 or len(kinds) > len(
-            {GATE, UP, DOWN}
-        ):
+        recipes = {(key[0] == DOWN, each.layout and each.layout.recipe) for key, each in sources.items()}
+        if len(recipes) > len(dict(recipes)):  # each of the two stacks has one
             raise SpecError("its experts differ in format")
         if any(each.layout is None for each in sources.values()) and startup.options.format is None:
             raise SpecError("only some of its experts' weights are quantised")
         if any("pre_quant_scale" in (each.listed or ()) for each in sources.values()):
             raise SpecError("gemmcore does not apply an expert's pre_quant_scale")
-        hidden = self.moe.hidden_dim
-        startup.try_cuts(sources[GATE, 0], hidden, hidden, self._dtype)
-        startup.try_cuts(sources[DOWN, 0], self._whole_inner, self._inner, self._dtype)
+        hidden, try_cuts = self.moe.hidden_dim, startup.options.try_cuts
+        gate = try_cuts(sources[GATE, 0], hidden, hidden, self._dtype)
+        down = try_cuts(sources[DOWN, 0], self._whole_inner, self._inner, self._dtype)
+        if gate.activations != down.activations:
+            raise SpecError("its two GEMMs quantise their activations in different ways")
 
     @property
     def _share(self) -> slice:
@@ -176,10 +176,6 @@ class GemmcoreExperts(QuantizedExperts):
         source, (n, k) = self._sources[key], self._whole_shape(key)
         whole = source.read(source.dummy(n, k, self._dtype, self._device), self._dtype)
         return whole, torch.zeros(n, dtype=self._dtype, device=self._device)
-
-
-def _kind(source: Source) -> object:
-    return source.layout and source.layout.recipe
 
 
 def sources_of(layer: Any, sources: Sources) -> dict[Key, Source]:
@@ -217,7 +213,7 @@ class GemmcoreGptOssExperts(QuantizedExperts):
             raise SpecError(f"its {whole} rows leave some of {parallel.tp_size} ranks with none")
         self._inner = min(share, whole - share * parallel.tp_rank)
         for k in () if is_mxfp4 else (self._inner, self.moe.hidden_dim):
-            startup.try_cuts(sources[DOWN, None], k, k, self._dtype)
+            startup.options.try_cuts(sources[DOWN, None], k, k, self._dtype)
 
     def own_part(self, key: Key, whole: Loaded) -> Loaded:
         return cut(whole)

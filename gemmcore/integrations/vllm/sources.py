@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gemmcore._base.errors import SpecError
-from gemmcore._weights.checkpoints.description import CACHE_SCALES, Description, describe
+from gemmcore._weights.checkpoints.description import CACHE_SCALES, Description, describe, method_of
 from gemmcore._weights.checkpoints.files import meta_tensor
 from gemmcore._weights.checkpoints.layout import FLOAT_TYPES, Layout, Loaded, Stored
 from gemmcore.formats import each_tensor
@@ -17,6 +17,14 @@ Tensors = Mapping[str, torch.Tensor]
 
 _DUMMY_SCALE = 2.0**-10
 _DUMMY_E8M0 = 117  # the same
+_DUMMY_ROWS = 128
+"""For a module whose size does not matter. It fills every layout's words and blocks."""
+_CONTRADICTION = "the config leaves it in floats, but its tensors are quantised"
+_METHODS_WITH_CACHE_SCALES = ("compressed-tensors", "modelopt", "quark", "fp8")
+
+
+class Unreadable(SpecError):
+    """A module whose tensors contradict the config. vLLM's own method might load it wrongly."""
 
 
 @dataclass(frozen=True)
@@ -45,17 +53,33 @@ class Source:
         stored = self.layout.tensors
         return frozenset({"weight", *stored, *(alias for each in stored.values() for alias in each.aliases)})
 
+    def output_dim(self, name: str) -> int | None:
+        """Which dimension of a tensor runs along N."""
+        own = self.layout and self.layout.name_of(name)
+        if self.layout is None or own is None:
+            return 0 if name == "weight" else None
+        stored = self.layout.tensors[own]
+        along_n = stored.cut("n")
+        return along_n[0] + len(stored.dims) if along_n else None
+
     def read(self, tensors: Tensors, dtype: torch.dtype) -> Loaded:
         """The whole weight. One in floats is a tensor, of the model's type."""
         try:
-            if tensors.keys() == {"weight"} and tensors["weight"].dtype in FLOAT_TYPES:
+            if _is_in_floats(tensors):
                 weight: Any = tensors["weight"].to(dtype)
                 return Loaded(weight)
             if self.layout is None:
-                raise SpecError("the config leaves it in floats, but its tensors are quantised")
+                raise SpecError(_CONTRADICTION)
             return self.layout.read(tensors)
         except SpecError as error:
             raise SpecError(f"{self.name}: {error}") from None
+
+    def on_meta(self, k: int, dtype: torch.dtype) -> Loaded:
+        """What `read` will give, as far as that is known before the tensors arrive."""
+        try:
+            return self.read(self.listed or self.dummy(_DUMMY_ROWS, k, dtype, "meta"), dtype)
+        except SpecError as error:
+            raise Unreadable(str(error)) from None
 
     def dummy(self, n: int, k: int, dtype: torch.dtype, device: torch.device | str) -> Tensors:
         """Tensors as the checkpoint would have them for a weight [N, K], with values of no meaning."""
@@ -69,6 +93,10 @@ class Source:
                 empty = torch.empty(stored.shape(n, k), dtype=types.get(name, usual), device=device)
                 tensors[name] = _filled(empty, stored, self.layout.recipe.group_size or k)
         return tensors
+
+
+def _is_in_floats(tensors: Tensors) -> bool:
+    return tensors.keys() == {"weight"} and tensors["weight"].dtype in FLOAT_TYPES
 
 
 def _filled(tensor: torch.Tensor, stored: Stored, group_size: int) -> torch.Tensor:
@@ -107,20 +135,19 @@ class Sources:
         self._add({key: key for key in headers})
         self._description: Description | None = None
         self._refusal: str | None = None
+        self.method: str | None = None
         if config is not None:
-            method = str(config.get("quant_method")).removeprefix("gpt_oss_")  # vLLM renames that one
+            self.method = method = str(method_of(config)).removeprefix("gpt_oss_")  # vLLM renames that one
             try:
                 self._description = describe({**config, "quant_method": method}, headers)
             except SpecError as error:
                 self._refusal = str(error)
 
     @property
-    def method(self) -> str | None:
-        return self._description.method if self._description else None
-
-    @property
     def may_have_cache_scales(self) -> bool:
-        return not self._headers or any(key.endswith(CACHE_SCALES) for key in self._headers)
+        if not self._headers:
+            return self.method in _METHODS_WITH_CACHE_SCALES
+        return any(key.endswith(CACHE_SCALES) for key in self._headers)
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:
         """Know the tensors by the names that a model gives them, too."""
@@ -148,9 +175,13 @@ class Sources:
     def source(self, module: str, kind: str = "Linear") -> Source:
         """Raises `SpecError` if gemmcore cannot read it."""
         listed = self.listed(module)
-        if listed is not None and listed.keys() == {"weight"} and listed["weight"].dtype in FLOAT_TYPES:
+        if listed is not None and _is_in_floats(listed):
             return Source(module)
         if self._refusal:
             raise SpecError(self._refusal)
         name = next(iter(self._modules[module].values())).rpartition(".")[0] if listed else module
-        return Source(name, self._description.layout(name, kind) if self._description else None, listed)
+        if self._description and (layout := self._description.layout(name, kind)):
+            return Source(name, layout, listed)
+        if listed and not ("weight" in listed and listed["weight"].dtype in FLOAT_TYPES):
+            raise Unreadable(f"{name}: {_CONTRADICTION}")
+        return Source(name)

@@ -1,53 +1,47 @@
 """What a model's layers share while it loads. After the last, it warms the kernels up and logs them."""
 
 import collections
+import hashlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from vllm import envs
 from vllm.logger import init_logger
 
 from gemmcore._base.errors import SpecError
+from gemmcore._base.version import __version__
+from gemmcore._dispatch.warm_up import MAX_TOKENS, warm_up
 from gemmcore._selection.choice import select
 from gemmcore._selection.registry import target_of
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._weights.checkpoints.layout import Loaded
-from gemmcore.integrations.vllm.options import Options
-from gemmcore.integrations.vllm.sources import Source, cut
-warm_up = lambda *a: None
-Layer = torch.nn.Module
+from gemmcore.integrations.vllm.options import NAME, Options
 
-logger = init_logger("vllm.gemmcore")  # vLLM shows only its own loggers
+logger = init_logger(f"vllm.{NAME}")  # vLLM shows only its own loggers
 
 SHOWN_TOKENS = (1, 64)
 """The summary names the kernels at these sizes, and at the largest."""
-
-
-class Unreadable(SpecError):
-    """A module whose tensors contradict the config. vLLM's own method might load it wrongly."""
+LAYOUTS_KEY = f"{NAME}_layouts"
 
 
 class Startup:
+    """A method that it takes has `templates(layer)`: the specs that a call runs, for `warm_up`."""
+
     def __init__(self, vllm_config: Any) -> None:
-        self.options = Options.of(vllm_config.additional_config)
+        offload = vllm_config.offload_config
+        if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+            raise SpecError("gemmcore cannot offload weights; drop --cpu-offload-gb and --offload-group-size")
+        self._additional = vllm_config.additional_config
+        self.options = Options.of(self._additional)
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
-        self._max_tokens = vllm_config.scheduler_config.max_num_batched_tokens
-        self._max_gathered = self._max_tokens * vllm_config.parallel_config.data_parallel_size
-        self._waiting: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._loaded: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._passed_on = 0
-
-    def try_cuts(self, source: Source, k: int, share: int, dtype: torch.dtype) -> None:
-        """Raise `SpecError` unless every rank can have its share of a module's K columns."""
-        try:
-            whole = source.read(source.listed or source.dummy(_SOME_ROWS, k, dtype, "meta"), dtype)
-        except SpecError as error:
-            raise Unreadable(str(error)) from None
-        for first in range(0, k, share):
-            self.options.applied(cut(whole, columns=slice(first, first + share)))
+        tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        gathered = tokens * vllm_config.parallel_config.data_parallel_size  # experts see all replicas' tokens
+        self._max_tokens: int = min(gathered, MAX_TOKENS)
+        self._waiting: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        self._templates: list[GemmSpec] = []
+        self._taken = self._passed_on = 0
 
     def finished(self, part: Loaded) -> Loaded:
         """A rank's part of a module, as it will run."""
@@ -56,8 +50,8 @@ class Startup:
             logger.warning_once("%s", part.activations.unmet)
         return part
 
-    def take(self, layer: Any) -> None:
-        self._waiting.add(layer)
+    def take(self, layer: Any, method: object) -> None:
+        self._waiting[layer] = method
 
     def pass_on(self, name: str, method: object, reason: object) -> None:
         self._passed_on += 1
@@ -65,52 +59,43 @@ class Startup:
 
     def loaded(self, layer: Any) -> None:
         """vLLM is done with a layer. After the last it profiles, compiles, and captures its graphs."""
-        if layer not in self._waiting:
+        if (method := self._waiting.pop(layer, None)) is None:  # a reload
             return
-        self._waiting.remove(layer)
-        self._loaded.add(layer)
-        if not self._waiting:
-            layers, self._loaded = list(self._loaded), weakref.WeakSet()
-            self._summarise(layers)
-            warm_up(torch.nn.ModuleList(map(_Calls, layers)), self._max_gathered)
+        self._templates += method.templates(layer)  # type: ignore[attr-defined]
+        self._taken += 1
+        # Some models give a layer another method once it is built.
+        if not any(getattr(each, "quant_method", None) is own for each, own in self._waiting.items()):
+            templates, self._templates = self._templates, []
+            warm_up(templates, self._max_tokens)
+            self._key_compile_cache(templates)
+            self._summarise(templates)
 
-    def _summarise(self, layers: Sequence[Any]) -> None:
-        specs = [spec for layer in layers for spec in layer.quant_method.samples(layer, 2)]
-        examples = {spec.problem: spec for spec in specs}
-        lines = [
-            f"  {count} × {self._line(examples[problem])}"
-            for problem, count in collections.Counter(spec.problem for spec in specs).items()
-        ]
-        logger.info(
-            "gemmcore runs %d layers, and leaves %d to vLLM:\n%s",
-            len(layers),
-            self._passed_on,
-            "\n".join(sorted(lines)),
-        )
+    def _key_compile_cache(self, templates: Sequence[GemmSpec]) -> None:
+        """A graph names its weights' layouts, which depend on our version, plugins and settings.
+
+        vLLM runs a cached graph with no guards, and `additional_config` is the part of its key that is ours.
+        """
+        text = "\n".join([__version__, *(each.problem.model_dump_json() for each in templates)])
+        if isinstance(self._additional, dict):
+            digests = {*self._additional.get(LAYOUTS_KEY, ()), hashlib.sha256(text.encode()).hexdigest()}
+            self._additional[LAYOUTS_KEY] = sorted(digests)  # a draft model adds its own
+
+    def _summarise(self, templates: Sequence[GemmSpec]) -> None:
+        examples = {each.problem: each for each in templates}
+        counts = collections.Counter(each.problem for each in templates)
+        lines = [f"  {count} × {self._line(examples[problem])}" for problem, count in counts.items()]
+        heading = f"gemmcore runs {self._taken} layers, and leaves {self._passed_on} to vLLM:"
+        logger.info("%s", "\n".join([heading, *lines]))
+        self._taken = self._passed_on = 0
 
     def _line(self, spec: GemmSpec) -> str:
-        problem = spec.problem
-        weight = f"{problem.b.format} {problem.b.scale or ''}".strip()
-        experts = f"{problem.groups} experts of " if problem.kind == "moe" else ""
-        activations = f", activations in {spec.quantize_a}" if spec.quantize_a else ""
+        problem, target = spec.problem, target_of(spec.a.device)
+        experts = f"{problem.groups} experts of " if problem.moe else ""
+        notes = [f"{problem.b.format} {problem.b.scale or ''}".strip()]
+        notes += [f"activations in {spec.quantize_a}"] * bool(spec.quantize_a)
+        notes += ["batch-invariant"] * spec.batch_invariant
         sizes = [each for each in SHOWN_TOKENS if each < self._max_tokens] + [self._max_tokens]
-        target = target_of(spec.a.device)
         kernels = (
             f"{select(problem.replace(m=m), target, None, here=True).kernel} at M = {m}" for m in sizes
         )
-        return f"{experts}{problem.n} × {problem.k} in {weight}{activations}: {', '.join(kernels)}"
-
-
-_SOME_ROWS = 128
-
-
-class _Calls(Layer):
-    """One of vLLM's layers, as `warm_up` sees it."""
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self._samples = lambda tokens: layer.quant_method.samples(layer, tokens)
-        self.weight = next(layer.parameters()).data
-
-    def _specs(self, tokens: int, dtype: torch.dtype | None) -> Iterator[GemmSpec]:
-        yield from self._samples(tokens)
+        return f"{experts}[{problem.n}, {problem.k}] in {', '.join(notes)}: {', '.join(kernels)}"

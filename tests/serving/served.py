@@ -3,7 +3,10 @@
 The wheel has no CPU kernels for attention, so the blocks are called one by one.
 """
 
+import collections
 import contextlib
+import datetime
+import gc
 import json
 
 import checkpoints
@@ -18,11 +21,18 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 
+import gemmcore
 from gemmcore._weights.checkpoints.layers import Layers
 
+MLPS = "mlp", "block_sparse_moe", "feed_forward"
+_PROJECTIONS = "_proj.weight", "_proj", "w1.weight", "w2.weight", "w3.weight", "query_key_value.weight"
 EXACT = {"quantize_a": None}
-TOKENS = 5
+PATIENCE = datetime.timedelta(minutes=3)
+TOKENS, MAX_TOKENS = 5, 8
+IN_BF16 = 2**-6
+"""The tolerance for a block in bf16: its weights, its activations twice and its result are rounded."""
 
 
 def config_of(folder, options=EXACT, **arguments):
@@ -31,9 +41,9 @@ def config_of(folder, options=EXACT, **arguments):
     return EngineArgs(
         model=str(folder),
         skip_tokenizer_init=True,
-        max_num_batched_tokens=64,
-        max_model_len=64,
-        max_num_seqs=8,
+        max_num_batched_tokens=MAX_TOKENS,
+        max_model_len=MAX_TOKENS,
+        max_num_seqs=1,
         additional_config={"gemmcore": options},
         compilation_config={"custom_ops": ["none"]},
         **defaults | arguments,
@@ -44,17 +54,19 @@ def _import_model_class(folder):
     """vLLM would inspect a class that it has not imported in a new process, which takes many seconds."""
     (name,) = json.loads((folder / "config.json").read_text())["architectures"]
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    gc.freeze()  # each load collects twice, which would walk all that has been imported
 
 
 @contextlib.contextmanager
 def ranks(rank, count, store):
     with_experts = checkpoints.folder("llmcompressor-moe-fp8")
     with set_current_vllm_config(config_of(with_experts, tensor_parallel_size=count)):
-        distributed.init_distributed_environment(count, rank, f"file://{store}", rank, "gloo")
+        distributed.init_distributed_environment(count, rank, f"file://{store}", rank, "gloo", PATIENCE)
         distributed.ensure_model_parallel_initialized(count, 1)
     yield
     distributed.destroy_model_parallel()
     distributed.destroy_distributed_environment()
+    gc.unfreeze()
 
 
 class Served:
@@ -62,9 +74,9 @@ class Served:
         self.config = config_of(folder, options, **arguments)
         with set_current_vllm_config(self.config):
             self.model = get_model(vllm_config=self.config)
-        layer = self.model.model.layers[0]
-        self.attention = getattr(layer, "self_attn", None) or layer.attn
-        self.mlp = getattr(layer, "mlp", None) or layer.block_sparse_moe
+        self.attention = _first_named(self.model, "self_attn", "attn", "self_attention")
+        self.mlp = _first_named(self.model, *MLPS)
+        self._takes_batches = self.config.model_config.using_transformers_backend()
 
     @contextlib.contextmanager
     def running(self):
@@ -73,13 +85,48 @@ class Served:
 
     def blocks(self, x):
         """This rank's q, k and v; then the whole results of the output projection and of the MLP."""
-        mlp = self.mlp(x[None] if "Transformers" in type(self.model).__name__ else x.clone())
+        mlp = self.mlp(x[None] if self._takes_batches else x.clone())
         found = self.attention.qkv_proj(x), self.attention.o_proj(own(x)), mlp
         return [_first(each).reshape(len(x), -1) for each in found]
 
     def __call__(self, x):
         with self.running():
             return self.blocks(x)
+
+
+def reload(served, folder):
+    layers = Layers(folder)
+    tensors = ((key, layers.tensor(key)) for key in sorted(layers.keys))
+    with served.running():
+        reload_weights_from_iterator(served.config, served.model, tensors, True)
+
+
+def addresses(served):
+    return {name: each.data_ptr() for name, each in served.model.named_parameters()}
+
+
+def compiled(served, backend="aot_eager"):
+    """The blocks as one graph for any number of tokens; and how often each of our operators was traced."""
+    operators = collections.Counter()
+
+    def counting(graph, examples):
+        names = (str(node.target).split(".") for node in graph.graph.nodes)
+        operators.update(words[1] for words in names if words[0] == "gemmcore")
+        return torch._dynamo.lookup_backend(backend)(graph, examples)
+
+    torch._dynamo.reset()
+    blocks = torch.compile(served.blocks, backend=counting, fullgraph=True, dynamic=False)
+
+    def run(x):
+        torch._dynamo.mark_dynamic(x, 0)
+        with served.running():
+            return blocks(x)
+
+    return run, operators
+
+
+def _first_named(model, *names):
+    return next(each for name, each in model.named_modules() if name.rpartition(".")[2] in names)
 
 
 def _first(result):
@@ -98,13 +145,14 @@ def inputs(dtype=torch.float32, tokens=TOKENS):
 
 @torch.no_grad()
 def expected(stock, x):
-    layer, x = stock.model.layers[0], x.float()
-    attention, mlp = layer.self_attn, layer.mlp(x[None])
+    x = x.float()
+    attention, mlp = _first_named(stock, "self_attn"), _first_named(stock, *MLPS)(x[None])
     if hasattr(attention, "qkv_proj"):
         qkv = attention.qkv_proj(x).split([128, 64, 64], -1)
     else:
         qkv = [each(x) for each in (attention.q_proj, attention.k_proj, attention.v_proj)]
-    return torch.cat([own(each) for each in qkv], -1), attention.o_proj(x), _first(mlp).view(x.shape)
+    shares = [each if each.shape[-1] == attention.head_dim else own(each) for each in qkv]
+    return torch.cat(shares, -1), attention.o_proj(x), _first(mlp).view(x.shape)
 
 
 def assert_near(found, wanted, tolerance=1e-5):
@@ -124,7 +172,30 @@ def stock_model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
-def rewritten(folder, out, change=lambda key, tensor: tensor, **settings):
+def random_model(kind, folder, **settings):
+    """A float checkpoint of one layer, in a family of which there is no tiny one."""
+    sizes = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 32}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **tokens, **settings)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def rounded(folder, out, left=(), **options):
+    """A stock model with the weights that `quantize` makes of a float checkpoint's."""
+
+    def change(key, tensor):
+        if not key.endswith(_PROJECTIONS) or key in left:
+            return tensor
+        matrix = tensor.mT if tensor.dim() == 3 else tensor
+        values = gemmcore.dequantize(gemmcore.quantize(matrix, **options))
+        return (values.mT if tensor.dim() == 3 else values).contiguous()
+
+    return stock_model(rewritten(folder, out, change))
+
+
+def rewritten(folder, out, change=lambda key, tensor: tensor, added=(), **settings):
     """A copy of a checkpoint with other tensors, or another quantization_config. None drops a tensor."""
     out.mkdir(exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
@@ -132,6 +203,6 @@ def rewritten(folder, out, change=lambda key, tensor: tensor, **settings):
         config["quantization_config"] = config.get("quantization_config", {}) | settings
     (out / "config.json").write_text(json.dumps(config))
     layers = Layers(folder)
-    tensors = {key: change(key, layers.tensor(key)) for key in layers.keys}
+    tensors = {key: change(key, layers.tensor(key)) for key in layers.keys} | dict(added)
     save_file({key: each for key, each in tensors.items() if each is not None}, out / "model.safetensors")
     return out

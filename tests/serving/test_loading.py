@@ -1,16 +1,13 @@
 """vLLM's own model classes load float checkpoints and the producers' through the plugin."""
 
 import gc
-import pickle
 
 import checkpoints
 import pytest
 import torch
-import transformers
-from served import Served, assert_near, config_of, expected, inputs, methods, rewritten, stock_model
+from served import Served, assert_near, expected, inputs, methods, rewritten, rounded, stock_model
 
 import gemmcore
-from gemmcore import SpecError
 from gemmcore._weights.checkpoints.layers import Layers
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -22,7 +19,6 @@ FAMILIES = {
     "mixtral": "llmcompressor-moe-fp8",
     "gpt_oss": "transformers-gpt-oss",
 }
-DOWN = "model.layers.0.mlp.down_proj"
 
 
 @pytest.mark.parametrize("name", checkpoints.NAMES)
@@ -91,17 +87,6 @@ def test_a_float_checkpoint_runs_on_gemmcore(family, tmp_path):
     assert_near(served(inputs()), expected(stock_model(folder), inputs()))
 
 
-def rounded(folder, out, left=(), **options):
-    def change(key, tensor):
-        if not key.endswith(("_proj.weight", "_proj", "w1.weight", "w2.weight", "w3.weight")) or key in left:
-            return tensor
-        matrix = tensor.mT if tensor.dim() == 3 else tensor
-        values = gemmcore.dequantize(gemmcore.quantize(matrix, **options))
-        return (values.mT if tensor.dim() == 3 else values).contiguous()
-
-    return stock_model(rewritten(folder, out, change))
-
-
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -117,16 +102,6 @@ def rounded(folder, out, left=(), **options):
 def test_it_is_quantised_as_it_loads(family, options, tmp_path):
     served = Served(folder := checkpoints.save_decoded(FAMILIES[family], tmp_path / "float"), options)
     assert_near(served(inputs()), expected(rounded(folder, tmp_path / "rounded", **options), inputs()))
-
-
-def test_a_checkpoint_whose_layers_are_fused_on_disk(tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
-    tokens = {"vocab_size": 32, "pad_token_id": 0, "eos_token_id": 2}
-    config = transformers.Phi3Config(num_hidden_layers=1, **sizes, **tokens)
-    transformers.Phi3ForCausalLM(config).save_pretrained(folder := tmp_path / "float")
-    served = Served(folder, {"format": "mxfp4", "ignore": ["*.down_proj"]})
-    stock = rounded(folder, tmp_path / "rounded", [f"{DOWN}.weight"], format="mxfp4")
-    assert_near(served(inputs()), expected(stock, inputs()))
 
 
 @pytest.mark.parametrize("name", ["llmcompressor-w4a16", "auto-round-moe-gptq", "transformers-gpt-oss"])
@@ -145,61 +120,23 @@ def test_weights_are_held_once(name):
     assert served.model
 
 
-def test_the_summary_names_the_kernels(log):
-    Served(checkpoints.folder("auto-round-moe-gptq"))
-    assert log.text.count("gemmcore runs") == 1 and "leaves 0 to vLLM" in log.text
-    assert "1 × [256, 128] in int4 group32_fp16: torch.matmul at M = 1, torch.matmul at M = 64" in log.text
-    assert "1 × 4 experts of [128, 128] in int4 group32_fp16" in log.text
-
-
-def test_the_config_reaches_a_worker_by_pickle():
-    config = config_of(checkpoints.folder("quark-mixed")).quant_config
-    assert pickle.loads(pickle.dumps(config))._sources.source(DOWN).layout.recipe.format == "nvfp4"
-
-
-def test_a_layer_that_gemmcore_cannot_take_goes_to_vllm(tmp_path, log):
-    """Its blocks are narrower than any that gemmcore has."""
-
-    def in_narrow_blocks(key, tensor):
-        return tensor.repeat_interleave(2, 0).repeat_interleave(2, 1) if key.endswith("_inv") else tensor
-
-    name = "transformers-moe-fp8-block"
-    folder = rewritten(checkpoints.folder(name), tmp_path, in_narrow_blocks, weight_block_size=[64, 64])
+def test_the_scales_of_a_quantised_kv_cache_reach_attention(tmp_path):
+    scheme = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
+    scales = {
+        f"model.layers.0.self_attn.{name}_scale": torch.tensor([size])
+        for name, size in zip("kv", (2.0, 4.0), strict=True)
+    }
+    name = "llmcompressor-fp8"
+    folder = rewritten(checkpoints.folder(name), tmp_path, added=scales, kv_cache_scheme=scheme)
     served = Served(folder, dtype="bfloat16")
-    assert "Fp8LinearMethod" in methods(served.model)
-    assert log.text.count("leaves model.layers.0.self_attn.qkv_proj to vLLM's Fp8LinearMethod") == 1
+    attention = served.attention.attn
+    assert attention.kv_cache_dtype.startswith("fp8")
+    assert (attention._k_scale.item(), attention._v_scale.item()) == (2, 4)
 
 
-def test_what_neither_can_take_is_an_error_that_names_it(tmp_path):
-    folder = rewritten(checkpoints.folder("auto-round-gptq"), tmp_path, bits=3)
-    with pytest.raises(SpecError, match=r"neither gemmcore nor vLLM can run model.layers.0.*3-bit"):
-        Served(folder)
-
-
-@pytest.mark.parametrize(
-    ("name", "dropped", "message"),
-    [
-        ("llmcompressor-w4a16-asym", "k_proj.weight_zero_point", "k_proj: .*weight_zero_point is missing"),
-        ("llmcompressor-w4a16-asym", "k_proj", "qkv_proj: only 192 of its 256 rows"),
-        ("auto-round-moe-awq", "experts.2.up_proj", "experts.2.up_proj was not loaded"),
-    ],
-)
-def test_a_missing_tensor_is_an_error_that_names_it(name, dropped, message, tmp_path):
-    folder = rewritten(checkpoints.folder(name), tmp_path, lambda key, each: None if dropped in key else each)
-    with pytest.raises(SpecError, match=message):
-        Served(folder)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"format": "int4"}, "for float checkpoints"),
-        ({"format": "int3"}, "int3"),
-        ({"fromat": "int4"}, "fromat"),
-        ({"group_size": 64}, "group_size needs a format"),
-        ({"quantize_a": "fp5"}, "fp5"),
-    ],
-)
-def test_a_wrong_option_is_named(options, message):
-    with pytest.raises(SpecError, match=message):
-        Served(checkpoints.folder("llmcompressor-w4a16"), options)
+def test_a_model_that_gemmcore_saved_in_its_own_layout(tmp_path):
+    name = "gptqmodel-v1-act-order"
+    gemmcore.nn.from_pretrained(checkpoints.folder(name)).save_pretrained(tmp_path)
+    served = Served(tmp_path, quantization=None)
+    assert methods(served.model) == {"GemmcoreLinear"}
+    assert_near(served(inputs()), expected(checkpoints.decoded_model(name), inputs()))

@@ -3,9 +3,9 @@
 import checkpoints
 import pytest
 import torch
-from served import Served, assert_near, expected, inputs, rewritten
-from torch.fx.experimental.proxy_tensor import make_fx
-from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
+from served import Served, addresses, assert_near, expected, inputs, reload, rewritten
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmcore import SpecError
 from gemmcore._weights.checkpoints.layers import Layers
@@ -31,15 +31,29 @@ def checkpoint(name, options, folder):
     return checkpoints.folder(name) if options is None else checkpoints.save_decoded(name, folder)
 
 
-def reload(served, folder):
-    layers = Layers(folder)
-    tensors = ((key, layers.tensor(key)) for key in sorted(layers.keys))
-    with served.running():
-        reload_weights_from_iterator(served.config, served.model, tensors, True)
+class Graph(TorchDispatchMode):
+    """As a CUDA graph does, it runs the same operators again on the same memory, and none of the model."""
 
+    def __init__(self, served, x):
+        super().__init__()
+        self._steps = []
+        with self:
+            self._results = served(x)
 
-def addresses(served):
-    return {name: each.data_ptr() for name, each in served.model.named_parameters()}
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if not operator.is_view:
+            self._steps.append(
+                (operator, tree_map_only(torch.Tensor, torch.detach, (args, kwargs or {})), result)
+            )
+        return result
+
+    def replay(self):
+        for operator, (args, kwargs), result in self._steps:
+            for old, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor):
+                    old.copy_(new)
+        return self._results
 
 
 def other_values(key, tensor):
@@ -51,18 +65,14 @@ def other_values(key, tensor):
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
 @pytest.mark.parametrize(("name", "options"), CASES, ids=str)
 def test_a_graph_from_before_a_reload_gives_the_new_results(name, options, mode, tmp_path, monkeypatch):
-    """The traced graph holds the weights' tensors, as a CUDA graph holds their addresses."""
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     folder = checkpoint(name, options, tmp_path / "float")
     served = Served(rewritten(folder, tmp_path / "other", other_values), options or {})
     old, before, wanted = served(inputs()), addresses(served), Served(folder, options or {})(inputs())
-    with served.running():
-        graph = make_fx(lambda x: served.blocks(x))(inputs())
+    graph = Graph(served, inputs())
     reload(served, folder)
     assert addresses(served) == before
-    with served.running():
-        replayed = graph(inputs())
-    for stale, *results, right in zip(old, served(inputs()), replayed, wanted, strict=True):
+    for stale, *results, right in zip(old, served(inputs()), graph.replay(), wanted, strict=True):
         assert all(torch.equal(each, right) for each in results) and not torch.equal(stale, right)
 
 

@@ -24,7 +24,7 @@ class Experts(FusedMoEMethodBase):  # type: ignore[misc]
         """Raises `SpecError` if gemmcore cannot take the layer."""
         super().__init__(moe := layer.moe_config)
         self._name, self._startup, self._invariant = layer.layer_name, startup, startup.batch_invariant
-        self._dtype = layer.params_dtype
+        self._dtype, self.moe_quant_config = layer.params_dtype, self.get_fused_moe_quant_config(layer)
         self._activation = activation_of(
             moe.activation.value, layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
         )

@@ -7,7 +7,7 @@ from helpers import cpu_kernel
 from served import Served, assert_near, compiled, expected, inputs
 from vllm.compilation.caching import aot_compile_hash_factors
 
-from gemmcore.plugin import Access
+from gemmcore import Access
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 

@@ -20,7 +20,13 @@ def test_a_layer_that_gemmcore_cannot_take_goes_to_vllm(tmp_path, log):
     head = gemmcore.quantize(Layers(folder).tensor("model.embed_tokens.weight"), "fp8", scale="row")
     added = {"lm_head.weight": head.data, "lm_head.weight_scale": head.scale}
     groups = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"]
-    groups["group_0"]["targets"].append("lm_head")
+    fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
+    groups["head"] = {
+        "format": "float-quantized",
+        "targets": ["lm_head"],
+        "weights": fp8 | {"strategy": "channel"},
+        "input_activations": fp8 | {"strategy": "token", "dynamic": True},
+    }
     folder = rewritten(folder, tmp_path, added=added, ignore=[], config_groups=groups)
     served = Served(
         folder, dtype="bfloat16", linear_backend="torch", hf_overrides={"tie_word_embeddings": False}

@@ -1,8 +1,6 @@
 """What each of two ranks on gloo checks. test_parallel.py starts them, and reads their outcomes."""
 
-import json
 import sys
-import traceback
 from pathlib import Path
 
 import checkpoints
@@ -36,8 +34,8 @@ def load(folder, split, options=EXACT, **arguments):
     arguments |= {"tensor_parallel_size": 2, "enable_expert_parallel": split == "experts"}
     served = Served(folder, options, **arguments)
     assert all(each.startswith("Gemmcore") for each in methods(served.model))
-    held = {each.local_num_experts for each in served.model.modules() if isinstance(each, RoutedExperts)}
-    assert held == {2} if split == "experts" else held <= {4}
+    for each in (each for each in served.model.modules() if isinstance(each, RoutedExperts)):
+        assert each.local_num_experts == each.global_num_experts // (2 if split == "experts" else 1)
     return served
 
 
@@ -59,7 +57,8 @@ def quantised_as_it_loads(scratch, split, name):
 
 def with_one_kv_head(scratch, split, name):
     """Both ranks have all of it."""
-    folder = random_model(name, scratch / "float", intermediate_size=64, num_key_value_heads=1)
+    folder = random_model(name, scratch.parent / name, intermediate_size=64, num_key_value_heads=1)
+    torch.distributed.barrier()  # transformers saves on the first rank only
     stock = rounded(folder, scratch / "rounded", format="mxfp4")
     assert_near(load(folder, split, {"format": "mxfp4"})(inputs()), expected(stock, inputs()))
 
@@ -110,17 +109,13 @@ CASES = {
 
 
 def main(folder, rank, cases):
-    outcomes = {}
+    """A failure ends it: the ranks' collectives would be out of step from there on."""
     with ranks(rank, 2, folder / "store"):
         for case in cases:
             check, *arguments = CASES[case]
             (scratch := folder / f"{case}-{rank}").mkdir()
-            try:
-                check(scratch, *arguments)
-                outcomes[case] = "right"
-            except (Exception, pytest.fail.Exception):
-                outcomes[case] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+            check(scratch, *arguments)
+            (scratch / "passed").touch()
 
 
 if __name__ == "__main__":

@@ -168,6 +168,11 @@ def methods(model):
     return {type(each.quant_method).__name__ for each in layers if each.quant_config}
 
 
+def decode_and_multiply(spec, out):
+    """The launch of a test's own kernel for quantised weights."""
+    out.copy_(spec.a.float() @ gemmcore.dequantize(spec.b).T)
+
+
 def stock_model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 

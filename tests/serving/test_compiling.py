@@ -4,7 +4,7 @@ import checkpoints
 import pytest
 import torch
 from helpers import cpu_kernel
-from served import Served, assert_near, compiled, expected, inputs
+from served import Served, assert_near, compiled, decode_and_multiply, expected, inputs
 from vllm.compilation.caching import aot_compile_hash_factors
 
 from gemmcore import Access
@@ -41,5 +41,6 @@ def test_a_cached_graph_is_not_used_for_weights_in_another_layout(add_kernels):
 
     plain = key()
     assert key() == plain
-    add_kernels(cpu_kernel(formats=(("bf16", "mxfp4", "bf16"),), b=Access(layouts=("packed", "fragments"))))
+    repacked = Access(layouts=("packed", "fragments"))
+    add_kernels(cpu_kernel(launch=decode_and_multiply, formats=(("bf16", "mxfp4", "bf16"),), b=repacked))
     assert key() != plain

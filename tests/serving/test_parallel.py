@@ -1,6 +1,5 @@
 """Tensor and expert parallelism, on two ranks on gloo."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,19 +8,21 @@ from helpers import ROOT
 
 
 @pytest.fixture(scope="module")
-def outcomes(request, python, tmp_path_factory):
-    """One pair of processes runs all the chosen cases, as vLLM is slow to import."""
+def outcome(request, python, tmp_path_factory):
+    """One pair of processes runs all the chosen cases, as vLLM is slow to import. A folder, and their errors."""
     folder = tmp_path_factory.mktemp("parallel")
     cases = [item.callspec.params["case"] for item in request.session.items if item.module is request.module]
 
     def rank(index):
-        python(rank_checks.__file__, folder, index, *cases, path=[ROOT / "tests"])
-        return json.loads((folder / f"{index}.json").read_text())
+        done = python(rank_checks.__file__, folder, index, *cases, path=[ROOT / "tests"], check=False)
+        return f"rank {index}: {done.stderr[-3000:]}"
 
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(rank, range(2)))
+        return folder, "\n".join(pool.map(rank, range(2)))
 
 
 @pytest.mark.parametrize("case", rank_checks.CASES)
-def test_two_ranks(case, outcomes):
-    assert all(each[case] == "right" for each in outcomes), "\n".join(each[case] for each in outcomes)
+def test_two_ranks(case, outcome):
+    folder, errors = outcome
+    assert (folder / f"{case}-0").exists(), "an earlier case failed"
+    assert all((folder / f"{case}-{rank}/passed").exists() for rank in range(2)), errors

@@ -6,7 +6,7 @@ import checkpoints
 import pytest
 import torch
 from helpers import cpu_kernel
-from served import MAX_TOKENS, Served, config_of, inputs
+from served import MAX_TOKENS, Served, config_of, decode_and_multiply, inputs
 
 import gemmcore
 from gemmcore.integrations.vllm.config import GemmcoreConfig
@@ -57,7 +57,7 @@ def test_every_number_of_tokens_is_warmed_up_as_the_model_loads(add_kernels):
 
     def build(problem, target):
         built.add((problem.m, problem.n, problem.k))
-        return lambda spec, out: out.copy_(spec.a.float() @ gemmcore.dequantize(spec.b).T)
+        return decode_and_multiply
 
     add_kernels(cpu_kernel(build=build, formats=(("bf16", "mxfp4", "bf16"),)))
     Served(checkpoints.folder("quark-mxfp4"), dtype="bfloat16")

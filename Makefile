@@ -21,7 +21,7 @@ test-exhaustive:
 test-vllm:
 	@$(SETUP) test
 	@.venv/bin/python scripts/bootstrap_vllm.py
-	OMP_NUM_THREADS=1 .venv-vllm/bin/python -m pytest tests/serving $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venv-vllm/bin/python -m pytest -n 2 --dist loadfile tests/serving $(ARGS)
 
 lint:
 	@$(SETUP) lint models plot

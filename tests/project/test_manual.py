@@ -91,7 +91,7 @@ def check_arguments(arguments):
 def test_the_commands_parse(page):
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text("utf-8"), re.M)
     for words in filter(None, command_lines(page)):
-        if "gemmcore" in words[:-1]:
+        if "gemmcore" in words[:-1] and "vllm" not in words:  # tests/serving parses those
             check_arguments(words[words.index("gemmcore") + 1 :])
         assert words[0] != "make" or words[1] in targets, words
         assert all((ROOT / word).exists() for word in words if word.startswith(("examples/", "tests/"))), (

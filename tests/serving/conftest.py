@@ -15,6 +15,7 @@ else:
         "VLLM_CACHE_ROOT": str(ROOT / ".pytest_cache/vllm"),
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_LOOPBACK_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
     }

@@ -18,12 +18,13 @@ from served import (
     random_model,
     ranks,
     reload,
+    rewritten,
     rounded,
     stock_model,
 )
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from gemmcore import SpecError
+import gemmcore
 from gemmcore.testing import simulate
 
 ACT_ORDER = "gptqmodel-v1-act-order"
@@ -72,7 +73,7 @@ def reloaded(scratch, split, name):
 def under_compile(scratch, split, name):
     run, operators = compiled(load(checkpoints.folder(name), split))
     assert_near(run(inputs()), expected(checkpoints.decoded_model(name), inputs()))
-    assert operators["moe"] == 1
+    assert operators["gemm"] and operators["moe"] == (name in WITH_EXPERTS)
 
 
 def simulated(scratch, split, name):
@@ -84,15 +85,27 @@ def simulated(scratch, split, name):
         assert len(simulation.launches) >= 2
 
 
-def refused(scratch, split, name):
-    with pytest.raises(SpecError, match=r"neither gemmcore nor vLLM can run .*o_proj.*act-order"):
-        load(checkpoints.folder(name), split, dtype="bfloat16")
+def experts_with_act_order(scratch, split, name):
+    """They run whole, but cannot be cut."""
+
+    def scattered(key, tensor):
+        return tensor.roll(5) if key.endswith("g_idx") else tensor
+
+    folder = rewritten(checkpoints.folder(name), scratch / "ordered", scattered, desc_act=True)
+    if split == "experts":
+        stock = gemmcore.nn.from_pretrained(folder, dtype=torch.float32)
+        assert_near(load(folder, split)(inputs()), expected(stock, inputs()))
+    else:
+        with pytest.raises(
+            gemmcore.SpecError, match=r"neither gemmcore nor vLLM can run .*experts.*act-order"
+        ):
+            load(folder, split, dtype="bfloat16")
 
 
 CASES = {
     f"{check.__name__}-{split}-{name}": (check, split, name)
     for check, splits, names in [
-        (quantised, ["tensors"], [name for name in checkpoints.NAMES if name != ACT_ORDER]),
+        (quantised, ["tensors"], checkpoints.NAMES),
         (quantised, ["experts"], WITH_EXPERTS),
         (in_floats, ["tensors", "experts"], ["llmcompressor-moe-w4a16-asym", "transformers-gpt-oss"]),
         (quantised_as_it_loads, ["tensors", "experts"], ["llmcompressor-moe-fp8"]),
@@ -101,7 +114,9 @@ CASES = {
         (reloaded, ["tensors", "experts"], ["auto-round-moe-gptq", "transformers-gpt-oss"]),
         (under_compile, ["tensors", "experts"], ["auto-round-moe-awq"]),
         (simulated, ["tensors", "experts"], ["transformers-gpt-oss"]),
-        (refused, ["tensors"], [ACT_ORDER]),
+        (reloaded, ["tensors"], [ACT_ORDER]),
+        (under_compile, ["tensors"], [ACT_ORDER]),
+        (experts_with_act_order, ["tensors", "experts"], ["auto-round-moe-gptq"]),
     ]
     for split in splits
     for name in names

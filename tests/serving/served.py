@@ -1,6 +1,6 @@
 """Loads a checkpoint as a worker of `vllm serve` does, and compares its blocks with a transformers model's.
 
-The wheel has no CPU kernels for attention, so the blocks are called one by one.
+Attention needs the whole engine (test_engine.py), so here the blocks are called one by one.
 """
 
 import collections
@@ -36,7 +36,7 @@ IN_BF16 = 2**-6
 
 
 def config_of(folder, options=EXACT, **arguments):
-    _import_model_class(folder)
+    import_model_class(folder)
     defaults = {"quantization": "gemmcore", "dtype": "float32", "enforce_eager": True}
     return EngineArgs(
         model=str(folder),
@@ -50,7 +50,7 @@ def config_of(folder, options=EXACT, **arguments):
     ).create_engine_config()
 
 
-def _import_model_class(folder):
+def import_model_class(folder):
     """vLLM would inspect a class that it has not imported in a new process, which takes many seconds."""
     (name,) = json.loads((folder / "config.json").read_text())["architectures"]
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
@@ -94,11 +94,14 @@ class Served:
             return self.blocks(x)
 
 
-def reload(served, folder):
+def tensors_of(folder):
     layers = Layers(folder)
-    tensors = ((key, layers.tensor(key)) for key in sorted(layers.keys))
+    return ((key, layers.tensor(key)) for key in sorted(layers.keys))
+
+
+def reload(served, folder):
     with served.running():
-        reload_weights_from_iterator(served.config, served.model, tensors, True)
+        reload_weights_from_iterator(served.config, served.model, tensors_of(folder), True)
 
 
 def addresses(served):

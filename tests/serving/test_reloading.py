@@ -3,12 +3,11 @@
 import checkpoints
 import pytest
 import torch
-from served import Served, addresses, assert_near, expected, inputs, reload, rewritten
+from served import Served, addresses, assert_near, expected, inputs, reload, rewritten, tensors_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmcore import SpecError
-from gemmcore._weights.checkpoints.layers import Layers
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -88,7 +87,6 @@ def test_a_model_that_starts_with_dummy_weights_takes_real_ones(name, options, t
 def test_an_update_that_graphs_could_not_follow_is_refused_and_changes_nothing(tmp_path):
     served = Served(folder := checkpoints.folder("llmcompressor-w4a16"))
     wider = rewritten(folder, tmp_path, lambda key, each: each.float() if "weight_scale" in key else each)
-    layers = Layers(wider)
     with pytest.raises(SpecError, match=r"down_proj was loaded as .*bf16.* is now .*fp32"), served.running():
-        served.model.load_weights((key, layers.tensor(key)) for key in sorted(layers.keys))
+        served.model.load_weights(tensors_of(wider))
     assert_near(served(inputs()), expected(checkpoints.decoded_model("llmcompressor-w4a16"), inputs()))

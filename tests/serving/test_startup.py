@@ -1,15 +1,21 @@
 """The entry point, and what happens between loading and serving."""
 
+import logging
 import pickle
+import re
+import shlex
 
 import checkpoints
 import pytest
 import torch
-from helpers import cpu_kernel
-from served import MAX_TOKENS, Served, config_of, decode_and_multiply, inputs
+from helpers import ROOT, cpu_kernel
+from served import MAX_TOKENS, Served, config_of, decode_and_multiply, inputs, rewritten
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import gemmcore
 from gemmcore.integrations.vllm.config import GemmcoreConfig
+from gemmcore.integrations.vllm.options import Options
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -45,11 +51,30 @@ def test_the_config_reaches_a_worker_by_pickle():
     assert pickle.loads(pickle.dumps(config))._sources.source(DOWN).layout.recipe.format == "nvfp4"
 
 
+def test_the_commands_on_the_page_parse():
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    lines = re.findall(r"^vllm serve (.*)", (ROOT / "docs/serving.md").read_text("utf-8"), re.M)
+    parsed = [parser.parse_args(["--model", *shlex.split(line)]) for line in lines]
+    assert {each.quantization for each in parsed} == {"gemmcore"}
+    assert {Options.of(each.additional_config).format for each in parsed} == {None, "int4"}
+
+
 def test_the_summary_names_the_kernels(log):
     Served(checkpoints.folder("auto-round-moe-gptq"))
     assert log.text.count("gemmcore runs") == 1 and "leaves 0 to vLLM" in log.text
     assert "1 × [256, 128] in int4 group32_fp16: torch.matmul at M = 1, torch.matmul at M = 8" in log.text
     assert "1 × 4 experts of [128, 128] in int4 group32_fp16" in log.text
+
+
+@pytest.mark.parametrize("name", ["auto-round-gptq", "modelopt-nvfp4"])
+def test_vllm_warns_only_of_the_tensors_that_it_does_cast(name, caplog, monkeypatch, tmp_path):
+    def wider_norm(key, tensor):
+        return tensor.float() if key == "model.norm.weight" else tensor
+
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    Served(rewritten(checkpoints.folder(name), tmp_path, wider_norm), dtype="bfloat16")
+    (warning,) = (each for each in caplog.messages if "Attempted to load weight" in each)
+    assert "norm.weight" in warning
 
 
 def test_every_number_of_tokens_is_warmed_up_as_the_model_loads(add_kernels):

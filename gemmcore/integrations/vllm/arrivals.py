@@ -5,6 +5,7 @@ layer may differ in format, so no one parameter could hold them. A layer has a `
 each name instead, which passes the tensor on to the layer's method.
 """
 
+import logging
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import MethodType
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from gemmcore._base.errors import SpecError
-from gemmcore._weights.checkpoints.layout import Loaded
+from gemmcore._weights.checkpoints.layout import FLOAT_TYPES, Loaded
 from gemmcore.integrations.vllm.sources import Source
 
 UNKNOWN_COUNT = sys.maxsize
@@ -36,10 +37,27 @@ class Receiver(torch.nn.Parameter):
         return self
 
 
+_RECEIVED: set[str] = set()
+"""The names of all the receivers."""
+
+
+def _is_no_false_alarm(record: logging.LogRecord) -> bool:
+    """vLLM warns of each tensor whose type is not its parameter's, but a receiver casts nothing."""
+    match record.args:
+        case (str(key), torch.dtype() as stored, torch.dtype()) if "into parameter with" in str(record.msg):
+            name = key.rpartition(".")[2]
+            return name not in _RECEIVED or (name == "weight" and stored in FLOAT_TYPES)
+    return True
+
+
+logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_no_false_alarm)
+
+
 def add_receivers(
     layer: torch.nn.Module, counts: Mapping[str, int], dtype: torch.dtype, loader: Callable[..., Any]
 ) -> None:
     """`loader` takes the layer first. The type is the model's, which some models ask a `weight` for."""
+    _RECEIVED.update(counts)
     for name, count in counts.items():
         receiver = Receiver(torch.zeros(1, dtype=dtype), requires_grad=False)
         receiver.known_as, receiver.weight_loader_numel = name, count

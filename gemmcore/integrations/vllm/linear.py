@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     LinearMethodBase,
@@ -25,7 +26,7 @@ from gemmcore._weights.joining import join
 from gemmcore._weights.prepare import prepare
 from gemmcore.integrations.vllm.arrivals import UNKNOWN_COUNT, Arrivals, Receiver, add_receivers, counted
 from gemmcore.integrations.vllm.held import Held, InPlace
-from gemmcore.integrations.vllm.sources import Source, cut, largest
+from gemmcore.integrations.vllm.sources import Source, as_stored, cut, largest
 from gemmcore.integrations.vllm.startup import Startup
 from gemmcore.nn._layer import placeholder
 
@@ -80,12 +81,18 @@ class GemmcoreLinear(LinearMethodBase):  # type: ignore[misc]
         recipes = {(each.layout and each.layout.recipe, each.expected) for each in sources}
         if len(recipes) > 1 and len(sources) != len(self._shard_ids):
             raise SpecError("its shards differ in format, and are not one to a module of the checkpoint")
+        self._cuts_k = self._k != layer.input_size
         for source in sources:
-            startup.options.try_cuts(source, layer.input_size, self._k, self._dtype)
+            whole = source.on_meta(layer.input_size, self._dtype)
+            startup.options.try_cuts(
+                as_stored(whole)[0] if self._cuts_k else whole, layer.input_size, self._k
+            )
         self._pieces: dict[int, Loaded] = {}
         """The rows that have been read since the last load was whole, by the first of each run."""
         self._held = Held()
         self._gemms: list[_Gemm] = []
+        self._inputs: torch.Tensor | None = None
+        """With act-order a rank has whole groups of the columns, and their inputs lie on all the ranks."""
 
     def create_weights(
         self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **__: Any
@@ -117,6 +124,8 @@ class GemmcoreLinear(LinearMethodBase):  # type: ignore[misc]
         self._startup.loaded(layer)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if self._inputs is not None:
+            x = tensor_model_parallel_all_gather(x.contiguous()).index_select(-1, self._inputs)
         results = [run(spec) for spec in self.specs(layer, x, bias)]
         return results[0] if len(results) == 1 else torch.cat(results, -1)
 
@@ -160,23 +169,26 @@ class GemmcoreLinear(LinearMethodBase):  # type: ignore[misc]
             raise SpecError(
                 f"{self._name} has {layer.input_size} inputs, but its weight is {list(whole.weight.shape)}"
             )
-        first = layer.tp_rank * self._k if self._k != layer.input_size else 0
+        first = layer.tp_rank * self._k if self._cuts_k else 0
+        columns = slice(first, first + self._k)
+        whole, order = as_stored(whole) if self._cuts_k else (whole, None)
         runs = list(self._runs(layer, n := whole.weight.shape[0], shard_id))
         if n > (most := self._ranks(layer) * sum(rows.stop - rows.start for _, rows in runs)):
             raise SpecError(f"{self._name} has room for {most} rows of a weight that has {n}")
         for start, rows in runs:
-            piece = self._startup.finished(cut(whole, rows, slice(first, first + self._k)))
+            piece = self._startup.finished(cut(whole, rows, columns))
             if getattr(layer, "is_mla_kv_b_proj", False):  # MLA finds the weight by multiplying the identity
                 piece = piece._replace(a_scale=None, activations=Activations())
             self._pieces[start] = piece
         if self._rows_read() == self._edges[-1]:
             pieces, self._pieces = self._pieces, {}
-            self._hold(layer, _joined([pieces[start] for start in sorted(pieces)]))
+            inputs = None if order is None else order[columns].clone()
+            self._hold(layer, _joined([pieces[start] for start in sorted(pieces)]), inputs)
 
     def _runs(self, layer: Any, n: int, shard_id: Any) -> Iterator[tuple[int, slice]]:
         """Where a module's rows go. vLLM's own loader shows it, on a column of their numbers."""
         places = torch.arange(n, device="cpu")[:, None]
-        if self._k == layer.input_size:
+        if not self._cuts_k:
             loader = getattr(layer, "weight_loader_v2", layer.weight_loader)
             unset = torch.full((self._edges[-1], 1), -1, device="cpu")
             probe = ModelWeightParameter(data=unset, input_dim=1, output_dim=0, weight_loader=loader)
@@ -193,13 +205,14 @@ class GemmcoreLinear(LinearMethodBase):  # type: ignore[misc]
     def _rows_read(self) -> int:
         return sum(each.weight.shape[0] for each in self._pieces.values())
 
-    def _hold(self, layer: Any, parts: Sequence[Loaded]) -> None:
-        values: dict[str, Any] = {}
+    def _hold(self, layer: Any, parts: Sequence[Loaded], inputs: torch.Tensor | None) -> None:
+        values: dict[str, Any] = {"inputs": inputs}
         for index, part in enumerate(parts):
             own = {"weight": prepare(part.weight), "a_scale": part.a_scale, "smoothing": part.smoothing}
             values |= {f"{name}{index}": each for name, each in own.items()}
         self._held.put(layer, self._name, values)
         held, ends = self._held.values, itertools.accumulate(part.weight.shape[0] for part in parts)
+        self._inputs = held.get("inputs")
         self._gemms = self._gemms or [
             _Gemm(
                 slice(end - part.weight.shape[0], end),

@@ -10,7 +10,7 @@ from gemmcore._base.validation import validated
 from gemmcore._weights.checkpoints.layout import WIDEST_GROUP, Activations, Loaded
 from gemmcore._weights.quantize import quantize
 from gemmcore.formats._registry import named, quantized_named
-from gemmcore.integrations.vllm.sources import Source, cut
+from gemmcore.integrations.vllm.sources import cut
 
 NAME = "gemmcore"
 """Of the quantisation method, and of its entry in `additional_config`."""
@@ -58,9 +58,8 @@ class Options(BaseModel):
             weight, self.format, scale=self.scale, group_size=self.group_size, zero_point=self.zero_point
         )
 
-    def try_cuts(self, source: Source, k: int, share: int, dtype: torch.dtype) -> Loaded:
-        """A rank's share of a module's K columns, on the meta device. Raises unless each can have its own."""
-        whole = source.on_meta(k, dtype)
+    def try_cuts(self, whole: Loaded, k: int, share: int) -> Loaded:
+        """A rank's share of the K columns of a module on the meta device. Raises unless each can have one."""
         shares = [self.applied(cut(whole, columns=slice(at, at + share))) for at in range(0, k, share)]
         return shares[0]
 

@@ -149,8 +149,10 @@ class GemmcoreExperts(QuantizedExperts):
         if any("pre_quant_scale" in (each.listed or ()) for each in sources.values()):
             raise SpecError("gemmcore does not apply an expert's pre_quant_scale")
         hidden, try_cuts = self.moe.hidden_dim, startup.options.try_cuts
-        gate = try_cuts(sources[GATE, 0], hidden, hidden, self._dtype)
-        down = try_cuts(sources[DOWN, 0], self._whole_inner, self._inner, self._dtype)
+        gate = try_cuts(sources[GATE, 0].on_meta(hidden, self._dtype), hidden, hidden)
+        down = try_cuts(
+            sources[DOWN, 0].on_meta(self._whole_inner, self._dtype), self._whole_inner, self._inner
+        )
         if gate.activations != down.activations:
             raise SpecError("its two GEMMs quantise their activations in different ways")
 
@@ -213,7 +215,7 @@ class GemmcoreGptOssExperts(QuantizedExperts):
             raise SpecError(f"its {whole} rows leave some of {parallel.tp_size} ranks with none")
         self._inner = min(share, whole - share * parallel.tp_rank)
         for k in () if is_mxfp4 else (self._inner, self.moe.hidden_dim):
-            startup.options.try_cuts(sources[DOWN, None], k, k, self._dtype)
+            startup.options.try_cuts(sources[DOWN, None].on_meta(k, self._dtype), k, k)
 
     def own_part(self, key: Key, whole: Loaded) -> Loaded:
         return cut(whole)

@@ -11,7 +11,8 @@ from gemmcore._base.errors import SpecError
 from gemmcore._weights.checkpoints.description import CACHE_SCALES, Description, describe, method_of
 from gemmcore._weights.checkpoints.files import meta_tensor
 from gemmcore._weights.checkpoints.layout import FLOAT_TYPES, Layout, Loaded, Stored
-from gemmcore.formats import each_tensor
+from gemmcore.formats import Quantized, each_tensor
+from gemmcore.formats._format import ORDER
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -117,6 +118,18 @@ def cut(loaded: Loaded, rows: slice = slice(None), columns: slice = slice(None))
     weight = each_tensor(lambda each: each.clone(memory_format=torch.contiguous_format), weight)
     smoothing = None if loaded.smoothing is None else loaded.smoothing[..., columns].clone()
     return loaded._replace(weight=weight, smoothing=smoothing)
+
+
+def as_stored(loaded: Loaded) -> tuple[Loaded, torch.Tensor | None]:
+    """Without its act-order, so that K can be cut; and, if it had one, the input of each column."""
+    weight = loaded.weight
+    if not isinstance(weight, Quantized) or ORDER not in weight.parts:
+        return loaded, None
+    parts = weight.parts
+    order = parts.pop(ORDER).flatten()
+    smoothing = None if loaded.smoothing is None else loaded.smoothing[..., order]
+    weight = Quantized(weight.data, format=weight.format, **parts)
+    return loaded._replace(weight=weight, smoothing=smoothing), order
 
 
 def largest(scales: Sequence[torch.Tensor | None]) -> torch.Tensor | None:

@@ -18,7 +18,7 @@ from gemmcore.backends.cuda.kernels.scheme import HOLDER, Scheme, gain
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, Program, include, launcher
 from gemmcore.formats import FLOATS, stored
 from gemmcore.jit import I32, I64, PLAIN, POINTER, Functions, Struct
-from gemmcore.plugin import own_or_fp32
+from gemmcore.plugin import folding_tokens, own_or_fp32
 
 # As the kernel has them.
 WARPS, PRODUCER_WARPS = 8, 2
@@ -231,7 +231,7 @@ def build(tma: bool, problem: Problem, target: Target) -> Launch:
             )
         )
 
-    return launch
+    return folding_tokens(launch)
 
 
 _SUPPORT = Support(

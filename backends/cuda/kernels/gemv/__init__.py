@@ -12,6 +12,7 @@ from gemmcore.backends.cuda.kernels.gemv.config import Config
 from gemmcore.backends.cuda.kernels.scheme import gain
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, launcher
 from gemmcore.formats import stored
+from gemmcore.plugin import folding_tokens
 
 
 def build(problem: Problem, target: Target) -> Launch:
@@ -38,7 +39,7 @@ def build_config(config: Config, problem: Problem, target: Target) -> Launch:
             )
         )
 
-    return launch
+    return folding_tokens(launch)
 
 
 FAMILY = Family(choose_config, estimate_us, build)

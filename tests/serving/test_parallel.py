@@ -9,7 +9,7 @@ from helpers import ROOT
 
 @pytest.fixture(scope="module")
 def outcome(request, python, tmp_path_factory):
-    """The folder and the errors of one pair of processes. It runs all the cases, as vLLM is slow to import."""
+    """The folder and the errors of one pair of processes for all the cases, as vLLM is slow to import."""
     folder = tmp_path_factory.mktemp("parallel")
     cases = [item.callspec.params["case"] for item in request.session.items if item.module is request.module]
 

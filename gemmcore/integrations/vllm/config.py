@@ -86,7 +86,8 @@ class GemmcoreConfig(QuantizationConfig):  # type: ignore[misc]
         return WeightsMapper()
 
     def get_cache_scale_mapper(self) -> Any:
-        return (self._stock if self._has_cache_scales else super()).get_cache_scale_mapper()
+        config: Any = self._stock if self._has_cache_scales else super()
+        return config.get_cache_scale_mapper()
 
     def get_kv_cache_dtype(self, prefix: str) -> Any:
         return self._stock.get_kv_cache_dtype(prefix) if self._has_cache_scales else None

@@ -199,10 +199,12 @@ class GemmcoreGptOssExperts(QuantizedExperts):
     """gpt-oss's two stacks. In MXFP4 its ranks get whole blocks, so their sizes may differ."""
 
     def __init__(self, layer: Any, startup: Startup, is_mxfp4: bool) -> None:
-        layout = Layout(_MXFP4, common.codes_and_scales(_MXFP4)) if is_mxfp4 else None
-        listed = layout and {
-            name: torch.empty(0, dtype=each.dtypes[0], device="meta") for name, each in layout.tensors.items()
-        }
+        layout = listed = None
+        if is_mxfp4:
+            layout = Layout(_MXFP4, stored := common.codes_and_scales(_MXFP4))
+            listed = {
+                name: torch.empty(0, dtype=each.dtypes[0], device="meta") for name, each in stored.items()
+            }
         stacks = (GATE_UP, DOWN)
         sources: dict[Key, Source] = {
             (each, None): Source(f"{layer.layer_name}.{each}", layout, listed) for each in stacks

@@ -56,7 +56,7 @@ class Source:
 
     def output_dim(self, name: str) -> int | None:
         """Which dimension of a tensor runs along N."""
-        own = self.layout and self.layout.name_of(name)
+        own = self.layout.name_of(name) if self.layout else None
         if self.layout is None or own is None:
             return 0 if name == "weight" else None
         stored = self.layout.tensors[own]

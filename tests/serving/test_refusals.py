@@ -1,5 +1,6 @@
 """What gemmcore cannot take goes to vLLM's own method, or is an error that names it."""
 
+import dataclasses
 import json
 
 import checkpoints
@@ -39,6 +40,28 @@ def test_a_layer_that_gemmcore_cannot_take_goes_to_vllm(tmp_path, log):
         logits = served.model.compute_logits(x)
     wanted = gemmcore.run(gemmcore.GemmSpec(x, head, quantize_a="fp8"))
     assert (logits - wanted).abs().max() <= IN_BF16 * wanted.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("backend", "method"),
+    [
+        ("allgather_reducescatter", "GemmcoreDenseExperts"),
+        ("deepep_low_latency", "UnquantizedFusedMoEMethod"),
+    ],
+)
+def test_so_do_experts_whose_tokens_only_its_kernels_can_exchange(backend, method, tmp_path, log):
+    """Only the choice: vLLM cannot run data-parallel experts on a CPU."""
+    served = Served(checkpoints.save_decoded("llmcompressor-moe-fp8", tmp_path))
+    layer = served.mlp.experts.routed_experts
+    settings = {"use_ep": True, "dp_size": 2, "all2all_backend": backend}
+    layer.moe_config.moe_parallel_config = dataclasses.replace(
+        layer.moe_config.moe_parallel_config, **settings
+    )
+    with served.running():
+        assert type(served.config.quant_config.get_quant_method(layer, layer.layer_name)).__name__ == method
+    assert log.text.count(f"does not support --all2all-backend {backend}") == (
+        backend != "allgather_reducescatter"
+    )
 
 
 def test_a_layer_that_does_not_fit_the_format_stays_in_floats(tmp_path, log):

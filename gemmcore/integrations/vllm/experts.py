@@ -16,6 +16,9 @@ from gemmcore.integrations.vllm.held import InPlace
 from gemmcore.integrations.vllm.startup import Startup
 from gemmcore.nn._layer import placeholder
 
+GATHERING_BACKENDS = ("allgather_reducescatter", "naive")
+"""With these vLLM moves the tokens among data-parallel ranks. The others leave that to its own kernels."""
+
 
 class Experts(FusedMoEMethodBase):  # type: ignore[misc]
     """The call, whatever the weights are."""
@@ -28,8 +31,14 @@ class Experts(FusedMoEMethodBase):  # type: ignore[misc]
         self._activation = activation_of(
             moe.activation.value, layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
         )
+        parallel = moe.moe_parallel_config
+        exchange = parallel.all2all_backend
         for is_used, what in (
-            (moe.moe_parallel_config.enable_eplb, "expert load balancing"),
+            (parallel.enable_eplb, "expert load balancing"),
+            (
+                parallel.use_all2all_kernels and exchange not in GATHERING_BACKENDS,
+                f"--all2all-backend {exchange}",
+            ),
             (moe.is_lora_enabled, "LoRA on experts"),
             (isinstance(layer, SubstitutedRoutedExperts), "experts that constants stand in for"),
             (layer.expert_map_manager.num_fused_shared_experts, "shared experts among the routed ones"),

@@ -1,6 +1,5 @@
 """What gemmcore cannot take goes to vLLM's own method, or is an error that names it."""
 
-import dataclasses
 import json
 
 import checkpoints
@@ -42,28 +41,6 @@ def test_a_layer_that_gemmcore_cannot_take_goes_to_vllm(tmp_path, log):
     assert (logits - wanted).abs().max() <= IN_BF16 * wanted.abs().max()
 
 
-@pytest.mark.parametrize(
-    ("backend", "method"),
-    [
-        ("allgather_reducescatter", "GemmcoreDenseExperts"),
-        ("deepep_low_latency", "UnquantizedFusedMoEMethod"),
-    ],
-)
-def test_so_do_experts_whose_tokens_only_its_kernels_can_exchange(backend, method, tmp_path, log):
-    """Only the choice: vLLM cannot run data-parallel experts on a CPU."""
-    served = Served(checkpoints.save_decoded("llmcompressor-moe-fp8", tmp_path))
-    layer = served.mlp.experts.routed_experts
-    settings = {"use_ep": True, "dp_size": 2, "all2all_backend": backend}
-    layer.moe_config.moe_parallel_config = dataclasses.replace(
-        layer.moe_config.moe_parallel_config, **settings
-    )
-    with served.running():
-        assert type(served.config.quant_config.get_quant_method(layer, layer.layer_name)).__name__ == method
-    assert log.text.count(f"does not support --all2all-backend {backend}") == (
-        backend != "allgather_reducescatter"
-    )
-
-
 def test_a_layer_that_does_not_fit_the_format_stays_in_floats(tmp_path, log):
     folder = random_model("llama", tmp_path / "float", intermediate_size=48, num_key_value_heads=2)
     served, down = Served(folder, {"format": "mxfp4"}), "model.layers.0.mlp.down_proj"
@@ -76,6 +53,22 @@ def test_what_neither_can_take_is_an_error_that_names_it(tmp_path):
     folder = rewritten(checkpoints.folder("auto-round-gptq"), tmp_path, bits=3)
     with pytest.raises(SpecError, match=r"neither gemmcore nor vLLM can run model.layers.0.*3-bit"):
         Served(folder)
+
+
+def test_data_parallel_experts_are_taken_only_if_vllm_gathers_their_tokens(tmp_path):
+    """Only the choice: on a CPU, vLLM has neither those collectives nor a method of its own for experts."""
+    served = Served(checkpoints.save_decoded("llmcompressor-moe-fp8", tmp_path))
+    layer = served.mlp.experts.routed_experts
+
+    def method(backend):
+        parallel = layer.moe_config.moe_parallel_config
+        parallel.use_ep, parallel.dp_size, parallel.all2all_backend = True, 2, backend
+        with served.running():
+            return type(served.config.quant_config.get_quant_method(layer, layer.layer_name)).__name__
+
+    assert method("allgather_reducescatter") == "GemmcoreDenseExperts"
+    with pytest.raises(SpecError, match=r"neither gemmcore nor vLLM can run .*experts.*deepep_low_latency"):
+        method("deepep_low_latency")
 
 
 @pytest.mark.parametrize(

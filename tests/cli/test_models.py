@@ -18,12 +18,17 @@ LLAMA = ROOT / "tests/data/llama-3-8b.json"
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 
 
+def rows_in(text):
+    """Any warnings of transformers, on stderr, follow them."""
+    return json.JSONDecoder().raw_decode(text)[0]
+
+
 @pytest.fixture
 def shapes(cli):
     def of(config, *arguments):
         status, text = cli("explain", "--config", config, "--tokens", 1, "--json", *arguments)
         assert status == 0, text
-        return {row["layer"]: (row["problem"]["n"], row["problem"]["k"]) for row in json.loads(text)}
+        return {row["layer"]: (row["problem"]["n"], row["problem"]["k"]) for row in rows_in(text)}
 
     return of
 
@@ -140,7 +145,7 @@ def test_a_name_on_the_hub(shapes):
 def test_a_checkpoints_recipes_are_those_that_it_loads_with(cli, name):
     status, text = cli("explain", "--config", checkpoints.folder(name), "--unfused", "--tokens", 1, "--json")
     assert status == 0, text
-    problems = [row["problem"] for row in json.loads(text)]
+    problems = [row["problem"] for row in rows_in(text)]
     found = {
         (each["b"]["format"], each["quantize_a"]) for each in problems if each["b"]["format"] not in FLOATS
     }
@@ -179,7 +184,7 @@ def test_a_config_as_users_save_it(shapes, tmp_path, encoding):
 def test_a_quantised_model_is_explained_as_convert_prepares_it(cli, arch):
     status, text = cli("explain", "--config", LLAMA, "--format", "mxfp4", "--target", arch, "--json")
     (a,), (b,) = (
-        {(row["problem"][role]["format"], row["problem"][role]["layout"]) for row in json.loads(text)}
+        {(row["problem"][role]["format"], row["problem"][role]["layout"]) for row in rows_in(text)}
         for role in "ab"
     )
     assert (status, a, b) == (

@@ -88,7 +88,14 @@ def test_mixed_formats_and_layers_in_floats(family, tmp_path):
     model = tiny(family, torch.bfloat16, num_hidden_layers=2)
     convert(model, "fp8", filter=lambda name, layer: "q_proj" in name)
     convert(model, "int4", filter=lambda name, layer: "layers.1.mlp" in name)
-    assert round_trip(convert(model), tmp_path) == THEIRS
+    assert round_trip(convert(model), tmp_path) == (THEIRS if family == "llama" else OURS)
+
+
+@pytest.mark.parametrize(("recipe", "method"), [("fp8", THEIRS), ("w8a8", OURS), ("mxfp4", OURS)])
+def test_experts_that_stay_in_floats(recipe, method, tmp_path):
+    model = convert(tiny("mixtral", torch.bfloat16))
+    convert(model, filter=lambda name, layer: "attn" in name, **RECIPES[recipe][0])
+    assert round_trip(model, tmp_path) == method
 
 
 def test_transformers_refuses_gemmcores_format_where_gemmcore_is_not_imported(python, tmp_path):

@@ -77,12 +77,15 @@ def written(model: Any, weights: list[Weight]) -> tuple[dict[str, torch.Tensor],
         for text, names in targets.items()
     ]
     formats = {each["format"] for each in groups}
+    in_floats = list(_in_floats(model, {each.key for each in weights}))
+    if formats != {_FLOATS["fp8_e4m3"]} and any("*" in name for name in in_floats):
+        return None  # transformers 5.17 would give the experts in floats random weights
     return tensors, {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": each for index, each in enumerate(groups)},
-        "ignore": _in_both_spellings(model, list(_in_floats(model, {each.key for each in weights}))),
+        "ignore": _in_both_spellings(model, in_floats),
     }
 
 

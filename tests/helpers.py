@@ -3,18 +3,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from gemmcore import Kernel, Support, Verified, kernels
+from gemmcore import Kernel, Support, Verified
 from gemmcore._problem.target import presets
 
 ROOT = Path(__file__).parent.parent
 BF16 = ("bf16", "bf16", "bf16")
 EXHAUSTIVE = pytest.mark.exhaustive
-ROCM_RUNS = [
-    (name, arch)
-    for name, kernel in kernels().items()
-    if name.startswith("rocm.")
-    for arch in kernel.support.archs
-]
 
 
 def padded(matrix):
@@ -38,16 +32,6 @@ def cpu_kernel(name="acme.gemm", launch=multiply, priority=100, *, build=None, o
     # The claim spares it the first-use check, which has tests of its own.
     options = {"verified": (Verified("cpu", "hardware"),)} | (options or {})
     return Kernel(name, support, build or (lambda problem, target: launch), priority, **options)
-
-
-# Each ROCm kernel once, and between them every architecture.
-ROCM_SAMPLE = [
-    *(("rocm.gemv", "gfx90a"), ("rocm.skinny", "gfx950"), ("rocm.split_k", "gfx942")),
-    *(("rocm.skinny_fp8", "gfx942"), ("rocm.skinny_fnuz", "gfx942")),
-    *(("rocm.mxfp4", "gfx90a"), ("rocm.mxfp4_tiled", "gfx950")),
-    *(("rocm.tiled", "gfx942"), ("rocm.tiled_wmma", "gfx1100")),
-    *(("rocm.tiled_fp8", "gfx950"), ("rocm.tiled_fnuz", "gfx942")),
-]
 
 
 def sampled(cases, *kept):

@@ -7,7 +7,7 @@ import torch
 
 from gemmcore import Kernel, Target, hookimpl
 from gemmcore.backends.rocm import archs, packings
-from gemmcore.backends.rocm.kernels import fp8, gemv, group_scaled, skinny, split_k, tiled
+from gemmcore.backends.rocm.kernels import catalogue
 from gemmcore.backends.rocm.kernels.epilogue import Epilogue
 from gemmcore.backends.rocm.kernels.quantizer import quantizing
 from gemmcore.backends.rocm.runtime.launch import check_available, launcher
@@ -20,8 +20,7 @@ Program.__module__ = Epilogue.__module__ = __name__  # the path that pickles rec
 
 @hookimpl
 def gemmcore_kernels() -> list[Kernel]:
-    few_tokens = gemv.KERNEL, skinny.KERNEL, split_k.KERNEL, fp8.E4M3, fp8.FNUZ
-    return [*few_tokens, *group_scaled.MXFP4, tiled.MFMA, tiled.WMMA, tiled.E4M3, tiled.FNUZ]
+    return list(catalogue.kernels())
 
 
 @hookimpl

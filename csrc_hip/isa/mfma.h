@@ -21,6 +21,7 @@ DEFINE_MFMA(mfma_16x16x32, F16, Float4, Half8, __builtin_amdgcn_mfma_f32_16x16x3
 DEFINE_MFMA(mfma_16x16x32, Bf16, Float4, Bfloat8, __builtin_amdgcn_mfma_f32_16x16x32_bf16)
 DEFINE_MFMA(mfma_16x16x32, Fp8, Float4, long, __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8)
 DEFINE_MFMA(mfma_16x16x32, I8, Int4, long, __builtin_amdgcn_mfma_i32_16x16x32_i8)
+DEFINE_MFMA(mfma_16x16x64, I8, Int4, Int4, __builtin_amdgcn_mfma_i32_16x16x64_i8)
 #undef DEFINE_MFMA
 
 INLINE Float4 mfma_16x16x4(float a, float b, Float4 c) {
@@ -35,18 +36,24 @@ INLINE Float4 mfma_scale_16x16x128(Vector a, u32 a_scale, Vector b, u32 b_scale,
                                                           b_scale);
 }
 
-template <class Operand>
-constexpr bool kIs16Bit = __is_same(Operand, operand::F16) || __is_same(Operand, operand::Bf16);
+// The same instruction on E4M3, with scales of 1, at twice the rate of mfma_16x16x32.
+INLINE Float4 mfma_16x16x128(operand::Fp8, const Vector (&a)[2], const Vector (&b)[2], Float4 c) {
+  constexpr int kE4m3 = 0, kOne = 127;
+  return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(joined<int>(a), joined<int>(b), c, kE4m3, kE4m3, 0,
+                                                          kOne, 0, kOne);
+}
 
 // A whole vector from each lane, by the architecture's longest instruction. Any order of k will do, as long
 // as a and b agree, so a shorter instruction takes the vector piece by piece.
 template <class Operand, class Sums>
 INLINE Sums mfma_16x16(Operand kind, Vector a, Vector b, Sums c) {
-  if constexpr (kIs16Bit<Operand> && arch::kMfmaK16 == 32) {
+  if constexpr (Operand::kBits == 16 && arch::kMfmaK16 == 32) {
     return mfma_16x16x32(kind, a, b, c);
-  } else if constexpr (kIs16Bit<Operand>) {
+  } else if constexpr (Operand::kBits == 16) {
     return mfma_16x16x16(kind, a.hi, b.hi, mfma_16x16x16(kind, a.lo, b.lo, c));
-  } else if constexpr (arch::kMfmaK8 == 32) {
+  } else if constexpr (__is_same(Operand, operand::I8) && arch::kMfmaK8 == 64) {
+    return mfma_16x16x64(kind, a, b, c);
+  } else if constexpr (arch::kMfmaK8 >= 32) {
     return mfma_16x16x32(kind, a.hi, b.hi, mfma_16x16x32(kind, a.lo, b.lo, c));
   } else {
 #pragma unroll

@@ -17,11 +17,27 @@ INLINE void sync_wave() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
-// The largest value in the wave, in every lane.
+template <class Value>
+INLINE Value from_lane(int lane, Value value) {
+  return bit_cast<Value>(__builtin_amdgcn_ds_bpermute(sizeof(int) * lane, bit_cast<int>(value)));
+}
+
+// The largest value in each run of kLanes lanes, in all of them.
+template <int kLanes = kWaveSize>
 INLINE int wave_max(int value) {
-  for (int lanes = 1; lanes < kWaveSize; lanes *= 2)
-    value = max(value, __builtin_amdgcn_ds_bpermute(sizeof(int) * (lane_index() ^ lanes), value));
+#pragma unroll
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) value = max(value, from_lane(lane_index() ^ lanes, value));
   return value;
+}
+
+// A bit for each lane.
+template <int kLanes = kWaveSize>
+INLINE u64 ballot(bool value) {
+  if constexpr (kLanes == 64) {
+    return __builtin_amdgcn_ballot_w64(value);
+  } else {
+    return __builtin_amdgcn_ballot_w32(value);
+  }
 }
 
 // DPP patterns. Only CDNA has the broadcasts.

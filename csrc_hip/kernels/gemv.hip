@@ -7,7 +7,7 @@
 //
 // Config: Format, kScaled, kWaves, kRows.
 #include "isa/memory.h"
-#include "kernels/accumulators.h"
+#include "kernels/dots.h"
 #include "kernels/rows.h"
 
 using Format = Config::Format;
@@ -20,7 +20,7 @@ constexpr int kSteps = kRows < kLoadsInFlight ? kLoadsInFlight / kRows : 1;
 
 extern "C" __global__ __launch_bounds__(kThreads) void gemv(RowArguments args) {
   const auto& [result, a, b, k] = args;
-  const int n = result.n;
+  const int n = args.rows();
   const int first_row = blockIdx.x * kRows, wave = wave_index(), wave_start = wave * kWaveSize * kPerVector;
 
   WaveDot<Format> dots[kRows] = {};
@@ -32,7 +32,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void gemv(RowArguments args) {
       x[step] = load(a.at(0, at), at < k);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        weights[step][r] = load_once(b.at(first_row + r, at), at < k && first_row + r < n);
+        weights[step][r] = load_once(args.weights(first_row + r, at), at < k && first_row + r < n);
       }
     }
 #pragma unroll
@@ -49,10 +49,11 @@ extern "C" __global__ __launch_bounds__(kThreads) void gemv(RowArguments args) {
     if (lane_index() == 0) partials[wave][r] = sum;
   }
   __syncthreads();
-  if (const int r = threadIdx.x; r < min(kRows, n - first_row)) {
-    float sum = 0;
+  if (const int r = threadIdx.x * kSumsPerResult; r < min(kRows, n - first_row)) {
+    float sums[kSumsPerResult] = {};
 #pragma unroll
-    for (const auto& of_wave : partials) sum += of_wave[r];
-    result.finish(0, 0, first_row + r, sum);
+    for (int i = 0; i < kWaves * kSumsPerResult; ++i)
+      sums[i / kWaves] += partials[i % kWaves][r + i / kWaves];
+    result.finish(0, 0, (first_row + r) / kSumsPerResult, sums);
   }
 }

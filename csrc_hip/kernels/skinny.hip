@@ -12,7 +12,7 @@
 //
 // Config: Format, kScaled, kWaves, kTokens (no fewer than m), kRows, kLdsBytes.
 #include "isa/memory.h"
-#include "kernels/accumulators.h"
+#include "kernels/dots.h"
 #include "kernels/rows.h"
 
 using Format = Config::Format;
@@ -80,7 +80,7 @@ INLINE void multiply(Dots& dots, const Arguments& args, Activations& activations
 #pragma unroll
     for (int i = 0; i < kSteps * kRows; ++i) {
       const int r = i % kRows, at = start + i / kRows * kStep + lane_index() * kPerVector;
-      weights[i / kRows][r] = load_once(args.b.at(first_row + r, at), at < k && r < rows);
+      weights[i / kRows][r] = load_once(args.weights(first_row + r, at), at < k && r < rows);
     }
     if (start == next_chunk) {  // while those loads are in flight
       activations.stage(start, wave);
@@ -100,17 +100,20 @@ INLINE void multiply(Dots& dots, const Arguments& args, Activations& activations
 
 // The totals are shifted in at lane 0, so that lane i finishes result i.
 INLINE void finish(const Dots& dots, const Arguments& args, int first_row, int rows) {
-  const int lane = lane_index();
-  float own = 0;
+  constexpr int kColumns = kRows / kSumsPerResult;
+  const int token = lane_index() / kColumns, row = lane_index() % kColumns * kSumsPerResult;
+  float own[kSumsPerResult] = {};
 #pragma unroll
-  for (int i = kTokens * kRows - 1; i >= 0; --i)
-    own = dpp<kRowShiftRight + 1>(own, dots[i / kRows][i % kRows].total());
-  if (lane / kRows < args.result.m && lane % kRows < rows)
-    afresh(args, first_row).result.finish(0, lane / kRows, first_row + lane % kRows, own);
+  for (int i = kTokens * kRows - 1; i >= 0; --i) {
+    float& sum = own[i % kSumsPerResult];
+    sum = dpp<kRowShiftRight + 1>(sum, dots[i / kRows][i % kRows].total());
+  }
+  if (token < args.result.m && row < rows)
+    afresh(args, first_row).result.finish(0, token, (first_row + row) / kSumsPerResult, own);
 }
 
 extern "C" __global__ __launch_bounds__(kWaves* kWaveSize) void skinny(Arguments args) {
-  const int wave = wave_index(), n = args.result.n;
+  const int wave = wave_index(), n = args.rows();
   Activations activations{args.a, args.result.m, args.k, args.staged};
   for (int round = 0; round < n; round += args.active_waves * args.workgroups * kRows) {
     const int first_row = round + (wave * args.workgroups + blockIdx.x) * kRows;

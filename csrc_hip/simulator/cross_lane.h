@@ -42,8 +42,8 @@ inline int dpp_source(int pattern, int l) {
   if (count && pattern / 16 == 0x12) return row + (place + 16 - count) % 16;
   if (pattern == 0x140) return l ^ 15;
   if (pattern == 0x141) return l ^ 7;
-  if (pattern == 0x142) return row ? row - 1 : kNoSource;
-  if (pattern == 0x143) return l >= 32 ? 31 : kNoSource;
+  if (pattern == 0x142) return row ? row - 1 : l;  // under a broadcast, a row with no source reads itself
+  if (pattern == 0x143) return l >= 32 ? 31 : l;
   fault("the DPP pattern %#x is not modelled", pattern);
 }
 
@@ -74,6 +74,17 @@ int __builtin_amdgcn_readfirstlane(int value) {
 
 unsigned long __builtin_amdgcn_ballot_w64(bool value) {
   return sim::meet(CALL_SITE, sim::u64(value), sim::ballot);
+}
+
+unsigned __builtin_amdgcn_ballot_w32(bool value) {
+  return sim::meet(CALL_SITE, sim::u64(value), sim::ballot);
+}
+
+// Each nibble of the selectors names a lane of the other row of 16.
+unsigned __builtin_amdgcn_permlanex16(unsigned, unsigned value, unsigned low, unsigned high, bool, bool) {
+  const int l = sim::lane_index(), place = (sim::u64(high) << 32 | low) >> l % 16 * 4 & 15;
+  return sim::meet(CALL_SITE, sim::Move{int(value), (l & ~15 ^ 16) + place, 0}, sim::move_between_lanes)
+      .value;
 }
 
 void __builtin_amdgcn_wave_barrier() {

@@ -54,7 +54,7 @@ struct Lane {
 };
 
 struct Slot {
-  alignas(32) char bytes[96];
+  alignas(64) char bytes[128];
 };
 
 inline Launch* launch;

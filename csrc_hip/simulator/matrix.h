@@ -1,6 +1,7 @@
 // The matrix and dot instructions. With E elements to a lane's operand, lane l holds, as element e:
 //
 //   16 x 16, with g = l / 16:    A[l % 16][E g + e]   B[E g + e][l % 16]   D[4 g + e][l % 16]
+//   32 x 32, with g = l / 32:    A[l % 32][E g + e]   B[E g + e][l % 32]   D[8 (e / 4) + 4 g + e % 4][l % 32]
 //   4 x 4, in block l / 4:       A[l % 4][e]          B[e][l % 4]          D[e][l % 4]
 #pragma once
 #include "simulator/machine.h"
@@ -31,7 +32,7 @@ struct Bf16 {
   static float decode(u16 bits) { return __builtin_bit_cast(float, u32(bits) << 16); }
 };
 
-// E4M3: OCP's on gfx950, and before it fnuz, whose bias is one more and whose only NaN is the negative zero.
+// E4M3: OCP's, or the MI300's fnuz, whose bias is one more and whose only NaN is the negative zero.
 struct Fp8 {
   using Element = u8;
   static constexpr float kSmallestNormal = 0;
@@ -50,7 +51,8 @@ struct Int8 {
 
 template <int kSize, class Operand, class Format, class Sum = float>
 struct Mfma {
-  using Sums = Vec<Sum, 4>;
+  static constexpr int kQuads = kSize == 32 ? 4 : 1;  // of a lane's sums
+  using Sums = Vec<Sum, 4 * kQuads>;
   using Element = typename Format::Element;
   static constexpr int kElements = sizeof(Operand) / sizeof(Element);
   static constexpr bool kFlushes = kMfmaFlushes && sizeof(Element) == 2;
@@ -73,15 +75,18 @@ struct Mfma {
         a[e][l] = decode(slot<Mfma>(l).a.of[e]), b[e][l] = decode(slot<Mfma>(l).b.of[e]);
       }
     }
-    for (int l = 0; l < kWaveSize; ++l) {
-      Sums d = slot<Mfma>(l).d;
-      for (int g = 0; g < (kSize == 16 ? 4 : 1); ++g) {
-        const int a_lanes = kSize == 16 ? 16 * g + l / 16 * 4 : l / 4 * 4,
-                  b_lane = kSize == 16 ? 16 * g + l % 16 : l;
-        for (int e = 0; e < kElements; ++e) d += *reinterpret_cast<Sums*>(&a[e][a_lanes]) * b[e][b_lane];
+    for (int i = 0; i < kWaveSize * kQuads; ++i) {
+      const int l = i / kQuads, quad = i % kQuads;
+      auto& own = reinterpret_cast<Vec<Sum, 4>*>(&slot<Mfma>(l).d)[quad];
+      Vec<Sum, 4> d = own;
+      for (int g = 0; g < (kSize == 4 ? 1 : kWaveSize / kSize); ++g) {
+        const int a_lanes = kSize * g + 8 * quad + l / kSize * 4,
+                  b_lane = kSize == 4 ? l : kSize * g + l % kSize;
+        for (int e = 0; e < kElements; ++e)
+          d += *reinterpret_cast<Vec<Sum, 4>*>(&a[e][a_lanes]) * b[e][b_lane];
       }
       for (int e = 0; kFlushes && e < 4; ++e) d[e] = flushed(d[e], Fp32::kSmallestNormal);
-      slot<Mfma>(l).d = d;
+      own = d;
     }
   }
 
@@ -94,10 +99,10 @@ struct Mfma {
 
 }  // namespace sim
 
-#define DEFINE_MFMA(name, size, Operand, Format)                                                        \
-  sim::Float4 __builtin_amdgcn_mfma_f32_##name(Operand a, Operand b, sim::Float4 c, int cbsz, int abid, \
-                                               int blgp) {                                              \
-    return sim::Mfma<size, Operand, sim::Format>::issue(CALL_SITE, a, b, c, cbsz | abid | blgp);        \
+#define DEFINE_MFMA(name, size, Operand, Format)                                                           \
+  SIM_SUMS(size)                                                                                           \
+  __builtin_amdgcn_mfma_f32_##name(Operand a, Operand b, SIM_SUMS(size) c, int cbsz, int abid, int blgp) { \
+    return sim::Mfma<size, Operand, sim::Format>::issue(CALL_SITE, a, b, c, cbsz | abid | blgp);           \
   }
 
 extern "C" {
@@ -108,8 +113,18 @@ SIM_FOR_EACH_MFMA(DEFINE_MFMA)
                                                     int abid, int blgp) {                               \
     return sim::Mfma<16, Operand, sim::Int8, int>::issue(CALL_SITE, a, b, c, cbsz | abid | blgp);       \
   }
-DEFINE_INTEGER_MFMA(16x16x16i8, int)
-DEFINE_INTEGER_MFMA(16x16x32_i8, long)
+SIM_FOR_EACH_INTEGER_MFMA(DEFINE_INTEGER_MFMA)
+
+sim::Vec<float, 2> __builtin_amdgcn_cvt_pk_f32_fp8(int codes, bool upper) {
+  return {sim::Fp8::decode(codes >> 16 * upper), sim::Fp8::decode(codes >> (16 * upper + 8))};
+}
+
+sim::Vec<_Float16, 2> __builtin_amdgcn_cvt_pkrtz(float first, float second) {
+  constexpr int kTowardsZero = 3;
+  return __builtin_bit_cast(sim::Vec<_Float16, 8>,
+                            __builtin_ia32_vcvtps2ph(sim::Float4{first, second}, kTowardsZero))
+      .xy;
+}
 
 // Both flush subnormals.
 float __builtin_amdgcn_exp2f(float x) { return sim::flushed(__builtin_exp2f(x), sim::Fp32::kSmallestNormal); }
@@ -117,9 +132,9 @@ float __builtin_amdgcn_rcpf(float x) {
   return sim::flushed(1 / sim::flushed(x, sim::Fp32::kSmallestNormal), sim::Fp32::kSmallestNormal);
 }
 
-// Flushes subnormals on every architecture.
 float __builtin_amdgcn_fdot2(sim::Vec<_Float16, 2> a, sim::Vec<_Float16, 2> b, float sum, bool clamp) {
   if (clamp) sim::fault("v_dot2's clamp is not modelled");
+  if (!arch::kDot2Flushes) return sum + float(a.x) * float(b.x) + float(a.y) * float(b.y);
   for (int e = 0; e < 2; ++e) {
     sum += sim::flushed(a[e], sim::Fp16::kSmallestNormal) * sim::flushed(b[e], sim::Fp16::kSmallestNormal);
   }

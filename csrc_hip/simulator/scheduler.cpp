@@ -105,7 +105,7 @@ unsigned long sim_steady_counter() {
   constexpr int kMonotonic = 1;
   long now[2];
   clock_gettime(kMonotonic, &now);
-  return now[0] * 100'000'000 + now[1] / 10;
+  return now[0] * arch::kCounterHz + now[1] / (1'000'000'000 / arch::kCounterHz);
 }
 
 void sim_trap() { fault("it trapped"); }

@@ -82,8 +82,7 @@ def has_fp8_allowance(problem: Problem, allowances: Collection[str]) -> bool:
 
 def has_wmma_allowance(problem: Problem, allowances: Collection[str]) -> bool:
     """Whether "wmma_accumulation" is among the allowances, and the products are not summed as integers."""
-    is_grouped = problem.b.scale in named(problem.b.format).inexact_scalings
-    return "wmma_accumulation" in allowances and (problem.formats[:2] != ("int8", "int8") or is_grouped)
+    return "wmma_accumulation" in allowances and problem.formats[:2] != ("int8", "int8")
 
 
 def rounded_weights(problem: Problem, allowances: Collection[str]) -> torch.dtype | None:

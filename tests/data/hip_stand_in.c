@@ -10,14 +10,26 @@ enum { hipSuccess = 0, hipErrorInvalidValue = 1 };
 #define FUNCTION ((void*)0x7000000022)
 
 struct {
-  unsigned long loads, launches, load_status, launch_status, sizes[7], stream, argument_bytes;
+  unsigned long loads, launches, load_status, launch_status, last_error, sizes[7], stream, argument_bytes;
   char image[64], entry[64], arguments[4096];
 } record;
+
+// A later call that succeeds does not clear an error.
+static hipError_t kept(hipError_t status) {
+  if (status) record.last_error = status;
+  return status;
+}
+
+hipError_t hipGetLastError(void) {
+  const hipError_t error = record.last_error;
+  record.last_error = hipSuccess;
+  return error;
+}
 
 hipError_t hipModuleLoadData(void** module, const void* image) {
   __builtin_memcpy(record.image, image, sizeof record.image);
   record.loads++, *module = MODULE;
-  return record.load_status;
+  return kept(record.load_status);
 }
 
 hipError_t hipModuleGetFunction(void** function, void* module, const char* kname) {
@@ -37,7 +49,7 @@ hipError_t hipModuleLaunchKernel(void* f, unsigned gridDimX, unsigned gridDimY, 
   for (int i = 0; i < 7; ++i) record.sizes[i] = sizes[i];
   record.launches++, record.stream = (unsigned long)stream, record.argument_bytes = *(unsigned long*)extra[3];
   __builtin_memcpy(record.arguments, extra[1], record.argument_bytes);
-  return record.launch_status;
+  return kept(record.launch_status);
 }
 
 const char* hipGetErrorString(hipError_t error) {

@@ -53,7 +53,7 @@ def test_one_kernel_takes_every_m(arch):
     for formats in (("fp16",) * 3, ("bf16", "mxfp4", "bf16"), ("fp8_e4m3", "fp8_e4m3", "bf16")):
         problems = (plain_problem(m, 6144, 4096, formats) for m in (1, 16, 17, 385, 5000, MAX_INVARIANT_M))
         (name,) = {gemmcore.explain(each.replace(batch_invariant=True), arch).kernel for each in problems}
-        assert name.startswith(("cuda.", "rocm.")) or arch in ("cpu", "sm_75", "gfx90a", "gfx1100")
+        assert name.startswith(("cuda.", "rocm.")) or arch in ("cpu", "sm_75")
 
 
 def test_no_hook_and_no_failure_changes_the_kernel(add_kernels):

@@ -57,7 +57,9 @@ def test_random_specs_on_the_cpu(request):
     assert check_random_specs(count, 0, specs(torch.device("cpu"), (7, 8, 10)))["torch.matmul"] == count
 
 
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1100"])
+@pytest.mark.parametrize(
+    "arch", ["gfx90a", "gfx942", "gfx950", "gfx1100", pytest.param("gfx1201", marks=pytest.mark.exhaustive)]
+)
 def test_random_specs_in_the_simulator(request, arch):
     count = request.config.getoption("stress")
     with simulate(arch):
@@ -65,7 +67,7 @@ def test_random_specs_in_the_simulator(request, arch):
             count or 40,
             arch,
             specs(torch.device("cpu"), (6, 7, 10), bool(count)),
-            lambda name: "rocm" in name,
+            lambda name: name != "torch.matmul",
         )
     assert runs.total() > runs["specs"] + runs["distinct"] + 5
 

@@ -1,11 +1,10 @@
 """One token (GEMV). csrc_hip/kernels/gemv.hip says how it works."""
 
-import functools
 import math
 from typing import NamedTuple
 
-from gemmcore import Dim, Launch, Problem, Target
-from gemmcore.backends.rocm.kernels import common, costs, rows
+from gemmcore import Launch, Problem, Target
+from gemmcore.backends.rocm.kernels import costs, rows
 from gemmcore.backends.rocm.runtime.launch import launcher
 from gemmcore.backends.rocm.runtime.program import Program
 from gemmcore.jit import Functions
@@ -14,7 +13,7 @@ WAVES = 4
 ROW_COUNTS = (2, 4, 8, 16)  # of b, for a workgroup
 # With fewer, a CU has too few loads in flight, and the last workgroups leave much of the chip idle.
 MIN_WORKGROUPS_PER_CU = 4
-EFFICIENCY = 0.85  # of the memory's bandwidth
+EFFICIENCY = costs.Efficiency(memory=0.85, matrix=0.2)
 
 
 class Config(NamedTuple):
@@ -41,12 +40,5 @@ def build(problem: Problem, target: Target) -> Launch:
     return lambda spec, out: start(pack(spec, out), spec, out)
 
 
-KERNEL = common.kernel(
-    "rocm.gemv",
-    "One token: each workgroup takes a few rows, and its threads split K.",
-    priority=70,
-    config=choose_config,
-    build=build,
-    estimate=functools.partial(costs.roofline_us, efficiency=EFFICIENCY),
-    m=Dim(max=1),
-)
+def estimate(problem: Problem, target: Target) -> float:
+    return costs.roofline_us(problem, target, EFFICIENCY)

@@ -1,4 +1,4 @@
-"""The arguments of the kernels that take contiguous, aligned rows: csrc_hip/kernels/rows.h."""
+"""The arguments of gemv and skinny, which take contiguous, aligned rows: csrc_hip/kernels/rows.h."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +13,7 @@ from gemmcore.backends.rocm.runtime.program import Program
 from gemmcore.formats import FLOATS, named, stored
 from gemmcore.jit import I32, I64, POINTER, ConfigValue, Functions, Struct
 
+WAVE_SIZE = 64  # of CDNA, for which both are written
 WORD_BYTES = 2  # the unit of strides and of K
 ROWS = Struct(data=POINTER, stride=I64)
 
@@ -26,7 +27,7 @@ def program(
     arguments = Struct(Struct(result=result_struct(functions), a=ROWS, b=ROWS, k=I32), **own)
     return common.program(
         entry,
-        waves * common.WAVE_SIZE,
+        waves * WAVE_SIZE,
         arguments,
         functions,
         Format=formats.FORMATS[format],

@@ -1,25 +1,25 @@
 """Up to four tokens, kept in LDS. csrc_hip/kernels/skinny.hip says how it works."""
 
-import functools
 import math
 from typing import Literal, NamedTuple
 
-from gemmcore import Dim, Launch, Problem, Target
-from gemmcore.backends.rocm.kernels import common, costs, rows
+from gemmcore import Launch, Problem, Target
+from gemmcore.backends.rocm.kernels import common, costs, quantizer, rows
+from gemmcore.backends.rocm.kernels.prologue import Prologue
 from gemmcore.backends.rocm.runtime.launch import launcher
 from gemmcore.backends.rocm.runtime.program import Program
 from gemmcore.jit import I32, Functions
 
 MAX_TOKENS = 4
 WAVES = 16
-STEP = common.WAVE_SIZE * common.VECTOR_BYTES // rows.WORD_BYTES  # words of K in one load of a wave
+STEP = rows.WAVE_SIZE * common.VECTOR_BYTES // rows.WORD_BYTES  # words of K in one load of a wave
 CHUNK_MULTIPLE = 4 * STEP  # the most that a wave loads of a row at once
 
 # Up to here, reading the excess from L2 in each round is cheaper than staging everything again.
 MAX_OVERFLOW = 1.25
 # What a wave pays to read the activations, in rows of weights. More rows to a wave spread that.
 ACTIVATION_COST = 0.15
-EFFICIENCY = 0.8  # of the memory's bandwidth
+EFFICIENCY = costs.Efficiency(memory=0.8, matrix=0.2)
 
 
 class Schedule(NamedTuple):
@@ -39,6 +39,7 @@ class Config(NamedTuple):
     regime: Literal["fits", "overflows", "chunked"]
     """Set by the arguments, so it costs no compilation; but each is checked apart."""
     functions: Functions
+    prologue: Prologue | None
 
     def program(self) -> Program:
         own = dict.fromkeys(Schedule._fields, I32)
@@ -56,10 +57,11 @@ def choose_config(problem: Problem, target: Target) -> Config:
     return Config(
         format=problem.b.format,
         tokens=tokens,
-        rows=min(row_counts, key=busiest_cu),
+        rows=min(row_counts[1:] if problem.gated else row_counts, key=busiest_cu),
         lds_bytes=target.shared_memory,
         regime="fits" if overflow <= 1 else "overflows" if overflow <= MAX_OVERFLOW else "chunked",
         functions=Functions.of(problem),
+        prologue=Prologue.of(problem),
     )
 
 
@@ -84,17 +86,8 @@ def build(problem: Problem, target: Target) -> Launch:
     program, work = config.program(), schedule(config, problem, target)
     start = launcher(program, target, [work.workgroups])
     pack = rows.packer(program, problem, target, **work._asdict())
-    return lambda spec, out: start(pack(spec, out), spec, out)
+    return quantizer.quantizing(lambda spec, out: start(pack(spec, out), spec, out), problem, target)
 
 
-estimate = functools.partial(costs.roofline_us, efficiency=EFFICIENCY)
-
-KERNEL = common.kernel(
-    "rocm.skinny",
-    "A few tokens: one persistent workgroup on each CU keeps them in LDS.",
-    priority=60,
-    config=choose_config,
-    build=build,
-    estimate=estimate,
-    m=Dim(max=MAX_TOKENS),
-)
+def estimate(problem: Problem, target: Target) -> float:
+    return costs.roofline_us(problem, target, EFFICIENCY)

@@ -27,7 +27,7 @@ def launcher(program: Program, code_object: bytes, grid: Grid) -> Callable[..., 
         buffer, size = ctypes.create_string_buffer(packed), c_size_t(len(packed))
         extra = _Extra(_BUFFER_POINTER, addressof(buffer), _BUFFER_SIZE, addressof(size), _END)
         if status := launch_kernel(function, *sizes, current_stream(device), None, extra):
-            raise LaunchError(f"launching {program.entry} failed: {_describe(status)}")
+            raise LaunchError(f"launching {program.entry} failed: {_take_error(status)}")
 
     return launch
 
@@ -38,7 +38,7 @@ def _function(code_object: bytes, entry: str, device: int) -> c_void_p:
     module, function = c_void_p(), c_void_p()
     status = _hip().hipModuleLoadData(byref(module), code_object)
     if status := status or _hip().hipModuleGetFunction(byref(function), module, entry.encode()):
-        raise CompileError(f"HIP cannot load {entry}: {_describe(status)}")
+        raise CompileError(f"HIP cannot load {entry}: {_take_error(status)}")
     return function
 
 
@@ -65,5 +65,7 @@ def _hip() -> ctypes.CDLL:
     return library
 
 
-def _describe(status: int) -> str:
+def _take_error(status: int) -> str:
+    """HIP keeps an error until it is asked for it, and torch would take ours for that of its next launch."""
+    _hip().hipGetLastError()
     return f"{_hip().hipGetErrorString(status).decode()} (HIP error {status})"

@@ -9,6 +9,8 @@ from gemmcore.backends.rocm.runtime import hip as runtime
 from gemmcore.backends.rocm.runtime.program import Program
 from gemmcore.jit import ahead
 
+MAX_GRID_YZ = 2**16
+
 
 def check_available() -> str:
     """Returns the HIP compiler's version, or raises `BackendUnavailableError`: give it to a `Kernel`."""
@@ -22,9 +24,14 @@ def launcher(program: Program, target: Target, grid: Sequence[int]) -> Callable[
     point to: tensors, `Quantized`s, or the `GemmSpec` for all of its inputs. With letters it takes a value
     for each, and for a pointer the tensor itself or None. The simulator allows no access to anything else.
     """
-    if not 1 <= len(grid) <= 3 or min(grid) < 1 or max(grid[0] * program.threads, *grid) >= 2**32:
-        raise SpecError(f"grid is {grid}; HIP takes one to three sizes, each of 1 to 2^32 - 1 threads")
+    if not 1 <= len(grid) <= 3 or min(grid) < 1:
+        raise SpecError(f"grid is {grid}; HIP takes one to three sizes, each of 1 or more")
     x, y, z = (*grid, 1, 1)[:3]
+    if x * program.threads >= 2**32 or max(y, z) > MAX_GRID_YZ:
+        raise SpecError(
+            f"grid is {grid}; HIP takes fewer than 2^32 threads along x, "
+            f"and {MAX_GRID_YZ} workgroups along y and z"
+        )
     if (jobs := ahead.jobs.get()) is not None:
         jobs[program] = functools.partial(compiler.code_object, program, target.arch)
         return ahead.no_launch

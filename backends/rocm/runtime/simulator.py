@@ -133,8 +133,9 @@ def _stacks() -> torch.Tensor:
 def _module(program: Program, arch: str, tools: toolchain.Toolchain) -> ctypes.CDLL:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise BackendUnavailableError("The simulator needs Linux on x86-64.")
-    # The first define is the GPU compiler's own, which a plugin's source may ask for.
-    options = [*HOST_OPTIONS, f"-D__{arch}__", *archs.defines(arch)]
+    options = [*HOST_OPTIONS, *archs.defines(arch)]
+    # A plugin may ask for the GPU compiler's own define. Without it, like architectures share a build.
+    options += [f"-D__{arch}__"] * (f"__{arch}__" in program.source)
     what = f"{program.entry} for the simulator"
     machine = read_source(SOURCES, "simulator/scheduler.cpp")
     kernel = (

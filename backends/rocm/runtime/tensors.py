@@ -29,7 +29,14 @@ def reachable(program: Program, arguments: Sequence[Argument]) -> list[tuple[str
 
 def _tensors_of(value: object) -> Sequence[torch.Tensor]:
     if isinstance(value, GemmSpec):
-        inputs = value.a, value.b, value.bias, value.epilogue, value.ready and value.ready.flags
+        inputs = (
+            value.a,
+            value.b,
+            value.bias,
+            value.epilogue,
+            value.offsets,
+            value.ready and value.ready.flags,
+        )
         return [tensor for each in inputs for tensor in _tensors_of(each)]
     if isinstance(value, Quantized | Bound):
         return value.tensors

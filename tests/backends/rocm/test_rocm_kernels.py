@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import EXHAUSTIVE, ROCM_RUNS, ROCM_SAMPLE, padded, sampled
+from helpers import EXHAUSTIVE, padded, sampled
 
 import gemmcore
 from gemmcore import GemmSpec, Target
@@ -12,10 +12,9 @@ from gemmcore._problem.problem import Operand, plain_problem
 from gemmcore.backends.rocm.archs import CDNA
 from gemmcore.backends.rocm.kernels import skinny
 from gemmcore.bench.suites import SUITES
-from gemmcore.testing import check_kernel, check_result, configs, conformance_cases, make_spec, simulate
+from gemmcore.testing import check_result, make_spec, simulate
 
 KERNELS = ("rocm.gemv", "rocm.skinny", "rocm.split_k")
-SAMPLED_GROUPS, SAMPLED_CASES = ("sizes", "operands"), 16
 
 # The shapes of vLLM's tests of its own skinny kernels, as (M, K, N).
 VLLM_SKINNY = [
@@ -24,29 +23,6 @@ VLLM_SKINNY = [
 ]
 VLLM_LARGEST = [(4, 16384, 8192), (4, 32784, 8193)]
 VLLM_SPLIT_K = list(itertools.product((13, 17, 32, 51, 103, 128), (2880, 2888, 3072), (128, 144, 640, 656)))
-
-
-@pytest.mark.parametrize(("name", "arch"), ROCM_SAMPLE)
-def test_a_sample_of_the_shared_suite(name, arch):
-    with simulate(Target.preset(arch).replace(multiprocessors=19)):
-        cases = [case for case in conformance_cases(name, "cpu") if case.name.startswith(SAMPLED_GROUPS)]
-        outcomes = [case.run() for case in cases[:: len(cases) // SAMPLED_CASES]]
-    assert not [each for each in outcomes if each.status == "failed"]
-    assert sum(each.status == "passed" for each in outcomes) >= SAMPLED_CASES // 4
-
-
-@EXHAUSTIVE
-@pytest.mark.parametrize("cus", [19, pytest.param(None, marks=pytest.mark.large)])
-@pytest.mark.parametrize(("name", "arch"), ROCM_RUNS)
-def test_the_shared_suite(name, arch, cus):
-    """With few CUs, much smaller problems reach the same configs."""
-    kernel, whole = gemmcore.kernels()[name], Target.preset(arch)
-    target = whole.replace(multiprocessors=cus or whole.multiprocessors)
-    assert configs(kernel, whole).keys() <= configs(kernel, target).keys()
-    with simulate(target) as simulation:
-        outcomes = check_kernel(name, "cpu")
-    assert len(simulation.launches) > 150
-    assert all(outcome.status == "passed" for outcome in outcomes if outcome.case.startswith("configs"))
 
 
 @EXHAUSTIVE

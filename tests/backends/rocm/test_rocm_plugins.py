@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from helpers import ROOT, integers, sampled
 
 import gemmcore
-from gemmcore import CompileError, GemmSpec, Kernel, LaunchError, SpecError, Support, Verified
+from gemmcore import CompileError, GemmSpec, Kernel, LaunchError, Quantized, SpecError, Support, Verified
+from gemmcore._selection.trust import Unchecked
 from gemmcore.backends.rocm import Epilogue, Program, launcher, quantizing
 from gemmcore.backends.rocm.formats import FORMATS, DeviceFormat
-from gemmcore.backends.rocm.kernels import group_scaled, rows
+from gemmcore.backends.rocm.kernels import common
 from gemmcore.backends.rocm.runtime import compiler
-from gemmcore.jit import F32, I32, PLAIN, POINTER, Struct
+from gemmcore.jit import F32, I32, POINTER, Struct
 from gemmcore.testing import check_result, simulate
 
 COPY = Program(
@@ -64,6 +65,7 @@ def test_a_program_compiles_for_an_architecture_that_has_no_row():
 
 def test_the_example_plugin_passes_the_suite_from_the_command_line(cli, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setenv("GEMMCORE_DISABLE", "rocm.*")  # or what it refuses would compile our kernels
     gemmcore.register(__import__("hip_plugin"))
     status, printed = cli("test", "--simulate", "gfx942", "--kernel", "example.hip", "--case", "operands")
     assert status == 0 and re.search(r"example.hip on cpu \(simulated gfx942\): [1-9]\d* passed", printed)
@@ -108,53 +110,39 @@ def test_a_plugin_gets_quantised_activations_scales_and_an_epilogue(add_kernels)
     assert simulation.launches[-1].entry == "w8a8"
 
 
-# int8 codes with an fp32 power of two for each 64: two vectors to a block, and two blocks to a group.
-GROUPED_INT8 = """
+# Unsigned codes that count from -128, with an fp32 scale for each group.
+OFFSET_INT8 = """
 #include <gemmcore/formats/float16.h>
-struct GroupedInt8 {
-  using Scales = float;
-  static constexpr int kBits = 8;
-  static constexpr bool kHasScaledMfma = false;
-
-  static INLINE Scales load_scales(const auto& operand, u32 row, u32 block, bool inside) {
-    return inside ? ((const float*)operand.scales)[row * operand.scale_row_stride + block / 2] : 0;
-  }
-  static INLINE Decoded<1> decode(const auto& block) {
-    Decoded<1> values = {};
-    for (int i = 0; i < kBlock; ++i) {
-      const signed char code = block.vectors[i / 16][i % 16 / 4] >> i % 4 * 8;
-      values.terms[0][i / 8][i % 8 / 2] |= u32(Bf16::round(code * block.scales)) << i % 2 * 16;
-    }
-    return values;
+struct OffsetInt8 : FormatBase<8> {
+  template <class To>
+  static INLINE Vector decode(Codes<OffsetInt8, To> codes, Group) {
+    const auto value = [&](int i) { return u8(codes[i / 4] >> i % 4 * 8) - 128.f; };
+    return of_pairs<To>([&](int i) { return Float2{value(2 * i), value(2 * i + 1)}; });
   }
 };
 """
 
 
 @pytest.mark.parametrize(
-    ("tiled", "arch"), sampled([(False, "gfx942"), (True, "gfx942"), (True, "gfx950")], (True, "gfx942"))
+    ("kernel", "arch"),
+    sampled(
+        [("rocm.decode_quant", "gfx942"), ("rocm.tiled_quant", "gfx942"), ("rocm.tiled_quant", "gfx950")],
+        ("rocm.tiled_quant", "gfx942"),
+    ),
 )
-def test_the_group_scaled_kernels_take_another_formats_policy(monkeypatch, tiled, arch):
-    monkeypatch.setitem(FORMATS, "grouped_int8", DeviceFormat("GroupedInt8", "format.h"))
-    operands = group_scaled.Operands("bf16", "grouped_int8", False, False, PLAIN)
-    config = (
-        group_scaled.TiledConfig(operands, 1) if tiled else group_scaled.SplitConfig(operands, 2, 2, False)
-    )
-    program = dataclasses.replace(config.program(), source=GROUPED_INT8 + config.program().source)
-    own = {} if tiled else {"partials": 0, "split_length": 2048, "waves": 2, "batch_invariant": False}
+def test_the_kernels_take_another_formats_policy(monkeypatch, kernel, arch):
+    make = common.program
 
-    a, codes, k = integers(5, 320), integers(27, 320, dtype=torch.int8), 320
-    scales = 2.0 ** (integers(27, 5, dtype=torch.float32) % 3)
-    spec = GemmSpec(a, (codes * scales.repeat_interleave(64, 1)).bfloat16(), out_dtype=torch.float32)
-    out, pack = torch.full((5, 27), torch.nan), group_scaled.OPERAND.packer(scale_group_stride=1, shuffled=0)
-    packed = program.parameters.pack(
-        result=Epilogue(spec.problem).packer()(spec, out),
-        a=pack(codes=rows.rows(a), scales=0, scale_row_stride=0),
-        b=pack(codes=rows.rows(codes), scales=scales.data_ptr(), scale_row_stride=5),
-        k=k,
-        rounding=0,
-        **own,
-    )
-    with simulate(arch) as simulation:
-        launcher(program, simulation.target, [1])(packed, a, codes, scales, out)
-    check_result(out, spec, exact=True)
+    def with_the_policy(*arguments, **config):
+        program = make(*arguments, **config)
+        return dataclasses.replace(program, source=OFFSET_INT8 + program.source)
+
+    monkeypatch.setattr(common, "program", with_the_policy)
+    monkeypatch.setitem(FORMATS, "int8", DeviceFormat("OffsetInt8", "format.h"))
+    codes, scales = integers(27, 384, dtype=torch.int8), 2.0 ** (integers(27, 3, dtype=torch.float32) % 3)
+    spec = GemmSpec(integers(5, 384), Quantized(codes, scales, "int8"), out_dtype=torch.float32)
+    with simulate(arch):
+        found = gemmcore.run(
+            spec.replace(b=Quantized(codes ^ -128, scales, "int8"), kernel=Unchecked(kernel))
+        )
+    check_result(found, spec, exact=True)

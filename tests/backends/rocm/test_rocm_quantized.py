@@ -12,9 +12,8 @@ import gemmcore
 from gemmcore import GemmSpec, Quantized, dequantize, prepare, quantize, run
 from gemmcore._problem.problem import plain_problem
 from gemmcore._spec.prepared import unwrap
-from gemmcore.backends.rocm import Program, launcher
+from gemmcore.backends.rocm import Program, launcher, quantizing
 from gemmcore.backends.rocm.archs import CDNA
-from gemmcore.backends.rocm.kernels import quantizer
 from gemmcore.bench.suites import GPU_MODE, GPU_MODE_TESTS
 from gemmcore.formats.mxfp4 import ROUNDING_CARRY
 from gemmcore.testing import check_result, make_spec, simulate
@@ -113,7 +112,8 @@ def test_weights_from_aiter_are_used_where_they_lie():
         check_result(run(GemmSpec(x, elsewhere)), GemmSpec(x, weight))
 
 
-@pytest.mark.parametrize("kernel", sampled(["rocm.mxfp4", "rocm.mxfp4_tiled"], "rocm.mxfp4"))
+@EXHAUSTIVE
+@pytest.mark.parametrize("kernel", ["rocm.mxfp4", "rocm.mxfp4_tiled"])
 def test_every_architecture_gives_the_same_numbers(kernel):
     spec = make_spec(plain_problem(37, 150, 416, MXFP4).replace(quantize_a="mxfp4"), data="integers")
     wanted = run(spec.replace(out=None))
@@ -161,6 +161,14 @@ def test_each_weight_byte_is_read_once(arch, m, n, k):
                 assert [(each.read, each.read_again) for each in own] == [(wanted.nbytes, 0)]
 
 
+def quantized_in_a_launch(arch, x, name, rounding=None):
+    spec, given = GemmSpec(x, quantize(x[:1], name), quantize_a=name, rounding=rounding), []
+    with simulate(arch) as simulation:
+        quantizing(lambda own, out: given.append(own.a), spec.problem, simulation.target)(spec, None)
+    assert [each.entry for each in simulation.launches] == ["quantize"]
+    return given[0]
+
+
 def run_in_lanes(arch, body, *tensors, header="isa/types.h"):
     """A lane for each row, i, of the first tensor. The body sees them as Vector* x, y and so on."""
     parameters = ", ".join(f"Vector* {name}" for name in "xyzw"[: len(tensors)])
@@ -183,35 +191,35 @@ def test_the_kernels_quantiser_gives_the_bytes_of_quantize(arch, dtype):
         for power in range(9)
     )
     x = torch.cat([leading, *led])
-    name = "Bf16" if dtype == torch.bfloat16 else "Fp16"
     for rule, carry in ROUNDING_CARRY.items():
-        data, scale = torch.empty(len(x), 16, dtype=torch.uint8), torch.empty(len(x), 1, dtype=torch.uint8)
-        body = f"""Block<{name}> values = {{{{x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]}}}};
-            auto block = Mxfp4::encode(values, *(u32*)w);
-            y[i] = block.vectors[0], ((u8*)z)[i] = block.scales;"""
-        run_in_lanes(
-            arch, body, x, data, scale, torch.tensor([carry], dtype=torch.int32), header="formats/mxfp4.h"
+        wanted, found = (
+            quantize(x, "mxfp4", rounding=rule),
+            quantized_in_a_launch(arch, x.view(-1, 2048), "mxfp4", rule),
         )
-        wanted = quantize(x, "mxfp4", rounding=rule)
-        assert torch.equal(scale, wanted.scale) and torch.equal(data, wanted.data)
-    assert {0, 255} <= set(scale.flatten().tolist())
+        assert torch.equal(found.scale.view(-1, 1), wanted.scale) and torch.equal(
+            found.data.view(-1, 16), wanted.data
+        )
+        if (arch, dtype) == ("gfx950", torch.bfloat16):  # where the decode kernel quantises too
+            data, scale = torch.empty_like(wanted.data), torch.empty_like(wanted.scale)
+            body = """const Vector values[] = {x[4 * i], x[4 * i + 1], x[4 * i + 2], x[4 * i + 3]};
+                u32 scale;
+                y[i] = Mxfp4::encode_block(values, *(u32*)w, scale), ((u8*)z)[i] = scale;"""
+            rounding = torch.tensor([carry], dtype=torch.int32)
+            run_in_lanes(arch, body, x, data, scale, rounding, header="formats/microscaled.h")
+            assert torch.equal(scale, wanted.scale) and torch.equal(data, wanted.data)
+    assert {0, 255} <= set(wanted.scale.flatten().tolist())
 
 
-@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e4m3fnuz"])
-@pytest.mark.parametrize(("source", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_the_row_quantiser_gives_the_bytes_of_quantize(name, source, dtype):
+@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e4m3fnuz", "int8"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_row_quantiser_gives_the_bytes_of_quantize(name, dtype):
     values = EVERY_16_BITS.view(dtype)
     # The last rows have each of the smallest values as their largest, where the scale is not rounded.
     smallest = values[:1536:5, None] * torch.linspace(1, -0.97, 1024).to(dtype)
     x = torch.cat([values.view(-1, 1024), values.roll(333).view(-1, 1024), smallest])
-    wanted = quantize(x, name)
-    data, scale = torch.empty(x.shape, dtype=torch.uint8), torch.empty_like(wanted.scale)
-    with simulate("gfx942") as simulation:
-        fields = {"a": x.data_ptr(), "codes": data.data_ptr(), "scales": scale.data_ptr()}
-        start = launcher(quantizer.program(source, name), simulation.target, [len(x)])
-        start(quantizer.ARGUMENTS.pack(**fields, a_stride=1024, k=1024), x, data, scale)
-    torch.testing.assert_close(scale, wanted.scale, rtol=0, atol=0, equal_nan=True)
-    assert torch.equal(data, wanted.data.view(torch.uint8))
+    wanted, found = quantize(x, name), quantized_in_a_launch("gfx942", x, name)
+    torch.testing.assert_close(found.scale, wanted.scale, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(found.data.view(torch.uint8), wanted.data.view(torch.uint8))
 
 
 def test_a_row_whose_scale_would_be_an_fp16_subnormal_keeps_its_precision():
@@ -219,8 +227,19 @@ def test_a_row_whose_scale_would_be_an_fp16_subnormal_keeps_its_precision():
     spec = GemmSpec(x, quantize(2**14 * torch.eye(32), "fp8_e4m3"), quantize_a="fp8_e4m3")
     with simulate("gfx942") as simulation:
         found, launches = launches_of(simulation, spec)
-    assert launches[0].entry == "quantize_rows"
+    assert launches[0].entry == "quantize"
     torch.testing.assert_close(found.float(), 2**14 * x.float(), rtol=1 / 16, atol=0)
+
+
+@pytest.mark.parametrize("arch", sampled(["gfx942", "gfx950"], "gfx942"))
+def test_pairs_are_rounded_to_bf16_as_torch_rounds_them(arch):
+    """Every upper half, over the lower halves at which the rounding changes."""
+    lower = torch.tensor([0, 1, 0x7FFE, 0x7FFF, 0x8000, 0x8001, 0x8002, 0xFFFF], dtype=torch.int32)
+    values = (EVERY_16_BITS.int()[:, None] << 16 | lower).view(torch.float32) * 1  # which makes NaNs quiet
+    found = torch.empty(values.shape, dtype=torch.bfloat16)
+    body = "for (int j = 0; j < 4; ++j) ((u32*)y)[4 * i + j] = Bf16::round(((Float2*)x)[4 * i + j]);"
+    run_in_lanes(arch, body, values, found, header="formats/float16.h")
+    torch.testing.assert_close(found, values.bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
 def as_floats(codes, dtype):

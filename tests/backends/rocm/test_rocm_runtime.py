@@ -34,6 +34,7 @@ PINNED = SPEC.replace(kernel=Unchecked("rocm.skinny"))
 class Record(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_ulong) for name in ("loads", "launches", "load_status", "launch_status")),
+        ("last_error", ctypes.c_ulong),
         ("sizes", ctypes.c_ulong * 7),
         ("stream", ctypes.c_ulong),
         ("argument_bytes", ctypes.c_ulong),
@@ -131,6 +132,7 @@ def test_an_error_carries_the_runtimes_words(hip, status, error):
     setattr(hip, status, 209)
     with pytest.raises(error, match=r"no kernel image \(HIP error 209\)"):
         gemmcore.run(PINNED)
+    assert not hip.last_error  # or the fallback's first launch would report it
 
 
 def test_kernels_that_compute_nothing_on_this_hardware_are_switched_off(hip, tmp_path, monkeypatch):

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import EXHAUSTIVE, ROCM_RUNS, integers, sampled
+from helpers import EXHAUSTIVE, integers, sampled
+from rocm_runs import OWN_RUNS, distinct
 
 import gemmcore
 from gemmcore import GemmSpec, Target
@@ -11,10 +12,12 @@ from gemmcore._reference.problems import nearest_problem
 from gemmcore.backends.rocm.kernels import tiled
 from gemmcore.testing import check_result, conformance_cases, make_spec, simulate
 
+ANY_LAYOUT = ("rocm.tiled", "rocm.tiled_wmma", "rocm.tiled_fp8", "rocm.tiled_fnuz")
+
 
 @pytest.mark.parametrize(
     ("name", "arch"),
-    sampled((run for run in ROCM_RUNS if run[0].startswith("rocm.tiled")), ("rocm.tiled_fp8", "gfx950")),
+    sampled(distinct(run for run in OWN_RUNS if run[0] in ANY_LAYOUT), ("rocm.tiled_fp8", "gfx950")),
 )
 def test_there_are_no_bank_conflicts(name, arch):
     kernel, target = gemmcore.kernels()[name], Target.preset(arch).replace(multiprocessors=2)
@@ -49,7 +52,7 @@ def test_a_batch_with_a_forced_split_and_an_epilogue():
     spec = GemmSpec(a, b, integers(75), split_k=2, epilogue=epilogue, out_dtype=torch.float32)
     with simulate(Target.preset("gfx942").replace(multiprocessors=2)) as simulation:
         check_result(gemmcore.run(spec), spec, exact=True)
-    assert [each.entry for each in simulation.launches[-2:]] == ["tiled", "sum_splits"]
+    assert [each.entry for each in simulation.launches[-2:]] == ["tiled", "finish"]
 
 
 def test_streamed_input_with_a_pivot_reaches_every_tile():
@@ -68,9 +71,14 @@ def test_the_grid_fills_the_chip_unless_a_producer_needs_room():
     assert target.multiprocessors * 0.9 < tiled.workgroups(streamed, target) < target.multiprocessors
 
 
-def test_weights_for_many_tokens_are_shuffled_and_work_at_any_m():
+def test_weights_for_many_tokens_are_shuffled_unless_the_library_takes_them_and_work_at_any_m():
     weight = integers(80, 256)
-    with simulate("gfx942"):
+    with simulate(Target.preset("gfx942").replace(multiprocessors=2)):
+        assert (
+            GemmSpec(integers(1, 256), gemmcore.prepare(weight, many_tokens=True)).problem.b.layout
+            == "packed"
+        )
+    with simulate(Target.preset("gfx90a").replace(multiprocessors=2)):
         assert GemmSpec(integers(1, 256), gemmcore.prepare(weight)).problem.b.layout != "shuffled"
         prepared = gemmcore.prepare(weight, many_tokens=True)
         for m in (1, 150):

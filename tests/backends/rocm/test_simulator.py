@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import time
 
 import pytest
 import torch
@@ -18,6 +19,18 @@ from gemmcore.jit import inline_headers
 from gemmcore.testing import ConformanceError, check_result, make_spec, simulate
 
 LAYOUTS = ROOT / "tests/data/mfma_layouts"
+
+
+def break_programs(monkeypatch, old, new):
+    make = common.program
+
+    def broken(*arguments, **constants):
+        program = make(*arguments, **constants)
+        source = inline_headers(program.source, "gemmcore", SOURCES)
+        assert source.count(old) == 1 or program.entry == "finish"
+        return dataclasses.replace(program, source=source.replace(old, new))
+
+    monkeypatch.setattr(common, "program", broken)
 
 
 @pytest.mark.parametrize(
@@ -42,8 +55,8 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
         ),
         pytest.param(
             "split_k",
-            "if (first > 0) __syncthreads();",
-            "",
+            "first_column) {\n  __syncthreads();",
+            "first_column) {",
             "race",
             id="no barrier between tiles",
             marks=EXHAUSTIVE,
@@ -58,12 +71,16 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
             marks=EXHAUSTIVE,
         ),
         pytest.param(
-            "split_k", "lane / 16 * 4 + e", "e * 4 + lane / 16", "wrong result", id="swapped lanes of D"
+            "split_k",
+            "lane_index() / kTileSize * kSums",
+            "(lane_index() / kTileSize ^ 1) * kSums",
+            "wrong result",
+            id="swapped lanes of D",
         ),
         pytest.param(
             "split_k",
-            "lines[lane % 16][lane / 16]",
-            "lines[lane / 4][lane % 4]",
+            "row = tile * kTileSize + Matrices::row();",
+            "row = tile * kTileSize + lane_index() / 4;",
             "wrong result",
             id="swapped lanes of A",
             marks=EXHAUSTIVE,
@@ -93,16 +110,16 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
         ),
         pytest.param(
             "split_k",
-            "k_end = min(args.k,",
-            "k_end = min(args.k + 8,",
+            "Config::kLength : args.k,",
+            "Config::kLength : args.k + 8,",
             "out of bounds",
             id="read between rows",
             marks=EXHAUSTIVE,
         ),
         pytest.param(
             "split_k",
-            "token >= result.m ||",
-            "token > result.m ||",
+            "min(range.end, range.first + kTileSize)",
+            "range.first + kTileSize",
             "out of bounds: it writes",
             id="write past the end",
         ),
@@ -123,14 +140,6 @@ LAYOUTS = ROOT / "tests/data/mfma_layouts"
     ],
 )
 def test_a_broken_copy_of_our_kernel_is_caught(monkeypatch, name, old, new, finding):
-    make = common.program
-
-    def broken(entry, *arguments, **constants):
-        program = make(entry, *arguments, **constants)
-        source = inline_headers(program.source, "gemmcore", SOURCES)
-        assert entry != name or source.count(old) == 1
-        return dataclasses.replace(program, source=source.replace(old, new))
-
     m, n, k = {
         "gemv": (1, 5, 520),
         "skinny": (4, 5, 520 if finding == "is nan" else 17000),
@@ -140,9 +149,28 @@ def test_a_broken_copy_of_our_kernel_is_caught(monkeypatch, name, old, new, find
     spec = make_spec(problem, data="integers").replace(kernel=Unchecked(f"rocm.{name}"))
     with simulate("gfx942"):
         check_result(gemmcore.run(spec), spec, exact=True)
-    monkeypatch.setattr(common, "program", broken)
+    break_programs(monkeypatch, old, new)
     with simulate("gfx942"), pytest.raises((LaunchError, ConformanceError), match=finding):
         check_result(gemmcore.run(spec), spec, exact=True)
+
+
+@pytest.mark.parametrize(("name", "m"), [("rocm.split_k_wmma", 5), ("rocm.tiled_wmma", 40)])
+def test_on_rdna3_the_first_use_check_passes_and_still_catches_a_dropped_product(
+    monkeypatch, tmp_path, name, m
+):
+    spec = GemmSpec(integers(m, 4096), integers(24, 4096), kernel=name)
+    with simulate("gfx1100"):
+        check_result(gemmcore.run(spec), spec, exact=True)
+    monkeypatch.setenv("GEMMCORE_CACHE_DIR", str(tmp_path))  # which has no verdict yet
+    # One product in each of a wave's first steps.
+    break_programs(
+        monkeypatch,
+        "return rdna3::wmma(Operand{}, rows.vectors,",
+        "Fragment less = rows; if (!ballot(sums[0])) less.vectors[0].x &= 0xffff;"
+        "return rdna3::wmma(Operand{}, less.vectors,",
+    )
+    with simulate("gfx1100"), pytest.raises(gemmcore.GemmError, match="failed its first-use check"):
+        gemmcore.run(spec)
 
 
 def run(body, *tensors, arch="gfx942", threads=64, grid=(1,), seed=0, banks=False):
@@ -163,63 +191,72 @@ def zeros(*shape):
 
 def places(instruction, operand):
     """For each lane and element, its block, row and column."""
-    rows = (LAYOUTS / f"{instruction}_{operand}.csv").read_text().splitlines()[3:67]
-    cells = [re.findall(r"\[(\d+)\]\[(\d+)\](?:\.B(\d+))?", row) for row in rows]
-    return torch.tensor([[(int(block or 0), int(i), int(j)) for i, j, block in row] for row in cells]).unbind(
-        -1
-    )
+    rows = (LAYOUTS / f"{instruction}_{operand}.csv").read_text().splitlines()[3:]
+    cells = [re.findall(r"\[(\d+)\]\[(\d+)\](?:\.B(\d+))?", row) for row in rows if row]
+    found = torch.tensor([[(int(block or 0), int(i), int(j)) for i, j, block in row] for row in cells])
+    return found.repeat(64 // len(found), 1, 1).unbind(-1)  # two waves of 32 do the same
 
 
 def multiply(builtin, a, b, c, arch):
-    element = {torch.float16: "_Float16", torch.bfloat16: "short"}.get(a.dtype)
-    operand = f"Vec<{element}, 4>" if element else "long"
-    arguments = f"(({operand}*)x)[i], (({operand}*)y)[i], *d, 0, 0, 0"
-    run(
-        f"auto* d = (Vec<float, 4>*)z + i; *d = __builtin_amdgcn_mfma_f32_{builtin}({arguments});",
-        a,
-        b,
-        c,
-        arch=arch,
-    )
+    """c += a @ b, where each tensor has a row for each lane."""
+    floats = {torch.float16: "_Float16", torch.bfloat16: "short", torch.float32: "float"}
+    element, count = (floats[a.dtype], a.shape[1]) if a.dtype in floats else ("int", a.shape[1] // 4)
+    operand = f"Vec<{element}, {count}>" if count > 1 else element
+    if "mfma" in builtin and operand == "Vec<int, 2>":
+        operand = "long"
+    x, y = (f"(({operand}*){name})[i]" for name in "xy")
+    arguments = f"true, {x}, true, {y}, *d, false" if "iu8" in builtin else f"{x}, {y}, *d"
+    arguments += ", 0, 0, 0" * ("mfma" in builtin)
+    sums = f"Vec<{floats.get(c.dtype, 'int')}, {c.shape[1]}>"
+    run(f"auto* d = ({sums}*)z + i; *d = __builtin_amdgcn_{builtin}({arguments});", a, b, c, arch=arch)
     return c
 
 
 @pytest.mark.parametrize("instruction", sorted(path.name[:-6] for path in LAYOUTS.glob("*_D.csv")))
 def test_a_matrix_instruction_has_amds_layout(instruction):
-    shape = re.search(r"\d+x\d+x\d+", instruction)[0]
-    suffix, dtype = next(
-        (suffix, dtype)
-        for mark, suffix, dtype in (
-            ("fp8", "_fp8_fp8", torch.float8_e4m3fnuz),
-            ("bf16", "bf16_1k", torch.bfloat16),
-            ("f16", "f16", torch.float16),
-        )
-        if mark in instruction
-    )
-    m, n, k = map(int, shape.split("x"))
+    family, builtin = instruction.split("_v_")
+    arch = {"cdna2": "gfx90a", "cdna3": "gfx942", "rdna3": "gfx1100", "rdna4": "gfx1201"}[family]
+    if family == "cdna3":  # whose builtins keep CDNA2's names
+        builtin = builtin.replace("_16b", "").replace("_bf16", "bf16_1k").replace("_f16", "f16")
+    builtin += {"rdna3": "_w32", "rdna4": "_w32_gfx12"}.get(family, "")
+    fp8 = torch.float8_e4m3fnuz if family == "cdna3" else torch.float8_e4m3fn
+    types = {"fp8": fp8, "bf16": torch.bfloat16, "f16": torch.float16, "i32": torch.int8, "": torch.float32}
+    dtype = next(each for mark, each in types.items() if mark in instruction)
+    m, n, k = map(int, re.search(r"(\d+)x(\d+)x(\d+)", instruction).groups())
     torch.manual_seed(0)
-    a, b, c = (torch.randint(-8, 9, (256 // (m * n), *sizes)).float() for sizes in ((m, k), (k, n), (m, n)))
-    operands = (
-        a[places(instruction, "A")].to(dtype),
-        b[places(instruction, "B")].to(dtype),
-        c[places(instruction, "D")],
+    least = 0 if family == "rdna3" and dtype != torch.int8 else -8  # RDNA3 is exact only with one sign
+    a, b, c = (torch.randint(least, 9, (16, *sizes)).float() for sizes in ((m, k), (k, n), (m, n)))
+    operands = a[places(instruction, "A")].to(dtype), b[places(instruction, "B")].to(dtype)
+    sums = c[places(instruction, "D")].to(torch.int32 if dtype == torch.int8 else torch.float32)
+    assert torch.equal(
+        multiply(builtin, *operands, sums, arch).float(), (a @ b + c)[places(instruction, "D")]
     )
-    found = multiply(shape + suffix, *operands, "gfx90a" if instruction.startswith("cdna2") else "gfx942")
-    assert torch.equal(found, (a @ b + c)[places(instruction, "D")])
 
 
-def test_wmma_has_amds_layout_and_wants_both_halves_of_the_wave_alike():
-    torch.manual_seed(0)
-    a, b, c = torch.randint(-8, 9, (3, 16, 16)).float()
-    body = """using H = Vec<_Float16, 16>; auto* d = (Vec<float, 8>*)z + i;
-        *d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(((H*)x)[i % LANES], ((H*)y)[i % 16], *d);"""
-    lane, element = torch.arange(32)[:, None], torch.arange(8)
-    place = 2 * element + lane // 16, lane % 16
-    tensors = torch.cat([a, -a, a, -a]).half(), b.T.contiguous().half(), c[place].repeat(2, 1)
-    run(body.replace("LANES", "16"), *tensors, arch="gfx1100")
-    assert torch.equal(tensors[2], (a @ b + c)[place].repeat(2, 1))
+@pytest.mark.parametrize(
+    ("dtype", "c", "a", "b", "bits"),
+    [
+        # Measured on gfx1151, in issue 12056 of ROCm/rocm-systems.
+        (torch.float16, 1, (3, 8), (8, 4), 0x42640000),
+        (torch.float16, -1, (3, 8), (8, 4), 0x425C0001),
+        (torch.bfloat16, -1, (3, 8), (8, 4), 0x425C0001),
+        (torch.bfloat16, 0, (2.0**-133, 0), (2.0**20, 0), 0),
+        (torch.bfloat16, 0, (2.0**-113, 0), (1, 0), 0x07000000),
+        # fp16 subnormals are kept.
+        (torch.float16, 0, (2.0**-24, 0), (1, 0), 0x33800000),
+    ],
+)
+def test_wmma_has_rdna3s_arithmetic(dtype, c, a, b, bits):
+    x, y = (torch.tensor([*pair, *[0] * 14], dtype=dtype).repeat(64, 1) for pair in (a, b))
+    builtin = f"wmma_f32_16x16x16_{'f16' if dtype == torch.float16 else 'bf16'}_w32"
+    sums = multiply(builtin, x, y, torch.full((64, 8), float(c)), "gfx1151")
+    assert sums.view(torch.int32).unique().tolist() == [bits]
+
+
+def test_rdna3s_wmma_wants_both_halves_of_the_wave_alike():
+    a = torch.arange(64.0)[:, None].repeat(1, 16).half()
     with pytest.raises(LaunchError, match="different operands"):
-        run(body.replace("LANES", "32"), *tensors, arch="gfx1100")
+        multiply("wmma_f32_16x16x16_f16_w32", a, a, torch.zeros(64, 8), "gfx1100")
 
 
 @pytest.mark.parametrize(("stride", "lost"), [(0, 0), (1, 0), (2, 2), (32, 62), (33, 0)])
@@ -230,18 +267,19 @@ def test_bank_conflicts_are_counted(stride, lost):
 
 def test_subnormals_are_flushed_where_the_hardware_flushes_them():
     tiny, ones = torch.full((64, 4), 2.0**-24).half(), torch.ones(64, 4).half()
-    sums = [
-        multiply("16x16x16f16", tiny, ones, torch.zeros(64, 4), arch)[0, 0] for arch in ("gfx90a", "gfx942")
-    ]
-    assert sums == [0, 2.0**-20]
-    out = torch.ones(64)
-    run(
-        "using H = Vec<_Float16, 2>; ((float*)z)[i] = __builtin_amdgcn_fdot2(*(H*)x, *(H*)y, 0, false);",
-        tiny,
-        ones,
-        out,
-    )
-    assert not out.any()
+    for arch, kept in (("gfx90a", 0), ("gfx942", 2.0**-20)):
+        assert multiply("mfma_f32_16x16x16f16", tiny, ones, torch.zeros(64, 4), arch)[0, 0] == kept
+    body = "using H = Vec<_Float16, 2>; ((float*)z)[i] = __builtin_amdgcn_fdot2(*(H*)x, *(H*)y, 0, false);"
+    for arch, kept in (("gfx942", 0), ("gfx950", 2.0**-23)):
+        run(body, tiny, ones, out := torch.ones(64), arch=arch)
+        assert out[0] == kept
+
+
+@pytest.mark.parametrize(("arch", "hz"), [("gfx90a", 25 * 10**6), ("gfx942", 10**8)])
+def test_the_steady_counter_has_the_architectures_rate(arch, hz):
+    ticks, before = torch.zeros(1, dtype=torch.int64), time.monotonic()
+    run("if (!i) *(long*)x = __builtin_readsteadycounter();", ticks, arch=arch)
+    assert before <= int(ticks) / hz <= time.monotonic()
 
 
 def test_cross_lane_instructions():
@@ -257,6 +295,8 @@ def test_cross_lane_instructions():
         dpp(0x140): [i // 16 * 16 + 15 - i % 16 for i in lanes],
         dpp(0x142, rows=0b1010): [-1] * 16 + [15] * 16 + [-1] * 16 + [47] * 16,
         dpp(0x143, rows=0b1100): [-1] * 32 + [31] * 32,
+        dpp(0x142): [*range(16), *[15] * 16, *[31] * 16, *[47] * 16],
+        dpp(0x143): [*range(32), *[31] * 32],
         "__builtin_amdgcn_ds_bpermute(4 * (i + 5), i)": [(i + 5) % 64 for i in lanes],
         "__builtin_amdgcn_readlane(i, 37)": [37] * 64,
         "__builtin_amdgcn_ballot_w64(i % 3 == 0) >> 56": [0b10010010] * 64,

@@ -22,7 +22,7 @@ from gemmcore import (
     Verified,
     run,
 )
-from gemmcore.backends.pytorch import grouped, products, quantized
+from gemmcore.backends.pytorch import grouped, libraries, products, quantized
 from gemmcore.backends.pytorch.steps import Method, multiply, values_of
 from gemmcore.formats import FLOATS, packings, registered
 from gemmcore.plugin import (
@@ -30,7 +30,6 @@ from gemmcore.plugin import (
     KINDS,
     LAYOUTS,
     SCALE_KINDS,
-    arch_matches,
     by_grouped_gemms,
     grouped_gemms_scratch,
     multiplied_a,
@@ -42,25 +41,25 @@ from gemmcore.plugin import (
 CPU_STEP = 2**21
 GPU_STEP = 2**26
 # Bounds on what a step holds at once, in bytes for each element: codes, indices, fp32 or fp64 values, copies.
-STEP_BYTES, QUANTIZING_BYTES = 48, 32
+STEP_BYTES, QUANTIZING_BYTES, SPAN_SUM_BYTES = 48, 32, 16
 
 
 def build(problem: Problem, target: Target) -> Launch:
     if problem.moe:
         return by_grouped_gemms(run, problem)
     step, splits = _step(target), problem.split_k or 1
-    narrow = quantized.narrow_dtype(problem)
-    cublas_widens = narrow and problem.k and arch_matches("sm_80+", target.arch)
+    narrow, span_sums = libraries.narrow_dtype(problem, target), _span_sums(problem, target)
 
     def method(out: torch.Tensor) -> Method:
-        is_narrow = cublas_widens and out.is_cuda and not torch.backends.cuda.matmul.allow_fp16_accumulation
+        is_narrow = narrow and libraries.gives_fp32_sums(out)
         product: Any = products.fp32_product if is_narrow else products.widened_product
         if quantized.sums_integers(problem):
             product = products.int8_product
         if splits > 1:
             product = functools.partial(products.in_slices, product, max(1, math.ceil(problem.k / splits)))
         copies = not is_narrow or problem.is_quantized or bool(problem.fused_a or problem.fused_b)
-        return Method(product, narrow if is_narrow else torch.float32, step, copies, problem.batch_invariant)
+        dtype = narrow if is_narrow else torch.float32
+        return Method(product, dtype, step, copies, problem.batch_invariant, span_sums)
 
     def launch(spec: GemmSpec, out: torch.Tensor) -> None:
         if spec.ready:
@@ -84,6 +83,7 @@ def scratch(problem: Problem, target: Target) -> int:
     groups = problem.groups if target.vendor != "cpu" else None
     weights, rows = (2 * groups, 3 * m) if groups else (count, count * m)  # tiles have copies, and padding
     total = STEP_BYTES * min(max(_step(target), n + k), weights * n * k + rows * (n + k))
+    total += SPAN_SUM_BYTES * min(_span_sums(problem, target), rows * n * quantized.span_count(problem))
     if groups:  # the result, one tile's operands, which may be more than a step, and the indices
         total += 4 * ((m + 1) * n + n * k + -(-m // groups) * (n + k)) + STEP_BYTES * (rows + groups)
     return total + QUANTIZING_BYTES * count * m * k * bool(problem.quantize_a)
@@ -91,6 +91,10 @@ def scratch(problem: Problem, target: Target) -> int:
 
 def _step(target: Target) -> int:
     return CPU_STEP if target.vendor == "cpu" else GPU_STEP
+
+
+def _span_sums(problem: Problem, target: Target) -> int:
+    return GPU_STEP if target.vendor == "amd" and quantized.span_count(problem) > 1 else 0
 
 
 def kernel() -> Kernel:

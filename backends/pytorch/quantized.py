@@ -1,6 +1,7 @@
 """The GEMM of quantised operands: their decoded values exactly, and then their fp32 scales on the sums."""
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -57,18 +58,42 @@ def decoded(matrix: Matrix, dtype: torch.dtype) -> Decoded:
     return Decoded(own.decode(matrix, dtype), tuple(factors), own.headroom)
 
 
-def product(multiply: Product, a: Decoded, b: Decoded) -> torch.Tensor:
-    """K is cut wherever a factor changes, and the parts are added in order."""
+def span_count(problem: Problem) -> int:
+    """A span is a part of K within which no factor changes."""
+    parts = (
+        part for each in (problem.multiplied_a, problem.b) for part in named(each.format).parts(each.scale)
+    )
+    length = math.gcd(*(each.k or 0 for each in parts if each.factor))
+    return math.ceil(problem.k / length) if length else 1
+
+
+def product(multiply: Product, a: Decoded, b: Decoded, together: int) -> torch.Tensor:
+    """The spans are scaled and added in a fixed order. Up to `together` of them make one batched GEMM."""
     k, headroom = a.values.shape[-1], a.headroom * b.headroom
     if not k or not (a.factors or b.factors or headroom > 1):
         return multiply(a.values, b.values)
     length = math.gcd(*(each.k or 0 for each in (*a.factors, *b.factors))) or k
+    whole = k - k % length
 
-    def part(start: int) -> torch.Tensor:
-        total = multiply(a.values[..., start : start + length], b.values[..., start : start + length]).float()
+    def part(start: int, end: int) -> torch.Tensor:
+        count = math.ceil((end - start) / length)
+        spans = (each.values[..., start:end].unflatten(-1, (count, -1)).movedim(-2, 0) for each in (a, b))
+        sums = multiply(*spans).float()
         for factors, axis in ((a.factors, -1), (b.factors, -2)):
-            for values, shared in factors:
-                total.mul_(values[..., start // (shared or k)].unsqueeze(axis) if values.dim() else values)
-        return total.mul_(headroom) if headroom > 1 else total
+            for each in factors:
+                sums.mul_(_of_spans(each, length, start // length, count).unsqueeze(axis))
+        if headroom > 1:
+            sums.mul_(headroom)
+        return sums[0] if count == 1 else sums.sum(0)
 
-    return functools.reduce(torch.Tensor.add_, map(part, range(0, k, length)))
+    edges = sorted({*range(0, whole, together * length), whole, k})
+    return functools.reduce(torch.Tensor.add_, itertools.starmap(part, itertools.pairwise(edges)))
+
+
+def _of_spans(factor: Factor, length: int, first: int, count: int) -> torch.Tensor:
+    """As [spans, ..., rows], or so as to broadcast to that."""
+    values, repeats = factor.values, (factor.k or 0) // length
+    if not repeats:
+        return values[..., 0] if values.dim() else values.view(1)
+    values = values.repeat_interleave(repeats, -1) if repeats > 1 else values
+    return values[..., first : first + count].movedim(-1, 0)

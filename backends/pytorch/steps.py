@@ -27,6 +27,8 @@ class Method(NamedTuple):
     """Whether the operands become temporaries too."""
     by_rows: bool
     """For batch invariance: each row makes the same calls to torch, whatever M is."""
+    span_sums: int
+    """Where scales vary along K, the most sums that one batched GEMM may make for several spans at once."""
 
 
 def multiply(
@@ -101,7 +103,8 @@ def _finish(
     epilogue: Bound | None,
     out: torch.Tensor,
 ) -> None:
-    total = quantized.product(method.product, quantized.decoded(values_of(a), method.dtype), b)
+    spans = max(1, method.span_sums // max(1, out.numel()))
+    total = quantized.product(method.product, quantized.decoded(values_of(a), method.dtype), b, spans)
     if out.is_floating_point():
         total = total.float()
     if epilogue:

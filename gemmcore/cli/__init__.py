@@ -14,6 +14,7 @@ from gemmcore.cli.demo import demo
 from gemmcore.cli.docs import docs
 from gemmcore.cli.doctor import doctor
 from gemmcore.cli.explain import explain
+from gemmcore.cli.machine_report import report
 from gemmcore.cli.precompile import precompile
 from gemmcore.cli.terminal import say
 from gemmcore.cli.tune import tune
@@ -21,7 +22,7 @@ from gemmcore.cli.tune import tune
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (doctor, explain, bench, tune, precompile, docs, test, demo):
+for command in (doctor, explain, bench, tune, precompile, docs, test, report, demo):
     app.command()(command)
 
 

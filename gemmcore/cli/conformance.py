@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+from collections.abc import Iterator
 from typing import Annotated
 
 import torch
@@ -13,37 +14,37 @@ from gemmcore._selection.registry import plugin_status, target_of
 from gemmcore.cli import options
 from gemmcore.cli.lookup import matching_kernels
 from gemmcore.cli.terminal import say, with_progress
-from gemmcore.testing import Case, conformance_cases
+from gemmcore.testing import Case, Outcome, conformance_cases
 
 MAX_FAILURES_SHOWN = 20
+NOTHING_TESTED = "nothing was tested: no kernel computed a result"
 
 
 def test(
     kernels: options.Kernels = None,
     device: Annotated[str | None, typer.Option(help="Default: one of each kind present.")] = None,
-    case: Annotated[
-        list[str] | None, typer.Option(help="Only cases with this in their name. Repeatable.")
-    ] = None,
-    large: Annotated[bool, typer.Option("--large", help="Also the cases that need gigabytes.")] = False,
+    case: options.Cases = None,
+    large: options.Large = False,
     guard_bands: Annotated[bool, typer.Option(help="Turn them off under a memory checker.")] = True,
-    simulate: Annotated[str | None, typer.Option(help="Use a simulated GPU, such as mi300x.")] = None,
+    simulate: options.Simulate = None,
 ) -> None:
     """Run the conformance suite on this machine's kernels.
 
     It takes plugins' kernels too. A case is "refused" if it lies outside what the kernel takes. The command
     fails if a case fails, or if a kernel passes none; with --case, if no kernel passes any.
     """
+    with on_devices(device, simulate) as devices:
+        _test(kernels, devices, case, large, guard_bands)
+
+
+@contextlib.contextmanager
+def on_devices(device: str | None, simulate: str | None) -> Iterator[list[torch.device]]:
+    """The devices that --device and --simulate ask for, the best first."""
     if simulate is not None and device not in (None, "cpu"):
         raise SpecError(f"--simulate runs on the CPU, but --device is {device}")
     with contextlib.nullcontext() if simulate is None else testing.simulate(simulate):
         device = "cpu" if simulate else device
-        _test(
-            kernels,
-            [resolve_device(device)] if device else _one_of_each_kind(),
-            case,
-            large,
-            guard_bands,
-        )
+        yield [resolve_device(device)] if device else _one_of_each_kind()
 
 
 def _test(
@@ -65,9 +66,9 @@ def _test(
                 say(f"{kernel.name}: not tested; {error}")
                 totals["failed"] += bool(kernels)  # it was asked for by name
             else:
-                chosen = [found for found in cases if any(part in found.name for part in parts or [""])]
-                counts = _run(kernel, each, chosen)
-                totals += counts
+                outcomes = [case.run() for case in with_progress(chosen(cases, parts), kernel.name)]
+                show(kernel, each, outcomes)
+                totals += (counts := tally(outcomes))
                 if not (parts or counts["passed"]):  # a few cases may all lie outside what it takes
                     say(f"  FAILED: {kernel.name} passed no case")
                     totals["failed"] += 1
@@ -75,7 +76,7 @@ def _test(
         if failure:
             say(f"plugin {name}: not tested; {failure}")
     if not totals["passed"] + totals["failed"]:
-        say("nothing was tested: no kernel computed a result")
+        say(NOTHING_TESTED)
     if totals["failed"] or not totals["passed"]:
         raise typer.Exit(1)
 
@@ -85,15 +86,21 @@ def _one_of_each_kind() -> list[torch.device]:
     return list(reversed(first.values()))
 
 
-def _run(kernel: Kernel, device: torch.device, cases: list[Case]) -> collections.Counter[str]:
-    outcomes = [case.run() for case in with_progress(cases, kernel.name)]
-    counts: collections.Counter[str] = collections.Counter(outcome.status for outcome in outcomes)
-    tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "refused", "skipped"))
+def chosen(cases: list[Case], parts: list[str] | None) -> list[Case]:
+    return [case for case in cases if any(part in case.name for part in parts or [""])]
+
+
+def tally(outcomes: list[Outcome]) -> collections.Counter[str]:
+    return collections.Counter(outcome.status for outcome in outcomes)
+
+
+def show(kernel: Kernel, device: torch.device, outcomes: list[Outcome]) -> None:
+    counts = tally(outcomes)
+    text = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "refused", "skipped"))
     target = target_of(device)
-    say(f"{kernel.name} on {device} ({'simulated ' * target.simulated}{target.arch}): {tally}")
+    say(f"{kernel.name} on {device} ({'simulated ' * target.simulated}{target.arch}): {text}")
     for outcome in [outcome for outcome in outcomes if outcome.status == "failed"][:MAX_FAILURES_SHOWN]:
         say(f"  FAILED {outcome.case}\n    {outcome.detail}")
     reasons = collections.Counter(outcome.detail for outcome in outcomes if outcome.status == "skipped")
     for reason, count in reasons.items():
         say(f"  skipped {count}: {reason}")
-    return counts

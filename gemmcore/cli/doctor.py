@@ -86,10 +86,7 @@ def _state(kernel: Kernel, target: Target) -> str:
 
 
 def _software() -> dict[str, str]:
-    facts = software()
-    for compiler in toolchain.COMPILERS:
-        found = ", ".join(f"{name} {version}" for name, version in toolchain.installed(compiler).items())
-        facts[compiler] = found or "no package installed"
+    facts = software() | toolchain.versions()
     tuning = usable(path) if (path := path_in_use()) else None
     facts["kernel cache"] = str(cache.directory())
     facts["tuning file"] = f"ignored: {tuning}" if isinstance(tuning, str) else path or "none"

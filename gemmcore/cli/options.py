@@ -18,6 +18,10 @@ Kernels = Annotated[
     list[str] | None, Option("--kernel", help="Only kernels of this name, such as 'cuda.*'. Repeatable.")
 ]
 
+Cases = Annotated[list[str] | None, Option(help="Only cases with this in their name. Repeatable.")]
+Large = Annotated[bool, Option("--large", help="Also the cases that need gigabytes.")]
+Simulate = Annotated[str | None, Option(help="Use a simulated GPU, such as mi300x.")]
+
 AllKernels = Annotated[bool, Option("--all", help="Also list the kernels for other architectures.")]
 ALL_KERNELS_HINT = "--all lists them."
 

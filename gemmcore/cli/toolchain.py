@@ -20,6 +20,12 @@ def installed(compiler: str) -> dict[str, str]:
     return {name: version for name, version in _packages().items() if re.fullmatch(COMPILERS[compiler], name)}
 
 
+def versions() -> dict[str, str]:
+    """For each compiler, the packages that provide it."""
+    found = {each: ", ".join(map(" ".join, installed(each).items())) for each in COMPILERS}
+    return {compiler: packages or "no package installed" for compiler, packages in found.items()}
+
+
 def mismatches() -> Iterator[str]:
     """Each way in which CuPy or NVRTC does not suit torch's major version of CUDA, with the remedy."""
     cupys = installed("cupy")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import sampled
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from strategies import specs
 
@@ -57,9 +58,7 @@ def test_random_specs_on_the_cpu(request):
     assert check_random_specs(count, 0, specs(torch.device("cpu"), (7, 8, 10)))["torch.matmul"] == count
 
 
-@pytest.mark.parametrize(
-    "arch", ["gfx90a", "gfx942", "gfx950", "gfx1100", pytest.param("gfx1201", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize("arch", sampled(["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"], "gfx942"))
 def test_random_specs_in_the_simulator(request, arch):
     count = request.config.getoption("stress")
     with simulate(arch):

@@ -16,6 +16,7 @@ SCALE = Struct(data=POINTER, member_stride=I64, row_stride=I64)
 FLOAT_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}  # FloatType
 RUN_MULTIPLE = 8  # the most columns in a run of csrc_hip/epilogue/runs.h
 
+_MATRIX_TYPES = FLOAT_TYPES | {torch.int32: FLOAT_TYPES[torch.float32]}  # whose zeros are written alike
 _NO_MATRIX, _NO_SCALE = bytes(MATRIX.size), bytes(SCALE.size)
 _pack_matrix, _pack_scale = MATRIX.packer(), SCALE.packer()
 
@@ -75,7 +76,7 @@ def matrix(tensor: torch.Tensor) -> bytes:
         member_stride=member,
         row_stride=row,
         column_stride=column,
-        format=FLOAT_TYPES.get(tensor.dtype, 0),  # which only floats need
+        format=_MATRIX_TYPES.get(tensor.dtype, 0),
     )
 
 

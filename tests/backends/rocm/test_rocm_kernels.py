@@ -4,11 +4,12 @@ import itertools
 
 import pytest
 import torch
-from helpers import EXHAUSTIVE, padded, sampled
+from helpers import EXHAUSTIVE, integers, padded, sampled
 
 import gemmcore
 from gemmcore import GemmSpec, Target
 from gemmcore._problem.problem import Operand, plain_problem
+from gemmcore._selection.trust import Unchecked
 from gemmcore.backends.rocm.archs import CDNA
 from gemmcore.backends.rocm.kernels import skinny
 from gemmcore.bench.suites import SUITES
@@ -64,6 +65,16 @@ def test_the_skinny_kernel_over_several_rounds(arch, fill, regime):
     with simulate(target):
         spec = make_spec(problem, data="integers").replace(kernel="rocm.skinny")
         check_result(gemmcore.run(spec), spec, exact=True)
+
+
+@pytest.mark.parametrize("name", sampled(["rocm.decode_int8", "rocm.tiled"], "rocm.decode_int8"))
+def test_int32_rows_past_the_last_group_are_zero(name):
+    a, b = integers(20, 32, dtype=torch.int8), integers(2, 17, 32, dtype=torch.int8)
+    out, ends = torch.full((20, 17), -1, dtype=torch.int32), torch.tensor([3, 11], dtype=torch.int32)
+    spec = GemmSpec(a, b, offsets=ends, out=out, kernel=Unchecked(name))
+    with simulate("gfx942"):
+        check_result(gemmcore.run(spec), spec, exact=True)
+    assert not out[11:].any()
 
 
 def test_the_bits_do_not_depend_on_the_order_of_waves_and_workgroups():

@@ -127,7 +127,17 @@ def _waves(problem: Problem, tile: Tile, target: Target) -> int:
         return SMALL_WAVES
     has_scales = any(map(formats.group_scale, (problem.a, problem.b)))
     is_alone = has_scales and 2 * (tile.tokens + tile.rows) * STAGE_BITS // 8 >= target.shared_memory
-    return max(tile.tokens * tile.rows // (WAVE_SUMS * architecture(target).wave_size), 2 * SIMDS * is_alone)
+    sums = WAVE_SUMS // 2 if tile == LARGE and _is_short_of_registers(problem, target) else WAVE_SUMS
+    return max(tile.tokens * tile.rows // (sums * architecture(target).wave_size), 2 * SIMDS * is_alone)
+
+
+def _is_short_of_registers(problem: Problem, target: Target) -> bool:
+    """RDNA's lanes have 256. Shuffled dense weights stay in them, and int8's spans have sums of their own."""
+    if any(map(formats.group_scale, (problem.a, problem.b))):
+        takes_more = formats.kind_of(problem, target) == formats.I8
+    else:
+        takes_more = problem.b.layout == "shuffled"
+    return takes_more and architecture(target).matrix != "cdna"
 
 
 def split_count(problem: Problem, target: Target) -> int:

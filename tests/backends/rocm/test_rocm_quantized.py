@@ -56,7 +56,8 @@ def test_the_gpu_mode_task(arch, sizes):
         weight = gemmcore.prepare_aiter(*gemmcore.to_aiter(Quantized(w.qdata, w.scale, "mxfp4")))
         found, launches = launches_of(simulation, GemmSpec(a, weight, quantize_a="mxfp4"))
     torch.testing.assert_close(found, wanted, rtol=0.01, atol=0.01)
-    assert len(launches) == 1 or arch != "gfx950"  # with more CUs, some split K
+    quantises_in_the_product = arch == "gfx950" and m <= 16
+    assert [each.entry for each in launches[:-1]] == ([] if quantises_in_the_product else ["quantize"])
 
 
 @EXHAUSTIVE
@@ -155,7 +156,7 @@ def test_each_weight_byte_is_read_once(arch, m, n, k):
             ]
             for tensor, wanted in [
                 (held.data, plain.b.data),
-                *[(held.scale, plain.b.scale)] * (formats == MXFP4),
+                *[(held.scale, held.scale)] * (formats == MXFP4),  # four to a load, so their padding too
             ]:
                 own = [each for each in traffic if each.address == tensor.data_ptr() and each.read]
                 assert [(each.read, each.read_again) for each in own] == [(wanted.nbytes, 0)]

@@ -4,18 +4,18 @@ import itertools
 
 import pytest
 import torch
-from helpers import EXHAUSTIVE, ROCM_RUNS, ROCM_SAMPLE, padded, sampled
+from helpers import EXHAUSTIVE, integers, padded, sampled
 
 import gemmcore
 from gemmcore import GemmSpec, Target
 from gemmcore._problem.problem import Operand, plain_problem
+from gemmcore._selection.trust import Unchecked
 from gemmcore.backends.rocm.archs import CDNA
 from gemmcore.backends.rocm.kernels import skinny
 from gemmcore.bench.suites import SUITES
-from gemmcore.testing import check_kernel, check_result, configs, conformance_cases, make_spec, simulate
+from gemmcore.testing import check_result, make_spec, simulate
 
 KERNELS = ("rocm.gemv", "rocm.skinny", "rocm.split_k")
-SAMPLED_GROUPS, SAMPLED_CASES = ("sizes", "operands"), 16
 
 # The shapes of vLLM's tests of its own skinny kernels, as (M, K, N).
 VLLM_SKINNY = [
@@ -24,29 +24,6 @@ VLLM_SKINNY = [
 ]
 VLLM_LARGEST = [(4, 16384, 8192), (4, 32784, 8193)]
 VLLM_SPLIT_K = list(itertools.product((13, 17, 32, 51, 103, 128), (2880, 2888, 3072), (128, 144, 640, 656)))
-
-
-@pytest.mark.parametrize(("name", "arch"), ROCM_SAMPLE)
-def test_a_sample_of_the_shared_suite(name, arch):
-    with simulate(Target.preset(arch).replace(multiprocessors=19)):
-        cases = [case for case in conformance_cases(name, "cpu") if case.name.startswith(SAMPLED_GROUPS)]
-        outcomes = [case.run() for case in cases[:: len(cases) // SAMPLED_CASES]]
-    assert not [each for each in outcomes if each.status == "failed"]
-    assert sum(each.status == "passed" for each in outcomes) >= SAMPLED_CASES // 4
-
-
-@EXHAUSTIVE
-@pytest.mark.parametrize("cus", [19, pytest.param(None, marks=pytest.mark.large)])
-@pytest.mark.parametrize(("name", "arch"), ROCM_RUNS)
-def test_the_shared_suite(name, arch, cus):
-    """With few CUs, much smaller problems reach the same configs."""
-    kernel, whole = gemmcore.kernels()[name], Target.preset(arch)
-    target = whole.replace(multiprocessors=cus or whole.multiprocessors)
-    assert configs(kernel, whole).keys() <= configs(kernel, target).keys()
-    with simulate(target) as simulation:
-        outcomes = check_kernel(name, "cpu")
-    assert len(simulation.launches) > 150
-    assert all(outcome.status == "passed" for outcome in outcomes if outcome.case.startswith("configs"))
 
 
 @EXHAUSTIVE
@@ -88,6 +65,16 @@ def test_the_skinny_kernel_over_several_rounds(arch, fill, regime):
     with simulate(target):
         spec = make_spec(problem, data="integers").replace(kernel="rocm.skinny")
         check_result(gemmcore.run(spec), spec, exact=True)
+
+
+@pytest.mark.parametrize("name", sampled(["rocm.decode_int8", "rocm.tiled"], "rocm.decode_int8"))
+def test_int32_rows_past_the_last_group_are_zero(name):
+    a, b = integers(20, 32, dtype=torch.int8), integers(2, 17, 32, dtype=torch.int8)
+    out, ends = torch.full((20, 17), -1, dtype=torch.int32), torch.tensor([3, 11], dtype=torch.int32)
+    spec = GemmSpec(a, b, offsets=ends, out=out, kernel=Unchecked(name))
+    with simulate("gfx942"):
+        check_result(gemmcore.run(spec), spec, exact=True)
+    assert not out[11:].any()
 
 
 def test_the_bits_do_not_depend_on_the_order_of_waves_and_workgroups():

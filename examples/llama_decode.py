@@ -142,7 +142,7 @@ def captured(model: Llama, fusions: Fusions, caches: list[Any]) -> tuple[Callabl
             graph.replay()
         end.record()
         end.synchronize()
-        return batch * STEPS / float(begin.elapsed_time(end)) * 1e3
+        return float(batch * STEPS / begin.elapsed_time(end) * 1e3)
 
     return decode, logits.float()
 

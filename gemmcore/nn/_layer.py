@@ -81,6 +81,11 @@ class Layer(torch.nn.Module):
         super().register_parameter(name, param)
         self._mirror_parameters()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has no mirror."""
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_parameters": dict(self._parameters)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._mirror_parameters()

@@ -57,10 +57,6 @@ class Mirrored(dict[str, Any]):
     pop, popitem = _and_reflect("pop"), _and_reflect("popitem")
     setdefault, clear = _and_reflect("setdefault"), _and_reflect("clear")
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """It is copied and stored as a plain dict."""
-        return dict, (), None, None, iter(self.items())
-
 
 class Flat(Quantized):
     """A weight as just what the operators take: its tensors and its text."""

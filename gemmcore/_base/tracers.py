@@ -37,6 +37,8 @@ def uncompiled(function: Function) -> Function:
 
     @functools.wraps(function)
     def either(*arguments: Any, **keywords: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
+        # The compiler must not trace sys.modules, which changes under it.
+        is_loaded = torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules
+        return (disabled if is_loaded else function)(*arguments, **keywords)
 
     return cast(Function, either)

@@ -11,14 +11,12 @@ from gemmcore.backends.cuda.kernels import costs, expander, quantizer
 from gemmcore.backends.cuda.kernels.scheme import FORMATS, HALVES, HOLDER, is_held, rounding_carry
 from gemmcore.backends.cuda.runtime import Program, include, launcher
 from gemmcore.formats import Matrix, assembled, named
-from gemmcore.jit import I32, I64, POINTER, ConfigValue, Struct
+from gemmcore.jit import I32, I64, POINTER, Struct
 
 START_US = 0.3  # that PDL does not hide
 REORDER_THREADS = 128
 REORDER_ROWS = 8  # for each block, where there are many: they share its loads of the order
 MIN_SHARED_REORDER_M = 256
-# Up to so many values, a thread takes only a pair, which spreads the scattered loads over more SMs.
-FEW_REORDERED = 2**19
 REORDER_ARGUMENTS = Struct(
     x=POINTER,
     row_stride=I64,
@@ -32,6 +30,13 @@ REORDER_ARGUMENTS = Struct(
     block_rows=I32,
     k=I32,
     prepared=I32,
+)
+REORDER = Program(
+    include("quantize/reorder.cu"),
+    "Reorder<Config>",
+    REORDER_THREADS,
+    REORDER_ARGUMENTS,
+    config={"kThreads": REORDER_THREADS},
 )
 
 Convert = Callable[..., Any]
@@ -131,20 +136,12 @@ def gatherer(problem: Problem, target: Target, pdl: bool) -> Convert:
     return gathered
 
 
-def reorder_program(pairs: int) -> Program:
-    config: dict[str, ConfigValue] = {"kThreads": REORDER_THREADS, "kPairs": pairs}
-    return Program(
-        include("quantize/reorder.cu"), "Reorder<Config>", REORDER_THREADS, REORDER_ARGUMENTS, config=config
-    )
-
-
 def reorderer(problem: Problem, target: Target, pdl: bool) -> Callable[[GemmSpec], torch.Tensor]:
     """Puts the columns of `a` in the order in which an act-order weight has its own."""
     m, k, experts = problem.m, problem.k, problem.groups or 0
     block_rows = REORDER_ROWS if m >= MIN_SHARED_REORDER_M and not experts else 1
-    pairs = 1 if m * k <= FEW_REORDERED else quantizer.RUN // 2
-    grid = math.ceil(m / block_rows), math.ceil(k / (2 * pairs * REORDER_THREADS))
-    start = launcher(reorder_program(pairs), target, grid, pdl=pdl)
+    grid = math.ceil(m / block_rows), math.ceil(k / quantizer.RUN / REORDER_THREADS)
+    start = launcher(REORDER, target, grid, pdl=pdl)
     pack = REORDER_ARGUMENTS.packer(
         experts=experts, rows=m, block_rows=block_rows, k=k, prepared=problem.prepared and not experts
     )

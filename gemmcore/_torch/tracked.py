@@ -1,19 +1,17 @@
 """Calls that autograd, torch.compile, a tracer or a dispatch mode may be watching."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C import _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
-from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils import _python_dispatch
 
 from gemmcore._base.errors import SpecError
-from gemmcore._base.tracers import is_intercepted
+from gemmcore._base.tracers import is_intercepted, uncompiled
 from gemmcore._dispatch.routes import check_spec, execute, route_for
 from gemmcore._functions.elementwise import Bound
 from gemmcore._spec.operands import named_operands, named_tensors, routing
@@ -60,7 +58,7 @@ def execute_tracked(spec: GemmSpec) -> torch.Tensor:
             "the operator gemmcore::gemm takes no ready=, so a tracer or a dispatch mode cannot see this call"
         )
     # After a graph break this frame is not being compiled, yet the next one would be.
-    return _untraced(spec) if is_compiling() or "torch._dynamo" in sys.modules else _eagerly(spec)
+    return _untraced(spec)
 
 
 def _fits_a_graph(spec: GemmSpec) -> bool:
@@ -97,9 +95,8 @@ def _eagerly(spec: GemmSpec) -> torch.Tensor:
     return Recorded.apply(spec, spec.a, unwrap(spec.b), spec.bias)  # type: ignore[no-any-return]
 
 
-# torch.compile breaks its graph here and runs the call as it is. Unlike torch.compiler.disable, this
-# spelling does not import the compiler until it is called.
-_untraced: Callable[[GemmSpec], torch.Tensor] = _disable_dynamo(_eagerly)
+# torch.compile breaks its graph here and runs the call as it is.
+_untraced = uncompiled(_eagerly)
 
 
 def _records_gradients(spec: GemmSpec) -> bool:

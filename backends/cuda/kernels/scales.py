@@ -76,7 +76,7 @@ def scales_packer(problem: Problem, gain: float, partial: bool) -> Callable[[obj
         a, b, gain = a._replace(outer=_no_scale), b._replace(outer=_no_scale), 1
     constants = {"gain": gain, "rounding_carry": rounding_carry(problem.quantize_a, problem.rounding)}
     (outer_a, inner_a, _), (outer_b, inner_b, zeros) = a, b
-    if a == Slots() and b == Slots(outer_b):  # the commonest cases, in a third of the time
+    if a == Slots() and b == Slots(outer_b):  # weight-only calls pack only the slots that they have
         pack = SCALES.packer(a=NO_SCALE, inner_a=NO_SCALE, inner_b=2 * NO_SCALE, **constants)
         return lambda a, b: pack(b=outer_b(b))
     if a == Slots() and outer_b is _no_scale:

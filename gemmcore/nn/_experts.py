@@ -86,7 +86,7 @@ class Experts(Layer):
     ) -> MoeSpec:
         if casts:
             weights = [each if matrix_of(each) else each.to(x.dtype) for each in weights]
-        first, second = [_own(parameter(self, f"{name}_bias")) for name in self._weight_names]
+        first, second = [_own(parameter(self, f"{name}_bias", None)) for name in self._weight_names]
         return MoeSpec(
             x,
             operand(weights[0]),

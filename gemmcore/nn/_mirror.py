@@ -71,13 +71,13 @@ def _flat(kind: str, format: str, scaling: str | None, *tensors: torch.Tensor) -
     return flat
 
 
-def parameter(layer: torch.nn.Module, name: str) -> Any:
+def parameter(layer: torch.nn.Module, name: str, *default: None) -> Any:
     """From the mirror where that will do. Autograd and an exported program need the parameter itself."""
     own: Any = layer._parameters
     if is_dynamo_compiling() and type(own) is Mirrored and name in own.mirror and not _needs_parameters():
         found = own.mirror[name]
         return _flat(*found) if type(found) is tuple else found
-    return own[name] if name in own else getattr(layer, name, None)  # one may be pruned or parametrised
+    return own[name] if name in own else getattr(layer, name, *default)  # it may be pruned or parametrised
 
 
 def _needs_parameters() -> bool:

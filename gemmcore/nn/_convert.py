@@ -1,13 +1,15 @@
 """Puts gemmcore's layers into a model."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from gemmcore._base.errors import SpecError
+from gemmcore._base.errors import GemmWarning, SpecError
 from gemmcore.nn import _offload, _sharded, _transformers
 from gemmcore.nn._coverage import report
+from gemmcore.nn._layer import Layer
 from gemmcore.nn._linear import Linear
 from gemmcore.nn._options import Options, matrix_of
 from gemmcore.nn._site import Site
@@ -39,6 +41,7 @@ def convert(
         raise SpecError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
     options = Options(format, scale, group_size, zero_point, quantize_a, a_scale, batch_invariant)
     plan, reasons = planned(model, options, filter)
+    _warn_of_dropped_recipes(plan)
     converted: Any = model
     weights: dict[int, torch.nn.Parameter] = {}
     while plan:  # each old layer is let go before the next is quantised
@@ -87,6 +90,22 @@ def planned(
             name = site.names[0] or "the layer"
             raise SpecError(f"cannot convert {name}: {error}. filter= can skip it") from None
     return plan, reasons
+
+
+def _warn_of_dropped_recipes(plan: dict[Site, Options]) -> None:
+    """Each call gives a layer all of its options anew, which may end the W8A8 of a checkpoint."""
+    dropped = [
+        site
+        for site, own in plan.items()
+        if isinstance(site.module, Layer) and site.module.quantize_a and not own.quantize_a
+    ]
+    if dropped:
+        warnings.warn(
+            f"{len(dropped)} converted layers, such as {dropped[0].names[0] or 'the model'}, will no longer "
+            "quantise their activations; give quantize_a again to keep that, or leave them out with filter=",
+            GemmWarning,
+            stacklevel=3,
+        )
 
 
 def tied_by_name(model: torch.nn.Module) -> set[str]:

@@ -149,3 +149,10 @@ def test_hooks_can_be_removed_and_a_compiled_layer_runs_its_new_weights():
     model(x)
     model.load_state_dict(model.state_dict())
     assert seen == ["call", "call", Linear]
+
+
+def test_converting_again_says_so_if_it_ends_the_quantising_of_activations():
+    model = convert(torch.nn.Sequential(torch.nn.Linear(128, 8)), "fp8", quantize_a="fp8")
+    assert convert(model, quantize_a="fp8", batch_invariant=True)[0].quantize_a == "fp8_e4m3"
+    with pytest.warns(GemmWarning, match="such as 0, will no longer quantise their activations"):
+        assert convert(model, batch_invariant=True)[0].quantize_a is None

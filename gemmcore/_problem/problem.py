@@ -10,7 +10,7 @@ from gemmcore._functions.expression import Expression, Gating
 from gemmcore._problem import rules
 from gemmcore._problem.rules import MAX_INVARIANT_M as MAX_INVARIANT_M
 from gemmcore._problem.rules import ScaleKind
-from gemmcore.formats._format import DEFAULT_ROUNDING
+from gemmcore.formats._format import DEFAULT_ROUNDING, ORDER
 from gemmcore.formats._packing import STRIDED_LAYOUTS, packings, packings_for
 from gemmcore.formats._registry import FormatRow, can_be_dense, named, quantized_named
 
@@ -62,6 +62,11 @@ class Operand(Frozen):
     def is_repacked(self) -> bool:
         """Whether its layout is a packing."""
         return self.layout not in LAYOUTS
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it has an "order" part (act-order), so that its columns are stored in another order."""
+        return any(each.name == ORDER for each in named(self.format).parts(self.scale))
 
     @model_validator(mode="after")
     def _check(self) -> Self:

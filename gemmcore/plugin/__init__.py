@@ -14,7 +14,7 @@ from gemmcore.formats._codec import Quantizer, multiplied_a
 from gemmcore.formats._registry import FormatRow, own_or_fp32, valid_rows
 from gemmcore.plugin._batches import by_members, folding_tokens, member
 from gemmcore.plugin._groups import GroupTiles, group_ends, group_tiles
-from gemmcore.plugin._moe import by_grouped_gemms, grouped_gemms_scratch
+from gemmcore.plugin._moe import by_grouped_gemms, by_token_steps, grouped_gemms_scratch
 from gemmcore.plugin._tokens import token_bucket, token_buckets
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "arch_matches",
     "by_grouped_gemms",
     "by_members",
+    "by_token_steps",
     "consumers",
     "contiguous_copy",
     "extent",

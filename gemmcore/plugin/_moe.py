@@ -16,23 +16,36 @@ Run = Callable[[GemmSpec], torch.Tensor]
 
 STEP_ELEMENTS = 2**28
 """Tokens go in steps, so that no temporary has more elements than this."""
+_OF_TOKENS = ("a", "expert_ids", "expert_weights")  # the fields that have a row for each
 _INDEX_BYTES = 64  # for each id: the sort's keys, orders and work space
 
 
 def by_grouped_gemms(run: Run, problem: Problem) -> Launch:
     """The launch of a MoE problem. Its `stages` go to `run`, such as `gemmcore.run`, with the spec's pin."""
     assert problem.moe
-    step, prepared = _tokens_at_once(problem), {"b": problem.prepared, "down": problem.moe.prepared}
+    prepared = {"b": problem.prepared, "down": problem.moe.prepared}
 
     @torch.no_grad()
     def launch(spec: Any, out: torch.Tensor) -> None:
         weights = {role: PreparedValue._holding(getattr(spec, role)) for role in prepared if prepared[role]}
+        out.copy_(layer_sums(spec.replace(**weights), run))
+
+    return by_token_steps(lambda _: launch, _tokens_at_once(problem), problem)
+
+
+def by_token_steps(build: Callable[[Problem], Launch], step: int, problem: Problem) -> Launch:
+    """The launch of a MoE problem that takes `step` tokens at a time, which bounds its scratch memory.
+
+    `build` gets the problem of a whole step, and that of a shorter last one.
+    """
+    if problem.m <= step:
+        return build(problem)
+    launches = {m: build(problem.model_copy(update={"m": m})) for m in {step, problem.m % step or step}}
+
+    def launch(spec: Any, out: torch.Tensor) -> None:
         for start in range(0, problem.m, step):
-            tokens = {
-                name: getattr(spec, name)[start : start + step]
-                for name in ("a", "expert_ids", "expert_weights")
-            }
-            out[start : start + step] = layer_sums(spec.replace(**weights, **tokens), run)
+            own = {name: getattr(spec, name)[start : start + step] for name in _OF_TOKENS}
+            launches[len(own["a"])](spec.replace(**own), out[start : start + step])
 
     return launch
 

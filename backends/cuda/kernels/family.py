@@ -15,7 +15,7 @@ from gemmcore import GemmSpec, Kernel, Launch, Operand, Problem, Quantized, Supp
 from gemmcore.backends.cuda import packings
 from gemmcore.backends.cuda.archs import ARCHITECTURES, architecture
 from gemmcore.backends.cuda.kernels import activations, costs, second_pass
-from gemmcore.backends.cuda.kernels.scheme import Scheme, has_part
+from gemmcore.backends.cuda.kernels.scheme import Scheme
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER, check_available
 from gemmcore.formats import assembled, named
 from gemmcore.plugin import by_members, member
@@ -100,7 +100,7 @@ def scratch_bytes(family: Family, problem: Problem, target: Target) -> int:
     own, scheme = innermost(family, problem), Scheme.of(problem)
     is_padded, is_converted = own.k != problem.k, bool(problem.quantize_a) or scheme.a != problem.a.format
     rows = problem.m * (torch.Size(problem.batch).numel() if problem.a_scale == "tensor" else 1)
-    size = 2 * rows * own.k * (is_converted + is_padded + is_ordered(problem))
+    size = 2 * rows * own.k * (is_converted + is_padded + problem.b.is_ordered)
     size += is_padded * named(own.b.format).nbytes((own.groups or 1, own.n, own.k), own.b.scale)
     return size + 4 * torch.Size(own.batch).numel() * own.m * own.n * (own.gated != problem.gated)
 
@@ -116,11 +116,7 @@ def build(family: Family, problem: Problem, target: Target) -> Launch:
 
 def needs_floats(problem: Problem) -> bool:
     """Whether there are steps before `a` is converted."""
-    return is_ordered(problem) or _padded(problem) is not problem
-
-
-def is_ordered(problem: Problem) -> bool:
-    return has_part(problem.b.format, problem.b.scale, "order")
+    return problem.b.is_ordered or _padded(problem) is not problem
 
 
 def _batch_dims(family: Family, problem: Problem) -> int:
@@ -134,7 +130,7 @@ def _quantized_first(problem: Problem) -> Problem:
 
 
 def _build_ordered(family: Family, problem: Problem, target: Target) -> Launch:
-    if not is_ordered(problem):
+    if not problem.b.is_ordered:
         return _build_padded(family, problem, target)
     reorder = activations.reorderer(problem, target, family.waits and architecture(target).pdl)
     rest = _build_padded(family, problem.model_copy(update={"a": Operand(format=problem.a.format)}), target)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gemmcore import Access, Dim, Kernel, Launch, Problem, Support, Target, Verified
 from gemmcore.backends.rocm.archs import ARCHITECTURES, CDNA, RDNA3, RDNA4, archs_where
 from gemmcore.backends.rocm.formats import FORMATS, QUANTIZED, SIXTEEN_BIT
-from gemmcore.backends.rocm.kernels import decode, gemv, library, moe, operands, prologue, skinny, tiled
+from gemmcore.backends.rocm.kernels import decode, gemv, library, moe, operands, skinny, tiled
 from gemmcore.backends.rocm.runtime import hipblaslt
 from gemmcore.backends.rocm.runtime.launch import check_available
 from gemmcore.formats import FLOATS
@@ -33,7 +33,7 @@ class Family(NamedTuple):
 
 def _batch_dims(problem: Problem, most: int) -> int:
     """Our prologues take one matrix."""
-    return 0 if prologue.is_ordered(problem) else most
+    return 0 if problem.b.is_ordered else most
 
 
 def _in_launches(family: Family, most: int, problem: Problem, target: Target) -> Launch:

@@ -17,6 +17,7 @@ from gemmcore.backends.rocm.runtime.launch import launcher
 from gemmcore.backends.rocm.runtime.program import Program
 from gemmcore.formats import named
 from gemmcore.jit import I32, I64, PLAIN, POINTER, Struct
+from gemmcore.plugin import by_token_steps
 
 STEP_ELEMENTS = 2**28  # tokens go in steps, so that no temporary has more
 MAX_STEP_PAIRS = 2**19
@@ -84,21 +85,7 @@ def scratch(problem: Problem, target: Target) -> int:
 
 
 def build(problem: Problem, target: Target) -> Launch:
-    step = _step(problem).m
-    if step == problem.m:
-        return _build_step(problem, target)
-    sizes = {step, problem.m % step or step}
-    launches = {m: _build_step(problem.model_copy(update={"m": m}), target) for m in sizes}
-
-    def launch(spec: Any, out: torch.Tensor) -> None:
-        for first in range(0, problem.m, step):
-            own = {
-                name: getattr(spec, name)[first : first + step]
-                for name in ("a", "expert_ids", "expert_weights")
-            }
-            launches[len(own["a"])](spec.replace(**own), out[first : first + step])
-
-    return launch
+    return by_token_steps(lambda step: _build_step(step, target), _step(problem).m, problem)
 
 
 def _build_step(problem: Problem, target: Target) -> Launch:

@@ -8,7 +8,6 @@ import torch
 from gemmcore import GemmSpec, Launch, Operand, Problem, Target
 from gemmcore.backends.rocm.kernels import common, costs, quantizer, tokens
 from gemmcore.backends.rocm.runtime.launch import launcher
-from gemmcore.formats import named
 from gemmcore.jit import I32, I64, PLAIN, POINTER, Struct
 
 Build = Callable[[Problem, Target], Launch]
@@ -22,13 +21,9 @@ class Prologue(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Prologue | None":
-        if not (problem.quantize_a or is_ordered(problem)):
+        if not (problem.quantize_a or problem.b.is_ordered):
             return None
         return cls(problem.a.format, problem.a_scale if problem.quantize_a else None)
-
-
-def is_ordered(problem: Problem) -> bool:
-    return any(each.name == "order" for each in named(problem.b.format).parts(problem.b.scale))
 
 
 def after(problem: Problem, target: Target) -> Problem:
@@ -47,7 +42,7 @@ def built(build: Build, problem: Problem, target: Target) -> Launch:
     """The prologue, if there is one, and then what `build` makes of the rest."""
     rest = after(problem, target)
     launch = build(rest, target)
-    if is_ordered(problem):
+    if problem.b.is_ordered:
         launch = _reordering(launch, problem, target)
     return quantizer.quantizing_to(rest.a, launch, problem, target)
 

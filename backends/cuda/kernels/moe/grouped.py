@@ -18,7 +18,7 @@ from gemmcore.backends.cuda.kernels.moe.routing import ROUTING, down_spec, routi
 from gemmcore.backends.cuda.kernels.scheme import FORMATS
 from gemmcore.backends.cuda.runtime import Program, include, launcher
 from gemmcore.jit import I32, I64, POINTER, U32, ConfigValue, Struct
-from gemmcore.plugin import token_bucket
+from gemmcore.plugin import by_token_steps, token_bucket
 
 MAX_STEP_BYTES = 2**31
 """Tokens go in steps, so that the rows between the launches take no more than this."""
@@ -94,23 +94,7 @@ def scratch_bytes(family_of: FamilyOf, problem: Problem, target: Target) -> int:
 def build(family_of: FamilyOf, problem: Problem, target: Target) -> Launch:
     step, (first, second) = _step(problem), stages(problem)
     multiply = _first_gemm(family_of(first), first, target), family.build(family_of(second), second, target)
-    starts = range(0, problem.m, step)
-    launches = {
-        count: _build_step(problem.model_copy(update={"m": count}), first, *multiply, target)
-        for count in {min(step, problem.m - each) for each in starts}
-    }
-    if len(starts) == 1:
-        return launches[problem.m]
-
-    def launch(spec: Any, out: torch.Tensor) -> None:
-        for start in starts:
-            some = {
-                name: getattr(spec, name)[start : start + step]
-                for name in ("a", "expert_ids", "expert_weights")
-            }
-            launches[len(some["a"])](spec.replace(**some), out[start : start + step])
-
-    return launch
+    return by_token_steps(lambda own: _build_step(own, first, *multiply, target), step, problem)
 
 
 _FirstGemm = Callable[[Any, torch.Tensor, int, torch.Tensor], object]

@@ -73,7 +73,9 @@ class Repacked(Quantized):
         def padded(part: Part) -> torch.Tensor:
             tensor, (rows, columns) = tensors[part.name], packing.padded_shape(part, n, k)
             padding = 0, columns - tensor.shape[-1], 0, rows - tensor.shape[-2]
-            return F.pad(tensor, padding).flatten(0, -2).contiguous()
+            # By way of a vector, as a single column counts as contiguous with any stride, which views refuse.
+            stacked = F.pad(tensor, padding).flatten(0, -2)
+            return stacked.contiguous().view(-1).view(stacked.shape)
 
         given = {each: padded(parts[each]) for each in packing.groups_of(scaling)}
         for each, packed in zip(given, packing.pack(*given.values()), strict=True):

@@ -1,4 +1,4 @@
-"""MXFP4 weights that `prepare` repacks."""
+"""Weights that `prepare` repacks."""
 
 import copy
 import pickle
@@ -41,6 +41,13 @@ def test_any_rows_come_back_with_their_bytes(layout, batch, n, blocks, data):
     weight, start = any_bytes(*batch, n, 32 * blocks), data.draw(st.integers(0, n - 1))
     index = (*map(slice, batch), slice(start, data.draw(st.integers(start + 1, n))))
     assert same(unwrap(prepare_as(weight, layout))[index]._plain(), weight[index])
+
+
+def test_a_single_column_of_scales_may_have_any_stride():
+    """As it has where a checkpoint's [1, N] scales were transposed."""
+    codes = torch.randint(256, (32, 64), generator=torch.Generator().manual_seed(0)).byte()
+    weight = Quantized(codes, torch.arange(1, 33).bfloat16().view(1, 32).T, "int4")
+    assert torch.equal(dequantize(prepare_as(weight, "fragments")), dequantize(weight))
 
 
 def test_fragments_are_where_the_docs_say():

@@ -116,8 +116,10 @@ struct ByteEncoder {
     static_cast<float*>(to.scales)[region] = scale;
   }
 
+  INLINE u64 codes(const Run<float>& run) const { return scale == scale ? Codes::codes(run, scale) : 0; }
+
   INLINE void store(const Destination& to, i64 index, const Run<float>& run, int count) const {
-    store_codes<8>(to.data, index, scale == scale ? Codes::codes(run, scale) : 0, count);
+    store_codes<8>(to.data, index, codes(run), count);
   }
 };
 

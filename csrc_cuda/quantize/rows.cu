@@ -39,14 +39,6 @@ struct QuantizeRows {
     int k;
   };
 
-  // As the bits of an fp32 value.
-  static INLINE u32 largest_of(uint4 v) {
-    u32 pair = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) pair = __vmaxu2(pair, word_of(v, i) & twice(0x7fff));
-    return __float_as_uint(Input::to_float(max(pair & 0xffff, pair >> 16)));
-  }
-
   // It is launched with PDL only where the next kernel is a GEMM that waits for it. After a gather, that GEMM
   // reads the groups' ends at once, so it must not start before the sort has ended.
   static INLINE void run(const Arguments& arguments) {
@@ -73,7 +65,7 @@ struct QuantizeRows {
       const u32 groups = (u32(arguments.k) + kGroup - 1) / kGroup;
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) {
-        const u32 largest = largest_of_lanes(largest_of(held[i]), kGroup / 8);
+        const u32 largest = largest_of_lanes(largest_of_vector<Input>(held[i]), kGroup / 8);
         if (k_of(i) >= arguments.k) continue;
         const Encoder encoder({largest}, kInput, to);
         if (threadIdx.x % (kGroup / 8) == 0) encoder.store_scale(to, row * groups + u32(k_of(i)) / kGroup);
@@ -82,7 +74,7 @@ struct QuantizeRows {
     } else {
       u32 largest = 0;
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i) largest = max(largest, largest_of(held[i]));
+      for (int i = 0; i < kRuns; ++i) largest = max(largest, largest_of_vector<Input>(held[i]));
       const Encoder encoder({largest_of_team<kThreads>(largest, kThreads)}, kInput, to);
       if (threadIdx.x == 0) encoder.store_scale(to, row);
 #pragma unroll

@@ -1,6 +1,16 @@
-// The threads that share a scale.
+// The largest magnitude of the values that share a scale, as the bits of an fp32 value.
 #pragma once
+#include "ptx/bits.cuh"
 #include "ptx/sync.cuh"
+
+// Of eight 16-bit floats.
+template <class Format>
+INLINE u32 largest_of_vector(uint4 v) {
+  u32 pair = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pair = __vmaxu2(pair, word_of(v, i) & twice(0x7fff));
+  return __float_as_uint(Format::to_float(max(pair & 0xffff, pair >> 16)));
+}
 
 // Among each `count` neighbours in a warp, which is a power of two.
 INLINE u32 largest_of_lanes(u32 largest, u32 count) {

@@ -7,7 +7,7 @@ from gemmcore import Problem, Target
 from gemmcore.backends.cuda import packings
 from gemmcore.backends.cuda.kernels import decode
 from gemmcore.backends.cuda.kernels.epilogue import Epilogue
-from gemmcore.backends.cuda.kernels.scheme import HOLDER, Scheme
+from gemmcore.backends.cuda.kernels.scheme import FORMATS, HOLDER, Scheme
 from gemmcore.backends.cuda.runtime import Program, include
 from gemmcore.jit import I32, I64, PLAIN, POINTER, U32, ConfigValue, Functions, Struct
 
@@ -35,6 +35,8 @@ class Config(NamedTuple):
     fragments: bool = False
     """Whether the weights are in that packing."""
     functions: Functions = PLAIN
+    quantizes: str | None = None
+    """The format of `a` in memory, if the kernel itself quantises it, in groups along K."""
 
     @classmethod
     def like(cls, problem: Problem) -> "Config":
@@ -102,8 +104,11 @@ class Config(NamedTuple):
         scheme, block = self.scheme, self.block
         if self.takes_lines:
             sums = f"LineSums<Config, {'PackedLine' if self.fragments else 'PlainLine'}<B>>"
+        elif self.quantizes:
+            tokens = f"QuantizedTokens<{FORMATS[self.quantizes].type}, {scheme.activations.encoder}>"
+            sums = f"RowSums<Config, {tokens}>"
         else:
-            sums = "RowSums<Config>"
+            sums = "RowSums<Config, StoredTokens<A, B>>"
         return {
             "kWarps": sets * self.sides * block.warps,
             "kParts": block.warps,

@@ -23,14 +23,16 @@ from gemmcore.backends.cuda.kernels.gemv.config import (
     Config,
 )
 from gemmcore.backends.cuda.kernels.moe.routing import ROUTING, down_spec, routing_packer
-from gemmcore.backends.cuda.kernels.scheme import gain
+from gemmcore.backends.cuda.kernels.scheme import gain, is_blocked
 from gemmcore.backends.cuda.runtime import Program, include, launcher
 from gemmcore.formats import stored
 from gemmcore.jit import I64, Struct
 
 MAX_TOKENS = 16
 MAX_WARPS = 16  # of a block of the second launch; twice as many where they take lines, with fewer registers
+MIN_WARP_LINES = 2  # that a warp of the second launch takes, where there are so many
 PREFETCH_BYTES = 24 * 2**20  # of the second weights, which L2 keeps while the first launch ends
+QUANTIZING_ROWS = 8  # of a block that quantises the token itself, which share that work
 
 START_US, QUANTIZER_US = 4, 1.6
 DECODING_SLOWDOWN = 1.22  # against the memory's rate
@@ -67,29 +69,39 @@ def config(problem: Problem, target: Target) -> tuple[Stage, Stage]:
     assert problem.moe
     (first, second), top_k = problem.stages, problem.moe.top_k
     gate_up, down = (
-        with_block(Config.like(first), top_k * first.n / target.multiprocessors, first.k),
-        Config.like(second),
+        with_block(_like(first), top_k * first.n / target.multiprocessors, first.k),
+        _like(second),
     )
     if gate_up.takes_lines:  # the two sides have warps of their own, and several experts fill the GPU
         gate_up = gate_up._replace(
-            block=gate_up.block._replace(warps=4, loads=1 + (first.k > 16 * packings.LINE_K))
+            block=gate_up.block._replace(warps=4, loads=1 + (first.k > 8 * packings.LINE_K))
         )
+    if gate_up.quantizes:
+        gate_up = gate_up._replace(block=gate_up.block._replace(rows=QUANTIZING_ROWS))
     return Stage(gate_up, top_k, is_down=False), Stage(
         down._replace(block=_down_block(down, second.k, top_k)), top_k, is_down=True
     )
 
 
+def _like(stage: Problem) -> Config:
+    return Config.like(stage)._replace(quantizes=stage.a.format if _fuses_quantizer(stage) else None)
+
+
+def _fuses_quantizer(problem: Problem) -> bool:
+    """A scale for each group along K needs only the values of a few lanes."""
+    return is_blocked(problem.multiplied_a)
+
+
 def _down_block(like: Config, k: int, top_k: int) -> Block:
     """Each slot has this many warps. An expert's rows are short, so that few rounds take all of them."""
     if like.takes_lines:
-        return Block(
-            warps=min(2 * MAX_WARPS // top_k, 1 << math.ceil(k / packings.LINE_K).bit_length() - 1, 8),
-            rows=packings.GROUP_ROWS,
-            loads=1,
-        )
+        shares = math.ceil(k / (MIN_WARP_LINES * packings.LINE_K))
+        warps = min(2 * MAX_WARPS // top_k, 1 << shares.bit_length() - 1, 8)
+        return Block(warps=warps, rows=packings.GROUP_ROWS, loads=1)
     rows, loads = (8, 1) if like.scheme.scaled else (2, 3)  # more rows share the widening of the activations
     rounds = math.ceil(k * like.scheme.weights.bytes / VECTOR_BYTES / WARP_SIZE / loads)
-    return Block(warps=min(MAX_WARPS // top_k, 1 << rounds.bit_length() - 1), rows=rows, loads=loads)
+    most = MAX_WARPS // 2 if like.quantizes else MAX_WARPS  # so that an SM has the registers for two blocks
+    return Block(warps=min(max(1, most // top_k), 1 << rounds.bit_length() - 1), rows=rows, loads=loads)
 
 
 def estimate_us(problem: Problem, target: Target) -> float:
@@ -98,7 +110,7 @@ def estimate_us(problem: Problem, target: Target) -> float:
     read = sum(first.m * each.n * each.k * costs.Work.of(each).b_bytes for each in problem.stages)
     return (
         START_US
-        + 2 * QUANTIZER_US * bool(problem.quantize_a)
+        + 2 * QUANTIZER_US * bool(problem.quantize_a and not _fuses_quantizer(problem))
         + (DECODING_SLOWDOWN if problem.is_quantized else 1) * read / costs.rates(target).memory
     )
 
@@ -129,6 +141,8 @@ def build_config(stages: tuple[Stage, Stage], problem: Problem, target: Target) 
 def _build_stage(stage: Stage, gemm: Problem, results: int, layer: Problem, target: Target) -> Launch:
     """`gemm` has the rows of its `a`, and the grid's y the rows of its result."""
     gemv, program, pdl = stage.gemv, stage.program(), architecture(target).pdl
+    if gemv.quantizes:
+        gemm = gemm.model_copy(update={"quantize_a": None, "a_scale": "row"})
     convert = activations.converter(gemm, target, pdl)
     start = launcher(program, target, (math.ceil(gemm.n / gemv.rows), results), pdl=pdl)
     line_bytes = gemv.line_bytes(gemm.k)

@@ -1,0 +1,29 @@
+"""The steps of a MoE layer that the CUDA kernels fuse, on inputs at which that could change a result."""
+
+import math
+
+import pytest
+import torch
+from expert_layers import RECIPES, normal
+
+import gemmcore
+from gemmcore import MoeSpec
+from gemmcore.testing import check_result
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("hidden", "width"), [(160, 96), (2080, 768)])
+def test_few_tokens_are_quantised_in_groups_as_the_quantiser_does(dtype, hidden, width):
+    x = normal(5, hidden, dtype=dtype, device="cuda")
+    x[1, :128], x[2, -1], x[3, 7], x[4, -32:] = 0, math.nan, math.inf, x[4, -32:] * 2.0**-12
+    routing = torch.arange(10, device="cuda").view(5, 2) % 3, torch.full((5, 2), 0.5, device="cuda")
+    options = {"quantize_a": "fp8", "a_scale": "group", "kernel": "cuda.gemv_moe"}
+    weights = (
+        RECIPES["fp8 blocks"](normal(3, n, k, scale=k**-0.5, dtype=dtype, device="cuda"))
+        for n, k in ((2 * width, hidden), (hidden, width))
+    )
+    result = gemmcore.run(spec := MoeSpec(x, *weights, *routing, **options))
+    assert result.isnan().all(1).tolist() == [False, False, True, True, False]
+    check_result(result, spec)

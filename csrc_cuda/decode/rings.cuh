@@ -27,7 +27,7 @@ class TmaRing {
 #pragma unroll 1
       for (int i = 0; i < schedule.partition.stages; ++i) {
         barriers().full[i].init(kProducers);
-        barriers().empty[i].init(kWarps);
+        barriers().empty[i].init(kWarps * kWarpSize);
       }
       fence_for_copy_engine();
     }
@@ -46,9 +46,9 @@ class TmaRing {
     return address();
   }
 
+  // Every lane arrives, as racecheck does not see that one could stand for its warp.
   INLINE void release(u32 evidence) {
-    __syncwarp();
-    if (lane_index() == 0) barriers().empty[slot].arrive_after(evidence);
+    barriers().empty[slot].arrive_after(evidence);
     advance();
   }
 

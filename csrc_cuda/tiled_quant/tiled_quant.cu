@@ -72,6 +72,7 @@ struct TiledQuant {
     for (int line = 0; first_line + line * kTeams < end_line; ++line) math.multiply(ring.next(), line);
     cp_async_wait<0>();
     __syncthreads();
+    if (kTeams > 1) __syncthreads();  // racecheck misses the first where a team was still at its own barrier
 
     const Output output{dynamic_shared_address()};
 #pragma unroll

@@ -1,5 +1,8 @@
 """Cases about `batch_invariant`: a row has the same bits in any company."""
 
+import functools
+from collections.abc import Callable, Iterator
+
 import torch
 
 from gemmcore import Problem
@@ -10,6 +13,7 @@ from gemmcore._reference.judging import ConformanceError, check_result
 from gemmcore._reference.problems import scale_variants
 from gemmcore._weights.prepare import prepare_as
 from gemmcore.formats import FLOATS
+from gemmcore.formats._registry import FormatRow
 from gemmcore.testing._functions import with_epilogue
 from gemmcore.testing._subject import Subject
 
@@ -41,18 +45,13 @@ def is_thorough(subject: Subject) -> bool:
     return is_accelerator(subject.device) and subject.kernel.config is not None
 
 
-def rows_alone(subject: Subject) -> None:
-    """For each pair of operands, with the widest result, in which any change of order shows."""
-    rows = {row[:2]: row for row in sorted(subject.rows, key=lambda row: row[2] == "fp32")}
+def rows_alone(subject: Subject, row: FormatRow) -> None:
     if not is_thorough(subject):
-        for row in rows.values():
-            check_rows(subject, subject.problem(35, 24, 2336, row), (1, 17))
-        return
-    for row in rows.values():
-        for sizes in ((2100, 4096, 2048), (1100, 136, 7168), (300, 1001, 1001)):
-            for problem in scale_variants(subject.support, subject.problem(*sizes, row)):
-                if problem.a.scale != "block" and problem.a_scale != "tensor":  # rows that share scales
-                    check_rows(subject, problem, TOKENS)
+        return check_rows(subject, subject.problem(35, 24, 2336, row), (1, 17))
+    for sizes in ((2100, 4096, 2048), (1100, 136, 7168), (300, 1001, 1001)):
+        for problem in scale_variants(subject.support, subject.problem(*sizes, row)):
+            if problem.a.scale != "block" and problem.a_scale != "tensor":  # rows that share scales
+                check_rows(subject, problem, TOKENS)
 
 
 def rows_alone_with_an_epilogue(subject: Subject) -> None:
@@ -62,4 +61,12 @@ def rows_alone_with_an_epilogue(subject: Subject) -> None:
         check_rows(subject, with_epilogue(subject.problem(*sizes, row)), TOKENS)
 
 
-CASES = (rows_alone, rows_alone_with_an_epilogue)
+def cases(subject: Subject) -> Iterator[tuple[str, Callable[[Subject], None]]]:
+    """One for each pair of operands, so that processes can share their hundreds of compilations.
+
+    Each has the widest result, in which any change of order shows.
+    """
+    rows = {row[:2]: row for row in sorted(subject.rows, key=lambda row: row[2] == "fp32")}
+    for (a, b), row in rows.items():
+        yield f"rows alone of {a} by {b}", functools.partial(rows_alone, row=row)
+    yield "rows alone with an epilogue", rows_alone_with_an_epilogue

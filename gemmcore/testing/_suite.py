@@ -135,9 +135,9 @@ def _of_plain_gemms(subject: Subject) -> Iterator[Check]:
         ("fusion", _functions),
         ("fusion", _gated),
         ("ready", _ready),
-        ("invariance", _invariance),
         ("views", _views),
         ("streams", _streams),
     ):
         for case in module.CASES:
             yield f"{group}: {case.__name__.replace('_', ' ')}", case
+    yield from ((f"invariance: {name}", case) for name, case in _invariance.cases(subject))

@@ -122,7 +122,7 @@ class Subject:
 
     def judge(self, result: torch.Tensor, spec: GemmSpec, *, exact: bool = True) -> None:
         """`check_result`, with the allowances of the kernel that ran: this one, unless it refuses."""
-        ran = spec if exact or self.admits(spec.problem) else spec.replace(kernel=None)
+        ran = spec if self.admits(spec.problem) else spec.replace(kernel=None)
         check_result(result, ran, exact=exact)
 
     def _guarded(self, spec: GemmSpec) -> torch.Tensor:

@@ -73,6 +73,13 @@ def test_a_few_cases_of_the_shared_suite_and_their_machine_code(without_configs,
     check_sample(name, arch, FEW)
 
 
+def test_the_kernel_that_takes_over_is_judged_by_its_own_allowances(without_configs):
+    """RDNA3's WMMA does not sum even small integers exactly, unless they are int8."""
+    with simulate(small_chip("gfx1151")):
+        cases = {case.name: case for case in conformance_cases("rocm.tiled_int8", "cpu")}
+        assert cases["operands: M=8 N=37 K=144 (a fp16, b fp16, out fp16)"].run().status == "refused"
+
+
 @EXHAUSTIVE
 @pytest.mark.parametrize(("name", "arch"), distinct(RUNS))
 def test_a_sample_of_the_shared_suite_and_its_machine_code(name, arch):

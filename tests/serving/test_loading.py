@@ -121,6 +121,10 @@ def test_weights_are_held_once(name):
 
 
 def test_the_scales_of_a_quantised_kv_cache_reach_attention(tmp_path):
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+    if not CPUAttentionBackend.supports_kv_cache_dtype("fp8"):
+        pytest.skip("vLLM has no FP8 KV cache on a CPU without AVX-512, so this proves nothing here")
     scheme = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
     scales = {
         f"model.layers.0.self_attn.{name}_scale": torch.tensor([size])

@@ -47,6 +47,7 @@ def times_in_turns(
     """The same, where each call has its own number of copies."""
     if device.type != "cuda":
         return _medians({key: wall_timer(*each, device) for key, each in calls.items()}, rounds)
+    torch.cuda.empty_cache()  # earlier graphs keep their memory until then, and a capture cannot free it
     stream = torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):

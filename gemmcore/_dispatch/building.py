@@ -21,7 +21,14 @@ from gemmcore._problem.problem import Problem
 from gemmcore._problem.target import Target
 from gemmcore._problem.unsupported import UnsupportedError
 from gemmcore._selection import trust
-from gemmcore._selection.choice import able_kernels, disabled_kernels, record_failure, select, why_unavailable
+from gemmcore._selection.choice import (
+    able_kernels,
+    disabled_kernels,
+    record_failure,
+    select,
+    why_unavailable,
+    winner,
+)
 from gemmcore._selection.registry import kernel_named, kernels, target_of
 from gemmcore._spec.spec import GemmSpec
 from gemmcore.plugin._kernel import Kernel, Launch
@@ -104,16 +111,17 @@ def launch_failed(kernel: Kernel, problem: Problem, spec: GemmSpec, error: Excep
 
 
 def _choose(problem: Problem, target: Target, pinned: str | None, passed_over: dict[str, str]) -> Kernel:
-    explanation = select(problem, target, pinned, here=pinned is None, passed_over=passed_over)
-    if explanation.kernel is None:
+    name = winner(problem, target, pinned, here=pinned is None, passed_over=passed_over)
+    if name is None:
+        explanation = select(problem, target, pinned, here=pinned is None, passed_over=passed_over)
         who = "every kernel refuses" if pinned is None else f"the pinned kernel {pinned} refuses"
         raise UnsupportedError(f"{who} {explanation}", explanation)
-    chosen, disabled = kernel_named(explanation.kernel), disabled_kernels()
+    chosen, disabled = kernel_named(name), disabled_kernels()
     for kernel in [chosen] if pinned else kernels().values():
         if (
             kernel.priority < chosen.priority
             or kernel.name in disabled
-            or kernel.support.refusals(problem, target)
+            or any(kernel.support._refusals(problem, target))
         ):
             continue
         if reason := why_unavailable(kernel):

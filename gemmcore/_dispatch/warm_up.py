@@ -12,7 +12,7 @@ from gemmcore._dispatch.precompile import build_ahead, started
 from gemmcore._dispatch.routes import execute
 from gemmcore._problem.problem import Problem
 from gemmcore._selection import trust
-from gemmcore._selection.choice import select
+from gemmcore._selection.choice import winner
 from gemmcore._selection.registry import kernel_named, target_of
 from gemmcore._spec.spec import GemmSpec
 from gemmcore.jit import ahead
@@ -68,9 +68,7 @@ def _needs(template: GemmSpec, problem: Problem, token_counts: Sequence[int]) ->
     target = target_of(template.a.device)
 
     def need(each: Problem) -> Need:
-        return Need(
-            template, each, kernel_named(select(each, target, None, here=True).kernel or trust.REFERENCE)
-        )
+        return Need(template, each, kernel_named(winner(each, target, here=True) or trust.REFERENCE))
 
     for tokens in token_counts:
         yield (whole := need(problem.model_copy(update={"m": tokens})))

@@ -167,8 +167,9 @@ class Support(Frozen):
             yield f"E is {problem.groups}; needs {self.groups}"
         if problem.moe and not self.top_k.admits(problem.moe.top_k):
             yield f"top_k is {problem.moe.top_k}; needs {self.top_k}"
-        yield from (first := list(self._gemm_refusals(problem, words)))
+        yield from self._gemm_refusals(problem, words)
         if problem.moe:
+            first = set(self._gemm_refusals(problem, words))
             second = problem.stages[1].model_copy(update={"m": problem.m})
             yield from (
                 f"for down, {each}" for each in self._gemm_refusals(second, words) if each not in first

@@ -1,5 +1,6 @@
 """Hardware as data."""
 
+import functools
 import re
 from typing import Any
 
@@ -60,6 +61,7 @@ def as_target(target: Target | str) -> Target:
     return target if isinstance(target, Target) else Target.preset(target)
 
 
+@functools.lru_cache(1024)
 def arch_matches(pattern: str, arch: str) -> bool:
     """Whether an architecture is the one named, or one that "sm_80+" or "*" stands for."""
     if first := re.fullmatch(r"(\D+)(\d+)\+", pattern):

@@ -16,7 +16,7 @@ from gemmcore._reference.finishing import bias_of, result_dtype
 from gemmcore._reference.layers import Layer
 from gemmcore._reference.values import Factors, magnitude, real
 from gemmcore._selection import trust
-from gemmcore._selection.choice import select
+from gemmcore._selection.choice import winner
 from gemmcore._selection.registry import kernel_named, target_of
 from gemmcore._spec.geometry import measure
 from gemmcore._spec.spec import GemmSpec, MoeSpec
@@ -114,9 +114,9 @@ def _granted(spec: GemmSpec, allowances: Collection[str] | None) -> Collection[s
             raise SpecError(f"allowances is {allowances!r}; it must list some of {', '.join(ALLOWANCES)}")
         return allowances
     problem, target = spec.problem, target_of(spec.a.device)
-    names = [spec.kernel or select(problem, target, None, here=True).kernel]
+    names = [spec.kernel or winner(problem, target, here=True)]
     if problem.moe and names == [trust.REFERENCE] and not spec.kernel:  # which hands its GEMMs on
-        names = [select(stage, target, None, here=True).kernel for stage in problem.stages]
+        names = [winner(stage, target, here=True) for stage in problem.stages]
     return {each for name in names if name for each in kernel_named(name).support.allowances}
 
 

@@ -1,8 +1,9 @@
 """Chooses a kernel for a problem, and remembers which ones could not run."""
 
 import fnmatch
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from gemmcore._base.caches import LOCK, Cache
 from gemmcore._base.errors import BackendUnavailableError, summarise, warn_once
@@ -28,20 +29,13 @@ def select(
     passed_over: Mapping[str, str] | None = None,
 ) -> Explanation:
     """With `here`, leave out the kernels that cannot run here. `passed_over` has reasons for more."""
-    kernels = registry.kernels()
+    kernels, disabled = registry.kernels(), disabled_kernels()
     if pinned is not None:
         registry.kernel_named(pinned)
-    reasons = {name: kernel.support.refusals(problem, target) for name, kernel in kernels.items()}
-    for name in disabled_kernels():
-        reasons[name] += (DISABLED,)
-    for name, reason in (passed_over or {}).items():
-        reasons[name] += (reason,)
-    if here:
-        for name in (name for name in kernels if not reasons[name]):
-            obstacle = why_unavailable(kernels[name])
-            if not problem.batch_invariant:  # whose kernel must not change with M, as faults do
-                obstacle = obstacle or fault(kernels[name], problem, target)
-            reasons[name] = (obstacle,) if obstacle else ()
+    reasons = {
+        name: tuple(_obstacles(kernel, problem, target, here, disabled, passed_over or {}))
+        for name, kernel in kernels.items()
+    }
     candidates = [kernel for name, kernel in kernels.items() if not reasons[name]]
 
     if pinned is not None:
@@ -54,6 +48,49 @@ def select(
     return Explanation(
         problem, target, chosen, refusals, trust.standing(kernels[chosen], target) if chosen else ""
     )
+
+
+def winner(
+    problem: Problem,
+    target: Target,
+    pinned: str | None = None,
+    *,
+    here: bool,
+    passed_over: Mapping[str, str] | None = None,
+) -> str | None:
+    """The kernel that `select` names. This is several times quicker, as it stops at each first refusal."""
+    disabled = disabled_kernels()
+    entrants = registry.kernels().values() if pinned is None else [registry.kernel_named(pinned)]
+    candidates = [
+        each
+        for each in entrants
+        if not any(_obstacles(each, problem, target, here, disabled, passed_over or {}))
+    ]
+    return (pinned or _best(problem, target, candidates)[0]) if candidates else None
+
+
+def _obstacles(
+    kernel: Kernel,
+    problem: Problem,
+    target: Target,
+    here: bool,
+    disabled: set[str],
+    passed_over: Mapping[str, str],
+) -> Iterator[str]:
+    """Why the kernel cannot take the problem. This machine is asked only if there is no other reason."""
+    reason = None
+    for reason in itertools.chain(
+        kernel.support._refusals(problem, target),
+        [DISABLED] if kernel.name in disabled else [],
+        [passed_over[kernel.name]] if kernel.name in passed_over else [],
+    ):
+        yield reason
+    if here and reason is None:
+        obstacle = why_unavailable(kernel)
+        if not problem.batch_invariant:  # whose kernel must not change with M, as faults do
+            obstacle = obstacle or fault(kernel, problem, target)
+        if obstacle:
+            yield obstacle
 
 
 def _best(problem: Problem, target: Target, candidates: list[Kernel]) -> tuple[str, str]:

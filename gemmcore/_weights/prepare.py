@@ -12,7 +12,7 @@ from gemmcore._problem.problem import LAYOUTS, MAX_ALIGNMENT, Layout, Operand, P
 from gemmcore._problem.rules import MAX_GROUPS
 from gemmcore._problem.target import Target
 from gemmcore._selection import registry, trust
-from gemmcore._selection.choice import select
+from gemmcore._selection.choice import winner
 from gemmcore._spec.operands import tensors_of
 from gemmcore._spec.prepared import PreparedValue, contiguous_copy, is_contiguous
 from gemmcore.formats._packing import packings_for
@@ -146,7 +146,7 @@ def _wanted_layout(groups: int | None, n: int, k: int, b: Operand, target: Targe
             Problem(m=m, n=n, k=k, a=a, b=b.replace(layout=layout), out=out, prepared=True, groups=count)
             for layout in ("packed", *suitable)
         )
-        names = (select(problem, target, None, here=here).kernel for problem in problems)
+        names = (winner(problem, target, here=here) for problem in problems)
         if chosen := [registry.kernel_named(name) for name in names if name and name != trust.REFERENCE]:
             wanted = repackings(b, max(chosen, key=lambda kernel: kernel.priority).support.b.layouts)
             return next((layout for layout in wanted if layout in suitable), "packed")

@@ -12,7 +12,7 @@ from vllm.logger import init_logger
 from gemmcore._base.errors import SpecError
 from gemmcore._base.version import __version__
 from gemmcore._dispatch.warm_up import MAX_TOKENS, warm_up
-from gemmcore._selection.choice import select
+from gemmcore._selection.choice import winner
 from gemmcore._selection.registry import target_of
 from gemmcore._spec.spec import GemmSpec
 from gemmcore._weights.checkpoints.layout import Loaded
@@ -95,7 +95,5 @@ class Startup:
         notes += [f"activations in {spec.quantize_a}"] * bool(spec.quantize_a)
         notes += ["batch-invariant"] * spec.batch_invariant
         sizes = [each for each in SHOWN_TOKENS if each < self._max_tokens] + [self._max_tokens]
-        kernels = (
-            f"{select(problem.replace(m=m), target, None, here=True).kernel} at M = {m}" for m in sizes
-        )
+        kernels = (f"{winner(problem.replace(m=m), target, here=True)} at M = {m}" for m in sizes)
         return f"{experts}[{problem.n}, {problem.k}] in {', '.join(notes)}: {', '.join(kernels)}"

@@ -72,7 +72,7 @@ CONSTANTS: dict[str, tuple[ModuleType, str]] = {
         """START_US QUANTIZED_START_US UNOVERLAPPED_START_US TOKEN_US DECODE_FEW_US DECODE_MANY_US
         BLOCK_SCALE_SLOWDOWN""",
     ),
-    "cuda.gemv": (gemv, "INTEGERS_START_US INTEGERS_SLOWDOWN BLOCKS_START_US"),
+    "cuda.gemv": (gemv, "DECODING_START_US DECODING_SLOWDOWN BLOCKS_START_US"),
     "torch.": (library, "SLICE_US DECODING_SLOWDOWN RESCALED_BYTES FP8_SPEEDUP"),
 }
 """By the start of their variants' names."""

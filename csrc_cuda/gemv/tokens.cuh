@@ -40,7 +40,6 @@ template <class Input, class Encoder>
 struct QuantizedTokens {
   static constexpr bool kWholeWarps = true;
   static constexpr int kGroupLanes = kScaleBlock / kVectorBytes;
-  static constexpr ElementFormat kInput = kIsSame<Input, Fp16> ? ElementFormat::kFp16 : ElementFormat::kBf16;
 
   uint4 floats[2] = {};
 
@@ -51,7 +50,7 @@ struct QuantizedTokens {
 
   INLINE TokenValues<1> values() const {
     const u32 largest = max(largest_of_vector<Input>(floats[0]), largest_of_vector<Input>(floats[1]));
-    const Encoder encoder({largest_of_lanes(largest, kGroupLanes)}, kInput, Destination{});
+    const Encoder encoder({largest_of_lanes(largest, kGroupLanes)}, kHalfFormat<Input>, Destination{});
     const u64 first = encoder.codes(Matrix::widened<Input>(floats[0])),
               second = encoder.codes(Matrix::widened<Input>(floats[1]));
     return {{{u32(first), u32(first >> 32), u32(second), u32(second >> 32)}},

@@ -29,7 +29,6 @@ struct QuantizeRows {
   using Input = typename Config::Input;
   using Encoder = typename Config::Encoder;
   static constexpr int kThreads = Config::kThreads, kRuns = Config::kRuns, kGroup = Config::kGroup;
-  static constexpr ElementFormat kInput = kIsSame<Input, Fp16> ? ElementFormat::kFp16 : ElementFormat::kBf16;
 
   struct Arguments {
     const char* x;
@@ -67,7 +66,7 @@ struct QuantizeRows {
       for (int i = 0; i < kRuns; ++i) {
         const u32 largest = largest_of_lanes(largest_of_vector<Input>(held[i]), kGroup / 8);
         if (k_of(i) >= arguments.k) continue;
-        const Encoder encoder({largest}, kInput, to);
+        const Encoder encoder({largest}, kHalfFormat<Input>, to);
         if (threadIdx.x % (kGroup / 8) == 0) encoder.store_scale(to, row * groups + u32(k_of(i)) / kGroup);
         store(encoder, i);
       }
@@ -75,7 +74,7 @@ struct QuantizeRows {
       u32 largest = 0;
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) largest = max(largest, largest_of_vector<Input>(held[i]));
-      const Encoder encoder({largest_of_team<kThreads>(largest, kThreads)}, kInput, to);
+      const Encoder encoder({largest_of_team<kThreads>(largest, kThreads)}, kHalfFormat<Input>, to);
       if (threadIdx.x == 0) encoder.store_scale(to, row);
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) {

@@ -1,7 +1,11 @@
 // The largest magnitude of the values that share a scale, as the bits of an fp32 value.
 #pragma once
-#include "ptx/bits.cuh"
+#include "formats/encoder.cuh"
 #include "ptx/sync.cuh"
+
+// What an encoder must be told of 16-bit values, along with their largest.
+template <class Format>
+constexpr ElementFormat kHalfFormat = kIsSame<Format, Fp16> ? ElementFormat::kFp16 : ElementFormat::kBf16;
 
 // Of eight 16-bit floats.
 template <class Format>

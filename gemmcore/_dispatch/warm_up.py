@@ -17,6 +17,7 @@ from gemmcore._selection.registry import kernel_named, target_of
 from gemmcore._spec.spec import GemmSpec
 from gemmcore.jit import ahead
 from gemmcore.plugin._kernel import Kernel
+from gemmcore.plugin._moe import TOKEN_FIELDS
 from gemmcore.plugin._tokens import token_bucket, token_buckets
 
 T = TypeVar("T")
@@ -96,7 +97,7 @@ def _jobs(needs: Sequence[Need]) -> ahead.Jobs:
 
 
 def _with_tokens(template: Any, tokens: int) -> GemmSpec:
-    names = [name for name in ("a", "expert_ids", "expert_weights") if hasattr(template, name)]
+    names = [name for name in TOKEN_FIELDS if hasattr(template, name)]
     zeros = {name: (own := getattr(template, name)).new_zeros(tokens, own.shape[-1]) for name in names}
     return template.replace(**zeros)  # type: ignore[no-any-return]
 

@@ -67,7 +67,8 @@ def _draw_recipes(report: Report, axes: Axes) -> None:
     for name, cells in report.recipes_by_name().items():
         tokens = sorted({each.m for each in cells})
         means = [statistics.geometric_mean(each.speedup for each in cells if each.m == m) for m in tokens]
-        axes.plot(tokens, means, ".--" if "W8A8" in name else ".-", label=printable(name))
+        style = "k.-" if name == "bf16" else ".--" if "W8A8" in name else ".-"
+        axes.plot(tokens, means, style, label=printable(name))
     axes.axhline(1, color="grey", linewidth=0.8)
     title = f"{len(report.disabled)} kernels off" if report.disabled else "every kernel"
     axes.set(title=title, xscale="log", xlabel="M", ylabel="speed-up over torch.nn.Linear in bf16", ylim=0)

@@ -16,7 +16,7 @@ Run = Callable[[GemmSpec], torch.Tensor]
 
 STEP_ELEMENTS = 2**28
 """Tokens go in steps, so that no temporary has more elements than this."""
-_OF_TOKENS = ("a", "expert_ids", "expert_weights")  # the fields that have a row for each
+TOKEN_FIELDS = ("a", "expert_ids", "expert_weights")  # of a spec: those that have a row for each token
 _INDEX_BYTES = 64  # for each id: the sort's keys, orders and work space
 
 
@@ -44,7 +44,7 @@ def by_token_steps(build: Callable[[Problem], Launch], step: int, problem: Probl
 
     def launch(spec: Any, out: torch.Tensor) -> None:
         for start in range(0, problem.m, step):
-            own = {name: getattr(spec, name)[start : start + step] for name in _OF_TOKENS}
+            own = {name: getattr(spec, name)[start : start + step] for name in TOKEN_FIELDS}
             launches[len(own["a"])](spec.replace(**own), out[start : start + step])
 
     return launch

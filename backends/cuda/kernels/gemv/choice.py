@@ -11,8 +11,8 @@ NARROW_ROWS = 8  # for each SM: with fewer, a block's own time counts and not th
 RESIDENT_BLOCKS = {16: 3, 8: 6, 4: 9}  # that take lines, on an SM, by their warps
 
 START_US = 0.5  # the time of a launch with nothing to read
-INTEGERS_START_US = 2.28  # where the weights are integers in groups
-INTEGERS_SLOWDOWN = 1.19
+DECODING_START_US = 2.28  # where decoding sets the pace: for integers in groups, and for MXFP8
+DECODING_SLOWDOWN = 1.19
 BLOCKS_START_US = 1.99  # more where they have fp32 scales that change along K
 ROUND_US = 0.5  # the latency of one round of loads
 VECTORS_PER_US = 4000  # that the warps of an SM can issue, idle lanes included
@@ -68,6 +68,6 @@ def estimate_us(problem: Problem, target: Target) -> float:
     vectors = problem.n * rounds * config.round_k * config.scheme.weights.bytes / VECTOR_BYTES
     issuing = vectors / target.multiprocessors / VECTORS_PER_US
     busy = max(costs.Work.of(problem).memory_us(target), issuing, ROUND_US * rounds)
-    if config.scheme.groups:
-        return INTEGERS_START_US + INTEGERS_SLOWDOWN * busy
+    if config.scheme.groups or config.scheme.b == "mxfp8":
+        return DECODING_START_US + DECODING_SLOWDOWN * busy
     return START_US + BLOCKS_START_US * config.scheme.blocked + busy

@@ -24,10 +24,11 @@ TILES = (
     Tile(32, 2, 1, 4),
     Tile(32, 4, 2, 4),
     Tile(64, 1, 8, 1),
+    Tile(64, 2, 4, 1),
     Tile(64, 2, 8, 1),
 )
 MIN_STAGES, MAX_STAGES = 2, 4
-MAX_PROMOTED_SUMS = 64  # groups times tokens, which leaves registers for a second set of accumulators
+MIN_WARPS = 8  # on an SM, to hide latencies: a CTA of one smaller team leaves room for another
 SPLITS = (1, 2, 3, 4, 8)
 MAX_SPLIT_BLOCKS_PER_SM = 2  # unless forced, splitting stops there, which bounds the scratch memory
 
@@ -67,17 +68,25 @@ def candidates(like: Config, target: Target) -> Iterator[Config]:
     most_groups = (
         4 if like.fragments or not (scheme.weights.group or scheme.blocked) else 2 if scheme.blocked else 1
     )
-    promotes = like.promotes_lines or scheme.block(False)
-    # A group's place and a line's several scales of plain weights take further registers.
-    is_tight = like.grouped and 0 < scheme.block(like.fragments) < LINE_K
-    most_sums = MAX_PROMOTED_SUMS // (2 if is_tight else 1) if promotes else math.inf
     for tile in TILES:
-        if tile.groups > most_groups or tile.groups * tile.tokens > most_sums:
+        if tile.groups > most_groups or tile.groups * tile.tokens > _most_sums(like):
             continue
         config = like._replace(tile=tile)
-        config = config._replace(stages=min(MAX_STAGES, target.shared_memory // config.stage_bytes))
-        if config.stages >= MIN_STAGES and config.shared_bytes <= target.shared_memory:
+        room = target.shared_memory // (max(1, MIN_WARPS // tile.warps) if tile.teams == 1 else 1)
+        config = config._replace(stages=max(MIN_STAGES, min(MAX_STAGES, room // config.stage_bytes)))
+        if config.shared_bytes <= target.shared_memory:
             yield config
+
+
+def _most_sums(like: Config) -> float:
+    """Groups times tokens, where a warp needs a second set of accumulators. More would spill."""
+    scheme = like.scheme
+    has_fp8_mma = scheme.a == "fp8_e4m3" and not like.widens  # for which some GPUs take further registers
+    if scheme.blocked and not (like.grouped or has_fp8_mma):
+        return 128
+    if like.grouped and 0 < scheme.block(like.fragments) < LINE_K:  # a line has several scales as well
+        return 32
+    return 64 if like.promotes_lines or scheme.block(False) else math.inf
 
 
 def plan(problem: Problem, target: Target) -> Plan:

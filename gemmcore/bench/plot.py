@@ -73,4 +73,4 @@ def _draw_recipes(report: Report, axes: Axes) -> None:
     title = f"{len(report.disabled)} kernels off" if report.disabled else "every kernel"
     axes.set(title=title, xscale="log", xlabel="M", ylabel="speed-up over torch.nn.Linear in bf16", ylim=0)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.legend(fontsize="x-small")
+    axes.legend(fontsize="x-small", loc="lower left", ncols=2)

@@ -9,11 +9,10 @@ from gemmcore import Launch, Problem, Target
 from gemmcore.backends.cuda.kernels import activations, costs, family, hopper, tiled_quant
 from gemmcore.backends.cuda.kernels.hopper import candidates, estimate
 from gemmcore.backends.cuda.kernels.hopper import choice as hopper_choice
-from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
 from gemmcore.backends.cuda.kernels.tiled_quant import choice as tiled_choice
 from gemmcore.backends.cuda.kernels.tiled_quant import estimate as tiled_estimate
 
-RULED = ("cuda.gemv", "cuda.decode", "torch.cublaslt_", "torch.scaled_mm")
+RULED = ("cuda.gemv", "cuda.decode", "torch.cublaslt", "torch.scaled_mm")
 
 
 class Variant(NamedTuple):
@@ -42,7 +41,7 @@ def _is_plausible(tokens: int, work: costs.Work) -> bool:
 
 
 def _build_hopper(plan: hopper_choice.Plan, problem: Problem, target: Target) -> Launch:
-    return hopper.launch.build(plan, Pipeline.of(plan, problem, target), problem, target)
+    return hopper.build_plans([plan], problem, target)
 
 
 def on_hopper(problem: Problem, target: Target) -> Iterator[Variant]:

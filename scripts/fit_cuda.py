@@ -36,7 +36,7 @@ from gemmcore.jit import ahead
 H100 = Target.preset("h100")
 RECIPES = (
     Formats("bf16"),
-    *(Formats("bf16", name) for name in ("int4", "mxfp8", "fp8")),
+    *(Formats("bf16", name) for name in ("int4", "mxfp4", "mxfp8", "fp8")),
     Formats("bf16", "fp8", "block"),
     Formats("bf16", "fp8", quantize_a="fp8"),
     Formats("bf16", "fp8", "block", "fp8", "group"),
@@ -55,7 +55,8 @@ SHARED_ERROR = 0.6  # the share that is forgiven of an error that all variants h
 CONSTANTS: dict[str, tuple[ModuleType, str]] = {
     "hopper": (
         hopper,
-        """PROMOTED_TENSOR_SLOWDOWN PROMOTED_SHARED_SLOWDOWN
+        """START_US SWAPPED_START_US IDLE_SM_LOSS IDLE_SM_POWER SPLIT_US REDUCTION_US SCALES_US
+        PROMOTED_LOOP_US PROMOTED_SHARED_SLOWDOWN BLOCK_SCALES_SPLIT_SLOWDOWN
         BLOCK_SCALES_US BLOCK_SCALES_START_US DECODE_BYTES_US
         DECODE_PACKED_NIBBLES_US DECODE_PACKED_BYTES_US PROMOTE_US PROMOTE_PER_WIDTH_US DECODED_WGMMA_US
         DECODED_TENSOR_US LATENCY_US LATENCY_PER_WIDTH_US DECODING_TILE_US DECODING_START_US DECODING_SPLIT_US
@@ -69,10 +70,13 @@ CONSTANTS: dict[str, tuple[ModuleType, str]] = {
     ),
     "cuda.decode": (
         decode,
-        """START_US QUANTIZED_START_US UNOVERLAPPED_START_US TOKEN_US DECODE_FEW_US DECODE_MANY_US
+        """START_US QUANTIZED_START_US UNOVERLAPPED_START_US CLUSTER_US TOKEN_US DECODE_FEW_US DECODE_MANY_US
         BLOCK_SCALE_SLOWDOWN""",
     ),
-    "cuda.gemv": (gemv, "DECODING_START_US DECODING_SLOWDOWN BLOCKS_START_US"),
+    "cuda.gemv": (
+        gemv,
+        "START_US QUANTIZED_START_US SLOWDOWN DECODING_START_US DECODING_SLOWDOWN BLOCKS_START_US",
+    ),
     "torch.": (library, "SLICE_US DECODING_SLOWDOWN RESCALED_BYTES FP8_SPEEDUP"),
 }
 """By the start of their variants' names."""

@@ -116,10 +116,10 @@ struct ByteEncoder {
     static_cast<float*>(to.scales)[region] = scale;
   }
 
-  INLINE u64 codes(const Run<float>& run) const { return scale == scale ? Codes::codes(run, scale) : 0; }
+  INLINE u64 stored(const Run<float>& run) const { return scale == scale ? Codes::codes(run, scale) : 0; }
 
   INLINE void store(const Destination& to, i64 index, const Run<float>& run, int count) const {
-    store_codes<8>(to.data, index, codes(run), count);
+    store_codes<8>(to.data, index, stored(run), count);
   }
 };
 
@@ -130,13 +130,13 @@ struct AsBf16 : Encoder {
 
   INLINE void store_scale(const Destination& to, i64 region) const { Encoder::store_factor(to, region); }
 
-  INLINE uint4 as_bf16(const Run<float>& run) const {
+  INLINE uint4 stored(const Run<float>& run) const {
     const Run<float> values = Encoder::decoded(run);
     const auto pair = [&](int i) { return Bf16::round(values.value[i], values.value[i + 1]); };
     return {pair(0), pair(2), pair(4), pair(6)};
   }
 
   INLINE void store(const Destination& to, i64 index, const Run<float>& run, int /*count*/) const {
-    *reinterpret_cast<uint4*>(to.data + Bf16::kBytes * index) = as_bf16(run);
+    *reinterpret_cast<uint4*>(to.data + Bf16::kBytes * index) = stored(run);
   }
 };

@@ -51,8 +51,8 @@ struct QuantizedTokens {
   INLINE TokenValues<1> values() const {
     const u32 largest = max(largest_of_vector<Input>(floats[0]), largest_of_vector<Input>(floats[1]));
     const Encoder encoder({largest_of_lanes(largest, kGroupLanes)}, kHalfFormat<Input>, Destination{});
-    const u64 first = encoder.codes(Matrix::widened<Input>(floats[0])),
-              second = encoder.codes(Matrix::widened<Input>(floats[1]));
+    const u64 first = encoder.stored(Matrix::widened<Input>(floats[0])),
+              second = encoder.stored(Matrix::widened<Input>(floats[1]));
     return {{{u32(first), u32(first >> 32), u32(second), u32(second >> 32)}},
             {__float_as_uint(encoder.scale)}};
   }

@@ -2,7 +2,7 @@
 // so that no consumer ever waits for global memory.
 //
 // A team's part of a line has a scale for each of the tile's rows, and then kColumnScales for its columns:
-// one for each, or one for each piece of them. A warp of their own copies them by cp.async, as their strides
+// one for each, or one for each span of them. A warp of their own copies them by cp.async, as their strides
 // are too small for TMA.
 #pragma once
 #include "epilogue/gated.cuh"

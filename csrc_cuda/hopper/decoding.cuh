@@ -28,7 +28,7 @@ struct PlainLayout {
 template <class Config, class Layout, class Weights = typename Layout::Weights>
 struct DecodingMath {
   using To = typename Weights::Decoder::To;
-  static constexpr int kColumns = Config::kColumns, kRowWarps = 1;
+  static constexpr int kColumns = Config::kColumns, kPieces = Config::kPieces, kRowWarps = 1;
   static constexpr int kBlock = Config::kBlockScales ? kScaleBlock : Weights::kBlock;
   using Rows = typename Layout::Rows;
   using Columns = HopperOperand<Config, false, 2, 2 * kLineBytes>;
@@ -51,9 +51,11 @@ struct DecodingMath {
     if constexpr (kBlock == kRunLength) {
       done();
       multiply_runs(acc, at.columns);
+    } else if constexpr (kBlock == kDecodedLine && kPieces > 1) {
+      multiply_pieces(acc, at, done);
     } else if constexpr (kBlock == kDecodedLine) {
       multiply_halves(partial, at.columns, done, [&] {
-        promote(acc, 0, partial, factors[0], factors[1]);
+        add_piece(acc, kPieces - 1);
         factors[0] = at.row_scale(0), factors[1] = at.row_scale(1);
       });
     } else {
@@ -62,7 +64,7 @@ struct DecodingMath {
   }
 
   INLINE void finish(Accumulators& acc) {
-    if constexpr (kBlock == kDecodedLine) promote(acc, 0, partial, factors[0], factors[1]);
+    if constexpr (kBlock == kDecodedLine) add_piece(acc, kPieces - 1);
     pin(acc);
 #pragma unroll
     for (int i = 0; i < kColumns / 2 && Weights::kGain != 1; ++i) acc[i / 4].value[i % 4] *= Weights::kGain;
@@ -70,10 +72,14 @@ struct DecodingMath {
 
  private:
   // Beside a shortcut, this way is rare, and must not take its registers.
-  static constexpr int kPartialColumns = kHasShortcut ? 16 : kColumns;
+  static constexpr int kPartialColumns = kHasShortcut ? 16 : kColumns / kPieces;
 
   static INLINE u64 descriptor(u32 columns, int step) {
     return Columns::descriptor(columns + step / 4 * Columns::kBoxBytes) + step % 4 * Columns::kDescriptorStep;
+  }
+
+  INLINE void add_piece(Accumulators& acc, int piece) {
+    promote(acc, piece * kPartialColumns / 8, partial, [&](int, int half) { return factors[half]; });
   }
 
   // `before` is called once the first half is decoded, and the line before may still be being multiplied.
@@ -93,6 +99,26 @@ struct DecodingMath {
     }
   }
 
+  // A tile that is too wide for two sets of accumulators keeps the decoded line for each piece of its
+  // columns.
+  template <class Done>
+  INLINE void multiply_pieces(Accumulators& acc, const LinePart& at, Done done) {
+    add_piece(acc, kPieces - 1);
+    done();
+    factors[0] = at.row_scale(0), factors[1] = at.row_scale(1);
+    const Runs<2> runs[] = {weights.run(0), weights.run(1), weights.run(2), weights.run(3)};
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      if (piece > 0) add_piece(acc, piece - 1);
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 2 * kLineRuns; ++i)
+        wgmma(To{}, partial, runs[i / 2].of[i % 2],
+              descriptor(at.columns + piece * kPartialColumns * kLineBytes, i), i);
+      wgmma_commit();
+    }
+  }
+
   INLINE void multiply_runs(Accumulators& acc, u32 columns) {
 #pragma unroll
     for (int run = 0; run < kLineRuns; ++run) {
@@ -104,7 +130,8 @@ struct DecodingMath {
         for (int i = 0; i < 2; ++i)
           wgmma(To{}, partial, steps.of[i], descriptor(columns + first * kLineBytes, 2 * run + i), i);
         wgmma_commit();
-        promote(acc, first / 8, partial, weights.factor(0, run), weights.factor(1, run));
+        const float of_run[] = {weights.factor(0, run), weights.factor(1, run)};
+        promote(acc, first / 8, partial, [&](int, int half) { return of_run[half]; });
       }
     }
   }
@@ -138,7 +165,7 @@ struct QuantizingMath : DecodingMath<Config, Layout, Weights> {
       const Run<float> run = Matrix::widened<Bf16>(vectors[i]);
       u32 largest = largest_magnitude(run);
       for (int lanes = 1; lanes < 4; lanes *= 2) largest = max(largest, __shfl_xor_sync(~0u, largest, lanes));
-      store_shared(own + i * kStep, Encoder({largest}, ElementFormat::kBf16, rule).as_bf16(run));
+      store_shared(own + i * kStep, Encoder({largest}, ElementFormat::kBf16, rule).stored(run));
     }
     fence_for_copy_engine();  // wgmma reads as TMA does
     sync_threads<kWarpgroupThreads>(8 + threadIdx.x / kWarpgroupThreads);

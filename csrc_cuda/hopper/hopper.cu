@@ -16,6 +16,7 @@
 //   kSwapped         see above
 //   kTeams           so many warpgroups take the same rows, and a part of each line. That hides the time for
 //                    decoding where there are too few rows to do it.
+//   kPieces          of the columns, whose partial sums are promoted one after another
 //   kMaxStages       of the ring, and kMaxLines in all of them
 //   kHeaderBytes     what the host has left for the static shared memory
 //   kOutputBuffers   of each consumer warp
@@ -146,7 +147,8 @@ struct Hopper {
     const int lines = uniform(plan.own_lines());  // or each stage would read a slow special register for it
     int turn = 0;
     for (u32 index = plan.first_tile(); together(scheduler.has(index)); index += plan.tile_step()) {
-      const BlockTile own = place<Config>(scheduler.tile(index), plan);
+      const BlockTile own =
+          Scheduler::kGrouped ? pipeline.announced() : place<Config>(scheduler.tile(index), plan);
       const BlockTile at = {together(own.member), together(own.row), together(own.column), together(own.rows),
                             together(own.columns)};
       const Epilogue& epilogue = epilogue_of(arguments, at.member);
@@ -176,7 +178,7 @@ struct Hopper {
       if constexpr (kTeams > 1) {
         if (!add_across_teams<kTeams, kTeamWarps, kBufferBytes>(acc, warp, own_buffers)) continue;
       }
-      if (!Config::kTmaStore && gridDim.y > 1 &&
+      if ((Config::kSwapped || !Config::kTmaStore) && gridDim.y > 1 &&
           !add_across_cluster<Warps>(acc, warp, inboxes, pipeline.barriers.landed[warp]))
         continue;
       if constexpr (Config::kTmaStore) {
@@ -197,7 +199,9 @@ struct Hopper {
     // wait.
     u32 usual = 1;
     if constexpr (Math::kHasShortcut && Scheduler::kGrouped) {
-      for (int expert = threadIdx.x; expert < arguments.tiles.groups.count; expert += blockDim.x)
+      // By the last warps, as the first load the groups' ends meanwhile.
+      for (int expert = blockDim.x - 1 - threadIdx.x; expert < arguments.tiles.groups.count;
+           expert += blockDim.x)
         usual &= Math::load_usual_flag(epilogue_of(arguments, expert));
     } else if constexpr (Math::kHasShortcut) {
       usual = Math::load_usual_flag(arguments.epilogue);
@@ -222,8 +226,8 @@ struct Hopper {
       (warp == kWarps ? arguments.rows.map : arguments.columns.map).prefetch_descriptor();
     }
     if constexpr (Scheduler::kGrouped) {
-      usual = __syncthreads_and(usual);
       Scheduler::set_up(arguments.tiles, storage.table, arguments.epilogue.unscaled().out);
+      usual = __syncthreads_and(usual);
     } else {
       __syncthreads();
     }

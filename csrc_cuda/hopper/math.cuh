@@ -25,16 +25,16 @@ INLINE void pin(Accumulator<Sum> (&acc)[kFragments]) {
   for (int i = 0; i < 4 * kFragments; ++i) pin(acc[i / 4].value[i % 4]);
 }
 
-// Promotion: adds finished partial sums to the accumulators from `first` on, with a factor for each of the
-// lane's two rows.
-template <class Sum, int kFragments, int kAll>
+// Promotion: adds finished partial sums to the accumulators from `first` on. `factor(fragment, half)` is for
+// the lane's upper or lower row in one of those.
+template <class Sum, int kFragments, int kAll, class Factor>
 INLINE void promote(Accumulator<float> (&acc)[kAll], int first, Accumulator<Sum> (&partial)[kFragments],
-                    float upper, float lower) {
+                    Factor factor) {
   wgmma_wait<0>();
   pin(partial);
 #pragma unroll
   for (int i = 0; i < 4 * kFragments; ++i)
-    acc[first + i / 4].value[i % 4] += partial[i / 4].value[i % 4] * (i % 4 < 2 ? upper : lower);
+    acc[first + i / 4].value[i % 4] += partial[i / 4].value[i % 4] * factor(first + i / 4, i / 2 % 2);
 }
 
 // wgmma on operands in `Config::Format`. With Config::kTransposedB, b is column-major.

@@ -79,6 +79,7 @@ struct HopperOperand {
         const int end = min(line + plan.stage_lines, lines);
         Barrier& full = pipeline.barriers.full[pipeline.slot];
         pipeline.wait_until_empty();
+        if (Scheduler::kGrouped && kAlongRows && line == 0) pipeline.announce(at);
         full.arrive_expecting((end - line) * Pipeline::kTeams * line_bytes);
 #pragma unroll 1
         for (u32 to = pipeline.stage(); line < end; ++line, to += Pipeline::kLineStep) {

@@ -16,6 +16,7 @@ struct HopperPipeline {
   struct Barriers {
     Barrier full[Config::kMaxStages], empty[Config::kMaxStages];
     Barrier landed[Config::kRows / 16];  // for split-K: see hopper/reduce.cuh
+    BlockTile starting[Config::Scheduler::kGrouped ? Config::kMaxStages : 1];
   };
 
   const HopperPlan& plan;
@@ -34,6 +35,15 @@ struct HopperPipeline {
   INLINE void wait_until_full() const { barriers.full[slot].wait(parity); }
   INLINE void advance() {
     if (++slot == plan.stages) slot = 0, parity ^= 1;
+  }
+
+  // A group's tile takes so long to find that a producer leaves it beside its first stage, for all consumers.
+  INLINE void announce(const BlockTile& tile) const { barriers.starting[slot] = tile; }
+  INLINE BlockTile announced() const {
+    wait_until_full();
+    const BlockTile tile = barriers.starting[slot];
+    __syncwarp();
+    return tile;
   }
 
   // By a whole warp. Both CTAs of a pair write to the stage, so both are told.

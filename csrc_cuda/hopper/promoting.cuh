@@ -4,7 +4,7 @@
 
 // FP8 tensor cores keep about 14 bits of a sum, so each line's are promoted to fp32 accumulators: with
 // Config::kBlockScales, times the scales of that block of K. Meanwhile another warpgroup has the tensor
-// cores. The columns go in Config::kPieces of at most 128, and those of a piece must share their scale.
+// cores. The columns go in Config::kPieces of at most 128, and in equal spans that share a scale.
 template <class Config>
 struct PromotingMath {
   using Shared = SharedMath<Config>;
@@ -32,20 +32,27 @@ struct PromotingMath {
   INLINE void finish(Accumulators& acc) { add_piece(acc, kPieces - 1); }
 
  private:
+  static constexpr int kSpans = kBlocked ? Config::kColumnScales : 1;
+
   INLINE void add_piece(Accumulators& acc, int piece) {
-    const auto factor = [&](int row) { return kBlocked ? factors[piece][row] : 1.f; };
-    promote(acc, piece * kPiece / 8, partial, factor(0), factor(1));
+    constexpr int kSpanFragments = Config::kColumns / 8 / kSpans;
+    promote(acc, piece * kPiece / 8, partial, [&](int fragment, int half) {
+      return kBlocked ? factors[fragment / kSpanFragments][half] : 1.f;
+    });
   }
 
   INLINE void take_factors(const LinePart& at) {
     const float rows[] = {at.row_scale(0), at.row_scale(1)};
-    const float2 columns = at.two_column_scales(0);
 #pragma unroll
-    for (int i = 0; i < 2 * kPieces; ++i)
-      factors[i / 2][i % 2] = rows[i % 2] * (i / 2 ? columns.y : columns.x);
+    for (int first = 0; first < kSpans; first += 2) {
+      const float2 columns = at.two_column_scales(first);
+#pragma unroll
+      for (int i = 0; i < 2 * min(2, kSpans - first); ++i)
+        factors[first + i / 2][i % 2] = rows[i % 2] * (i / 2 ? columns.y : columns.x);
+    }
   }
 
-  float factors[kPieces][2] = {};
+  float factors[kSpans][2] = {};
   Accumulator<typename Config::Format::Sum> partial[kPiece / 8];
 };
 

@@ -16,9 +16,10 @@ constexpr int kLineBytes = 128;
 // What the host chooses for each problem, with no new compilation.
 struct HopperPlan {
   int paired;
-  int last_row, last_column;  // at which a tile may start. The GEMM's sizes, if no tile may be moved back.
-  int lines, longer_splits;   // each split of K has `lines`, at least 1, and the first few have one more
-  int stage_lines, stages;    // of the ring
+  int first_row, first_column;  // of this launch. An earlier one has the outputs before them.
+  int last_row, last_column;    // at which a tile may start. The GEMM's sizes, if no tile may be moved back.
+  int lines, longer_splits;     // each split of K has `lines`, at least 1, and the first few have one more
+  int stage_lines, stages;      // of the ring
 
   INLINE bool in_cluster() const { return gridDim.y > 1 || paired; }
   INLINE int place_in_pair() const { return blockIdx.x & paired; }
@@ -48,6 +49,7 @@ template <class Config>
 INLINE BlockTile place(const WorkTile& tile, const HopperPlan& plan) {
   const int row = ((tile.row << plan.paired) + plan.place_in_pair()) * (Config::kRows / kRowSides<Config>);
   const int column = tile.column * (Config::kColumns / kColumnSides<Config>);
-  return {tile.member, tile.rows.begin + min(row, plan.last_row),
-          tile.columns.begin + min(column, plan.last_column), tile.rows.end, tile.columns.end};
+  return {tile.member, tile.rows.begin + min(plan.first_row + row, plan.last_row),
+          tile.columns.begin + min(plan.first_column + column, plan.last_column), tile.rows.end,
+          tile.columns.end};
 }

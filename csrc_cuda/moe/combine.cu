@@ -21,28 +21,28 @@ struct Combine {
     int vectors;     // in a row
   };
 
+  // It starts only once the second GEMM has waited, so the sort's rows can be read before its own wait.
   static INLINE void run(const Arguments& arguments) {
-    if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
     const i64 token = blockIdx.x;
     const int vector = blockIdx.y * Config::kThreads + threadIdx.x;
-    if (vector >= arguments.vectors) return;
-    int rows[kTopK];
-    float weights[kTopK];
-    uint4 loaded[kTopK];
-#pragma unroll
-    for (int i = 0; i < kTopK; ++i)
-      rows[i] = load_element<4>(arguments.rows + token * kTopK + i),
-      weights[i] = arguments.routing.weight(token * kTopK + i);
+    const i64 pair = token * kTopK + min(lane_index(), kTopK - 1);  // a lane loads one for its warp
+    const int row = load_current(arguments.rows + pair);
+    if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
+    const bool is_within = vector < arguments.vectors;
+    uint4 loaded[kTopK] = {};
 #pragma unroll
     for (int i = 0; i < kTopK; ++i) {
-      if (rows[i] >= 0) loaded[i] = load_once(arguments.products + i64(rows[i]) * arguments.vectors + vector);
+      const i64 own = __shfl_sync(~0u, row, i);
+      if (own >= 0 && is_within) loaded[i] = load_once(arguments.products + own * arguments.vectors + vector);
     }
+    const float own_weight = row >= 0 ? arguments.routing.weight(pair) : 0;
     Run<float> total = {};
 #pragma unroll
-    for (int i = 0; i < 8 * kTopK; ++i) {
-      if (rows[i / 8] >= 0)
-        total.value[i % 8] += weights[i / 8] * Matrix::widened<Format>(loaded[i / 8]).value[i % 8];
+    for (int i = 0; i < kTopK; ++i) {
+      const float weight = __shfl_sync(~0u, own_weight, i);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) total.value[e] += weight * Matrix::widened<Format>(loaded[i]).value[e];
     }
-    arguments.out[token * arguments.out_stride + vector] = Matrix::rounded<Format>(total);
+    if (is_within) arguments.out[token * arguments.out_stride + vector] = Matrix::rounded<Format>(total);
   }
 };

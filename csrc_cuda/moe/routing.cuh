@@ -8,11 +8,11 @@ struct Routing {
   ElementFormat weight_format;
   int experts;
 
-  // `experts` stands for any id that names none.
+  // `experts` stands for any id that names none. It has no branch, so that several loads can be in flight.
   INLINE u32 expert(u32 pair) const {
     const char* const id = ids + i64(pair) * id_bytes;
-    const u32 low = load_element<4>(id), high = id_bytes == 8 ? load_element<4>(id + 4) : 0;
-    return high ? experts : min(low, u32(experts));
+    const u32 low = load_element<4>(id), high = load_element<4>(id + id_bytes - 4);
+    return min(low | (id_bytes == 8 && high ? ~0u : 0), u32(experts));
   }
 
   INLINE float weight(i64 pair) const {

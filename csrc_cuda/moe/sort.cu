@@ -1,7 +1,8 @@
 // Sorts the pairs of a layer of experts by expert, and stably. It moves only indices.
 //
-// Block e finds the pairs of expert e; the last block takes those with no expert. Each reads all the ids
-// twice: to count the pairs that come before its own, and to number those. So no block waits for another.
+// Block e finds the pairs of expert e; the last block takes those with no expert. Each reads all the ids, to
+// count the pairs that come before its own, so no block waits for another. It notes its own with a bit each,
+// in dynamic shared memory, and then numbers them.
 //
 // Config (kernels/moe/grouped.py): kThreads in a block.
 #include "moe/routing.cuh"
@@ -13,39 +14,47 @@ struct SortPairs {
 
   struct Arguments {
     Routing routing;
-    int* ends;    // of each expert's rows
-    int* tokens;  // of each row, or -1 where it has no expert
-    int* rows;    // of each pair, likewise
+    int* ends;  // of each expert's rows
+    int* rows;  // of each pair, or -1 where it has no expert
     u32 pairs;
-    u32 room;  // the rows, which may be more than the pairs
-    u32 top_k;
   };
+
+  static INLINE u32 sum_of_earlier_lanes(u32 own) {
+    u32 total = own;
+#pragma unroll
+    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
+      const u32 earlier = __shfl_up_sync(~0u, total, lanes);
+      if (lane_index() >= lanes) total += earlier;
+    }
+    return total - own;
+  }
 
   static INLINE void run(const Arguments& arguments) {
     if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
-    const u32 own = blockIdx.x, warp = threadIdx.x / kWarpSize, lane = lane_index();
-    const u32 each = (arguments.pairs + Config::kThreads - 1) / Config::kThreads * kWarpSize;
-    const u32 begin = warp * each, end = min(begin + each, arguments.pairs);
-    const auto for_each_pair = [&](auto visit) {
-#pragma unroll 1
-      for (u32 first = begin + lane; first - lane < end; first += kInFlight * kWarpSize) {
-        u32 experts[kInFlight];
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i)
-          experts[i] = first + i * kWarpSize < end ? arguments.routing.expert(first + i * kWarpSize) : ~0u;
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) visit(first + i * kWarpSize, experts[i]);
-      }
-    };
+    const u32 own = blockIdx.x, warp = warp_index(), lane = lane_index();
+    u32* const marks = reinterpret_cast<u32*>(dynamic_shared);  // each word has those of 32 pairs
+    const u32 words = (arguments.pairs + kWarpSize - 1) / kWarpSize, each = (words + kWarps - 1) / kWarps;
+    const u32 begin = warp * each, end = min(begin + each, words);
+    const u32 end_pair = min(end * kWarpSize, arguments.pairs);
 
-    for (u32 row = arguments.pairs + own * Config::kThreads + threadIdx.x; row < arguments.room;
-         row += gridDim.x * Config::kThreads)
-      arguments.tokens[row] = -1;
+    u32 earlier = 0, equal = 0;
+#pragma unroll 1
+    for (u32 first = begin; first < end; first += kInFlight) {
+      u32 experts[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        experts[i] = arguments.routing.expert(min((first + i) * kWarpSize + lane, end_pair - 1));
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const bool is_pair = (first + i) * kWarpSize + lane < end_pair;
+        const u32 found = __ballot_sync(~0u, is_pair && experts[i] == own);
+        earlier += is_pair && experts[i] < own, equal += __popc(found);
+        if (lane == 0 && first + i < end) marks[first + i] = found;
+      }
+    }
 
     __shared__ uint2 counts[kWarps];
-    u32 earlier = 0, equal = 0;
-    for_each_pair([&](u32, u32 expert) { earlier += expert < own, equal += expert == own; });
-    earlier = __reduce_add_sync(~0u, earlier), equal = __reduce_add_sync(~0u, equal);
+    earlier = __reduce_add_sync(~0u, earlier);
     if (lane == 0) counts[warp] = {earlier, equal};
     __syncthreads();
     const uint2 other = lane < kWarps ? counts[lane] : uint2{};
@@ -54,13 +63,12 @@ struct SortPairs {
     if (is_expert && threadIdx.x == 0) arguments.ends[own] = last;
 
     u32 next = __reduce_add_sync(~0u, other.x + (lane < warp ? other.y : 0));
-    if (equal == 0) return;
-    for_each_pair([&](u32 pair, u32 expert) {
-      const u32 found = __ballot_sync(~0u, expert == own), row = next + __popc(found & (1u << lane) - 1);
-      next += __popc(found);
-      if (expert != own) return;
-      arguments.tokens[row] = is_expert ? int(pair / arguments.top_k) : -1;
-      arguments.rows[pair] = is_expert ? int(row) : -1;
-    });
+#pragma unroll 1
+    for (u32 word = begin + lane; equal && word - lane < end; word += kWarpSize) {
+      u32 found = word < end ? marks[word] : 0, row = next + sum_of_earlier_lanes(__popc(found));
+      next += __reduce_add_sync(~0u, __popc(found));
+      for (; found; found &= found - 1, ++row)
+        arguments.rows[word * kWarpSize + __ffs(found) - 1] = is_expert ? int(row) : -1;
+    }
   }
 };

@@ -63,6 +63,13 @@ INLINE void store_matrices(u32 address, uint4 v) {
 #undef STMATRIX
 }
 
+// Only the first 16 lanes' addresses count.
+INLINE void store_two_transposed_matrices(u32 address, uint2 v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(v.x),
+               "r"(v.y)
+               : "memory");
+}
+
 // Never through the read-only path: under dependent launch, operands are written while this kernel runs.
 INLINE uint4 load_global(const void* pointer) {
   uint4 v;

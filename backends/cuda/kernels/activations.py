@@ -1,8 +1,8 @@
-"""The launches that make `a` what a GEMM kernel multiplies: quantised, decoded, gathered or reordered."""
+"""The launches that make `a` what a GEMM kernel multiplies: quantised, decoded, scattered or reordered."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -40,7 +40,14 @@ REORDER = Program(
 )
 
 Convert = Callable[..., Any]
-"""Takes `a` and the spec's `a_scale`. A launch in one pass may also take the address of rows to gather."""
+"""Takes `a` and the spec's `a_scale`. With `Copies`, it also takes the address of their places."""
+
+
+class Copies(NamedTuple):
+    """The problem's `a` is made of so many copies of each of some tokens."""
+
+    tokens: int
+    each: int
 
 
 def activation_quantizer(problem: Problem, target: Target, *, pdl: bool = False) -> Callable[..., Quantized]:
@@ -57,14 +64,14 @@ def activation_quantizer(problem: Problem, target: Target, *, pdl: bool = False)
     return _quantizer(problem, target, pdl, held=False)
 
 
-def converter(problem: Problem, target: Target, pdl: bool) -> Convert | None:
+def converter(problem: Problem, target: Target, pdl: bool, copies: Copies | None = None) -> Convert | None:
     """The launch, if one is needed, that gives `a` as the problem's Scheme has it.
 
     Where the `HOLDER` leaves a factor to the epilogue, it is still a `Quantized`, with its values for codes.
     """
     held = is_held(problem.formats[0])
     if problem.quantize_a:
-        return _quantizer(problem, target, pdl, held)
+        return _quantizer(problem, target, pdl, held, copies)
     if not held:
         return None
     expand = expander.expander(problem.a, HOLDER, problem.m, problem.k, target, pdl=pdl)
@@ -88,7 +95,9 @@ def time_us(problem: Problem, target: Target) -> float:
     )
 
 
-def job_of(problem: Problem, encoder: str, extents: tuple[int | None, int | None]) -> quantizer.Job:
+def job_of(
+    problem: Problem, encoder: str, extents: tuple[int | None, int | None], copies: Copies | None = None
+) -> quantizer.Job:
     a, rows = problem.a, math.prod(problem.batch) * problem.m
     is_aligned = (
         a.format in HALVES
@@ -97,13 +106,19 @@ def job_of(problem: Problem, encoder: str, extents: tuple[int | None, int | None
         and costs.line_alignment(a, problem.k) == 16
     )
     carry = rounding_carry(problem.quantize_a, problem.rounding)
-    return quantizer.Job(encoder, (1, rows, problem.k), extents, carry, a.format if is_aligned else None)
+    rows, each = copies or (rows, 0)
+    aligned = a.format if is_aligned else None
+    return quantizer.Job(encoder, (1, rows, problem.k), extents, carry, aligned, a.layout == "packed", each)
 
 
-def _quantizer(problem: Problem, target: Target, pdl: bool, held: bool) -> Convert:
+def _quantizer(
+    problem: Problem, target: Target, pdl: bool, held: bool, copies: Copies | None = None
+) -> Convert:
     name, scaling = problem.formats[0], problem.multiplied_a.scale
     own, shape, policy = named(name), (*problem.batch, problem.m, problem.k), FORMATS[name].encoder
-    job = job_of(problem, f"AsBf16<{policy}>" if held else policy, quantizer.extents_of(name, scaling))
+    job = job_of(
+        problem, f"AsBf16<{policy}>" if held else policy, quantizer.extents_of(name, scaling), copies
+    )
     encode, is_batched, is_static = (
         quantizer.encoder(job, target, pdl),
         bool(problem.batch),
@@ -112,28 +127,28 @@ def _quantizer(problem: Problem, target: Target, pdl: bool, held: bool) -> Conve
     data_shape, dtype = (shape, named(HOLDER).dtype) if held else (own.data_shape(shape), own.dtype)
     parts = [(each.shape(shape), each.dtype) for each in own.parts(scaling) if each.factor or not held]
 
-    def quantized(a: torch.Tensor, a_scale: Any = None, *sources: int) -> Matrix:
+    def quantized(a: torch.Tensor, a_scale: Any = None, *places: int) -> Matrix:
         data = a.new_empty(data_shape, dtype=dtype)
         tensors = [a.new_empty(size, dtype=type) for size, type in parts]
         first, last = (tensors[0].data_ptr(), tensors[-1].data_ptr()) if tensors else (0, 0)
         static = a_scale.data_ptr() if is_static else 0
-        encode(a.reshape(job.shape) if is_batched else a, data.data_ptr(), first, last, static, *sources)
+        encode(a.reshape(job.shape) if is_batched else a, data.data_ptr(), first, last, static, *places)
         return assembled(data, tensors[0], name, scaling, *tensors[not held :]) if tensors else data
 
     return quantized
 
 
-def gatherer(problem: Problem, target: Target, pdl: bool) -> Convert:
-    """Copies the given rows of aligned 16-bit floats."""
-    job = job_of(problem, f"Unchanged<{FORMATS[problem.a.format].type}>", (1, quantizer.RUN))
+def scatterer(problem: Problem, target: Target, pdl: bool, copies: Copies) -> Convert:
+    """Copies aligned rows of 16-bit floats to their places."""
+    job = job_of(problem, f"Unchanged<{FORMATS[problem.a.format].type}>", (1, quantizer.RUN), copies)
     copy, shape = quantizer.encoder(job, target, pdl), (problem.m, problem.k)
 
-    def gathered(a: torch.Tensor, a_scale: object, sources: int) -> torch.Tensor:
+    def scattered(a: torch.Tensor, a_scale: object, places: int) -> torch.Tensor:
         rows = a.new_empty(shape)
-        copy(a, rows.data_ptr(), sources=sources)
+        copy(a, rows.data_ptr(), places=places)
         return rows
 
-    return gathered
+    return scattered
 
 
 def reorderer(problem: Problem, target: Target, pdl: bool) -> Callable[[GemmSpec], torch.Tensor]:

@@ -49,13 +49,14 @@ MIN_SPLIT_K = 768
 CLUSTER_OCCUPANCY = 3 / 4
 
 # For the estimates, in µs.
-START_US = 1.9  # the time of a launch with nothing to read
-QUANTIZED_START_US = 3.62
+START_US = 2.13  # the time of a launch with nothing to read
+QUANTIZED_START_US = 3.34
 UNOVERLAPPED_START_US = 1.96  # more without PDL
-TOKEN_US = 0.0535  # for each token
+CLUSTER_US = 0.5  # where blocks split K
+TOKEN_US = 0.044  # for each token
 DECODE_FEW_US = 4.55e-05  # to decode and multiply one weight for few tokens, on one SM
-DECODE_MANY_US = 5e-05
-BLOCK_SCALE_SLOWDOWN = 1.22  # of that, where scales are applied to each group's accumulators
+DECODE_MANY_US = 4.94e-05
+BLOCK_SCALE_SLOWDOWN = 1.26  # of that, where scales are applied to each group's accumulators
 QUANTIZED_MEMORY_SLOWDOWN = 1.05  # for the scales, and the shorter rows
 
 OPERANDS = Struct(a=POINTER, b=POINTER, a_stride=I64, pair_stride=I64, odd_offset=I64, m=I32, n=I32, k=I32)
@@ -197,6 +198,7 @@ def estimate_us(tma: bool, problem: Problem, target: Target) -> float:
     """Bound by memory; or for quantised weights by decoding them, which takes about as long."""
     memory, scheme = costs.Work.of(problem).memory_us(target), Scheme.of(problem)
     fixed = TOKEN_US * problem.m + UNOVERLAPPED_START_US * (architecture(target).pdl and not tma)
+    fixed += CLUSTER_US * (choose_grid(tma, problem, target).splits > 1)
     if not scheme.scaled:
         return START_US + fixed + memory
     each = DECODE_FEW_US if _tokens(problem) == FEW_TOKENS else DECODE_MANY_US

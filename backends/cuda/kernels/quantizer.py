@@ -22,8 +22,9 @@ MAX_WARP_RUNS = 128  # a region with more gets a block: that costs a barrier, an
 
 HELD_RUNS = 4  # by each thread of the one-pass kernel: enough loads in flight to keep memory busy
 HELD_THREADS = (128, 256, 512, 1024)
+FEW_COPIES = 2  # for each SM: up to so many copies of rows, each gets a block
 MAX_HELD_K = RUN * HELD_RUNS * HELD_THREADS[-1]
-MAX_PIECES = 2**16 - 1  # of a row: the grid's y
+MAX_GROUPED_K = (2**16 - 1) * RUN * HELD_RUNS * HELD_THREADS[0]  # the pieces of a row are the grid's y
 
 DESTINATION = Struct(data=POINTER, scales=POINTER, others=POINTER, static_scale=POINTER, rounding_carry=U32)
 ARGUMENTS = Struct(
@@ -39,10 +40,12 @@ ARGUMENTS = Struct(
     team=I32,
     only_measures=BOOL,
 )
-ROWS_ARGUMENTS = Struct(x=POINTER, row_stride=I64, sources=POINTER, to=DESTINATION, k=I32)
+ROWS_ARGUMENTS = Struct(
+    x=POINTER, row_stride=I64, places=POINTER, to=DESTINATION, k=I32, copies=U32, blocks=U32
+)
 
 Encode = Callable[..., None]
-"""Takes the floats, and the addresses of a `Destination`; in one pass, also that of the rows to gather."""
+"""Takes the floats, and the addresses of a `Destination`; in one pass, also that of the copies' places."""
 
 
 class Job(NamedTuple):
@@ -57,11 +60,15 @@ class Job(NamedTuple):
     rounding_carry: int = 0
     aligned: str | None = None
     """The floats' format, if it has 16 bits and they are one matrix of aligned rows."""
+    is_packed: bool = False
+    """Whether those rows follow each other with no gap."""
+    copies: int = 0
+    """Unless 0, each row is stored in so many places, which only the device knows."""
 
     @property
     def is_one_pass(self) -> bool:
         (_, _, k), (rows, group) = self.shape, self.extents
-        longest = MAX_PIECES * RUN * HELD_RUNS * HELD_THREADS[0] if group else MAX_HELD_K
+        longest = MAX_GROUPED_K if group else MAX_HELD_K
         return bool(self.aligned) and rows == 1 and k % RUN == 0 and k <= longest
 
 
@@ -70,13 +77,14 @@ def program(encoder: str) -> Program:
     return Program(include("quantize/quantize.cu"), "Quantize<Config>", THREADS, ARGUMENTS, config=config)
 
 
-def rows_program(encoder: str, format: str, threads: int, group: int) -> Program:
+def rows_program(encoder: str, format: str, threads: int, group: int, scatters: bool = False) -> Program:
     config: dict[str, ConfigValue] = {
         "Input": FORMATS[format].type,
         "Encoder": encoder,
         "kThreads": threads,
         "kRuns": HELD_RUNS,
         "kGroup": group,
+        "kScatters": scatters,
     }
     return Program(
         include("quantize/rows.cu"), "QuantizeRows<Config>", threads, ROWS_ARGUMENTS, config=config
@@ -132,22 +140,40 @@ def encoder(job: Job, target: Target, pdl: bool = False) -> Encode:
 
 def _in_one_pass(job: Job, target: Target, pdl: bool) -> Encode:
     assert job.aligned
-    (batch, rows, k), group = job.shape, job.extents[1] or 0
-    # With few rows the time is that of one thread's work, so each gets as few runs as can be.
-    needed = k / RUN if batch * rows <= target.multiprocessors else 0 if group else k / RUN / HELD_RUNS
+    rows, k, group, sms = (
+        job.shape[0] * job.shape[1],
+        job.shape[2],
+        job.extents[1] or 0,
+        target.multiprocessors,
+    )
+    # With few rows the time is that of one thread's work, so each gets as few runs and copies as can be.
+    needed = k / RUN if rows <= sms else 0 if group else k / RUN / HELD_RUNS
     threads = next((each for each in HELD_THREADS if each >= needed), HELD_THREADS[-1])
-    grid = batch * rows, math.ceil(k / (RUN * HELD_RUNS * threads))
-    start = launcher(rows_program(job.encoder, job.aligned, threads, group), target, grid, pdl=pdl)
-    pack = ROWS_ARGUMENTS.packer(to={"rounding_carry": job.rounding_carry}, k=k)
+    blocks = job.copies if 0 < rows * job.copies <= FEW_COPIES * sms else 1  # for each row
+    # Whole groups need not know of rows, and one long row fills every block.
+    if (
+        rows > sms
+        and job.is_packed
+        and not job.copies
+        and group
+        and k % group == 0
+        and rows * k <= MAX_GROUPED_K
+    ):
+        rows, k = 1, rows * k
+    program = rows_program(job.encoder, job.aligned, threads, group, job.copies > 0)
+    start = launcher(program, target, (rows * blocks, math.ceil(k / (RUN * HELD_RUNS * threads))), pdl=pdl)
+    pack = ROWS_ARGUMENTS.packer(
+        to={"rounding_carry": job.rounding_carry}, k=k, copies=job.copies // blocks, blocks=blocks
+    )
 
     def encode(
-        x: torch.Tensor, data: int, scales: int = 0, others: int = 0, static: int = 0, sources: int = 0
+        x: torch.Tensor, data: int, scales: int = 0, others: int = 0, static: int = 0, places: int = 0
     ) -> None:
         start(
             pack(
                 x=x.data_ptr(),
                 row_stride=2 * x.stride(-2),
-                sources=sources,
+                places=places,
                 to__data=data,
                 to__scales=scales,
                 to__others=others,

@@ -57,6 +57,8 @@ class Tiling(NamedTuple):
     """Into which the tokens are cut, if the device knows where those end."""
     swapped: bool = False
     """Whether the tokens are the columns."""
+    outputs: int = 0
+    """How far along N the tiles reach, if not over the whole result."""
 
     @classmethod
     def of(cls, problem: Problem, tile: Extent, sides: int, swapped: bool = False) -> "Tiling":
@@ -74,7 +76,9 @@ class Tiling(NamedTuple):
     @property
     def grid(self) -> Extent:
         """The tiles of one member."""
-        return Extent(*(math.ceil(whole / part) for whole, part in zip(self.result, self.tile, strict=True)))
+        along_n = "rows" if self.swapped else "columns"
+        covered = self.result._replace(**{along_n: self.outputs}) if self.outputs else self.result
+        return Extent(*(math.ceil(whole / part) for whole, part in zip(covered, self.tile, strict=True)))
 
     @property
     def tiles(self) -> int:

@@ -20,6 +20,7 @@ from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
 from gemmcore.backends.cuda.kernels.scheme import FORMATS, Scheme
 from gemmcore.backends.cuda.runtime import ready
 from gemmcore.backends.cuda.runtime.compiler import compile_cubin
+from gemmcore.cli.problems import Formats, problem_from_flags, with_experts
 from gemmcore.jit import ahead
 from gemmcore.plugin import member
 from gemmcore.testing import _routed, configs
@@ -221,13 +222,11 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
     for name, kernel in ours.items():
         check_in_the_suite(kernel.config(problem, target), name)
         if name.startswith("cuda.hopper"):
-            time, config, splits = chosen = hopper.plan(member(problem, 1), target)
-            ring, storage = Pipeline.of(chosen, problem, target), config.storage(splits)
-            assert time < math.inf and splits == (problem.split_k or splits) and ring.stages >= 3
-            assert (
-                ring.stages * ring.stage_lines * storage.line_bytes + storage.other_bytes
-                <= target.shared_memory
-            )
+            for chosen in hopper.plans(member(problem, 1), target):
+                ring, storage = Pipeline.of(chosen, problem, target), chosen.config.storage(chosen.splits)
+                assert chosen.time_us < math.inf and chosen.splits == (problem.split_k or chosen.splits)
+                needed = ring.stages * ring.stage_lines * storage.line_bytes + storage.other_bytes
+                assert ring.stages >= 3 and needed <= target.shared_memory
         if name.startswith("cuda.tiled"):
             plan = (
                 tiled_quant.plan
@@ -268,3 +267,10 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
 )
 def test_the_cost_model_takes_the_library_where_that_is_faster(problem, arch, kernel):
     assert gemmcore.explain(problem, arch).kernel == kernel
+
+
+@pytest.mark.parametrize("tokens", [16, 128, 4096])
+@pytest.mark.parametrize("format", ["bf16", "int4"])
+def test_hopper_runs_a_layer_of_experts_on_its_own_kernels(format, tokens):
+    layer = with_experts(problem_from_flags(tokens, 1536, 2048, Formats("bf16", format)), 128, 8)
+    assert gemmcore.explain(as_prepared(layer, Target.preset("h100")), "h100").kernel == "cuda.hopper_moe"

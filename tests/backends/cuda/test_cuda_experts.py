@@ -8,6 +8,7 @@ from expert_layers import RECIPES, normal
 
 import gemmcore
 from gemmcore import MoeSpec
+from gemmcore.backends.cuda.kernels.moe.grouped import MAX_STEP_PAIRS
 from gemmcore.testing import check_result
 
 pytestmark = pytest.mark.gpu
@@ -27,3 +28,18 @@ def test_few_tokens_are_quantised_in_groups_as_the_quantiser_does(dtype, hidden,
     result = gemmcore.run(spec := MoeSpec(x, *weights, *routing, **options))
     assert result.isnan().all(1).tolist() == [False, False, True, True, False]
     check_result(result, spec)
+
+
+@pytest.mark.parametrize("kernel", ["cuda.hopper_moe", "cuda.tiled_moe"])
+@pytest.mark.parametrize("quantize_a", [None, "fp8"])
+def test_more_pairs_than_one_sort_takes_go_in_steps(kernel, quantize_a):
+    top_k, experts, hidden = 16, 3, 128
+    tokens = MAX_STEP_PAIRS // top_k + 77
+    ids = torch.randint(-1, experts + 1, (tokens, top_k), device="cuda")
+    x, shares = normal(tokens, hidden, device="cuda"), torch.rand(ids.shape, device="cuda")
+    convert = RECIPES["fp8 blocks"] if quantize_a else lambda weight: weight
+    weights = [convert(normal(experts, n, hidden, scale=0.1, device="cuda")) for n in (2 * hidden, hidden)]
+    options = {"quantize_a": quantize_a, "a_scale": "group"} if quantize_a else {}
+    result = gemmcore.run(MoeSpec(x, *weights, ids, shares, kernel=kernel, **options))
+    some = torch.arange(tokens - 1, -1, -37, device="cuda")
+    check_result(result[some], MoeSpec(x[some], *weights, ids[some], shares[some], kernel=kernel, **options))

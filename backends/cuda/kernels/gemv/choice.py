@@ -9,11 +9,15 @@ from gemmcore.backends.cuda.kernels.gemv.config import VECTOR_BYTES, WARP_SIZE, 
 
 NARROW_ROWS = 8  # for each SM: with fewer, a block's own time counts and not the memory's
 RESIDENT_BLOCKS = {16: 3, 8: 6, 4: 9}  # that take lines, on an SM, by their warps
+# Long rows keep two lines in flight in each warp, which leaves registers for fewer blocks.
+MIN_LONG_LINES, LONG_RESIDENT_BLOCKS = 64, 2
 
-START_US = 0.5  # the time of a launch with nothing to read
-DECODING_START_US = 2.28  # where decoding sets the pace: for integers in groups, and for MXFP8
-DECODING_SLOWDOWN = 1.19
-BLOCKS_START_US = 1.99  # more where they have fp32 scales that change along K
+START_US = 1.54  # the time of a launch with nothing to read
+QUANTIZED_START_US = 1.96
+SLOWDOWN = 0.971  # against the least of the limits below
+DECODING_START_US = 1.89  # where decoding sets the pace: for weights that go through the tensor cores
+DECODING_SLOWDOWN = 1.17
+BLOCKS_START_US = 0.765  # more where they have fp32 scales that change along K
 ROUND_US = 0.5  # the latency of one round of loads
 VECTORS_PER_US = 4000  # that the warps of an SM can issue, idle lanes included
 
@@ -39,7 +43,8 @@ def _block_of_lines(row_lines: float, blocks_per_sm: float) -> Block:
     if row_lines <= 4:  # more warps would be idle
         return Block(warps=4, rows=packings.GROUP_ROWS, loads=1)
     if blocks_per_sm <= RESIDENT_BLOCKS[16] and row_lines > 8:
-        return Block(warps=16, rows=packings.GROUP_ROWS, loads=1)
+        is_long = row_lines >= MIN_LONG_LINES and blocks_per_sm <= LONG_RESIDENT_BLOCKS
+        return Block(warps=16, rows=packings.GROUP_ROWS, loads=1 + is_long)
     if RESIDENT_BLOCKS[8] < blocks_per_sm <= RESIDENT_BLOCKS[4]:
         return Block(warps=4, rows=packings.GROUP_ROWS, loads=2)
     return Block(warps=8, rows=packings.GROUP_ROWS, loads=1)
@@ -68,6 +73,7 @@ def estimate_us(problem: Problem, target: Target) -> float:
     vectors = problem.n * rounds * config.round_k * config.scheme.weights.bytes / VECTOR_BYTES
     issuing = vectors / target.multiprocessors / VECTORS_PER_US
     busy = max(costs.Work.of(problem).memory_us(target), issuing, ROUND_US * rounds)
-    if config.scheme.groups or config.scheme.b == "mxfp8":
+    if config.takes_lines:
         return DECODING_START_US + DECODING_SLOWDOWN * busy
-    return START_US + BLOCKS_START_US * config.scheme.blocked + busy
+    start = QUANTIZED_START_US if config.scheme.scaled else START_US
+    return start + BLOCKS_START_US * config.scheme.blocked + SLOWDOWN * busy

@@ -5,37 +5,50 @@ A problem becomes a launch in steps, each with a module:
     candidates  the configs that could take it
     config      what each of those compiles to, and its storage: shared memory and registers
     estimate    how long each would take
-    choice      the quickest config and number of splits
+    choice      the quickest config and number of splits, and maybe others for the last wave
     pipeline    how that one uses its shared memory and L2
     launch      the grid, the TMA descriptors and the other arguments
 """
 
-from gemmcore import Access, Dim, Launch, Problem, Support, Target
+from collections.abc import Sequence
+
+import torch
+
+from gemmcore import Access, Dim, GemmSpec, Launch, Problem, Support, Target
 from gemmcore.backends.cuda.archs import ARCHITECTURES, MAX_CLUSTER
 from gemmcore.backends.cuda.kernels import recipes, scheduler
 from gemmcore.backends.cuda.kernels.family import Family, fuses_whole_groups
 from gemmcore.backends.cuda.kernels.hopper import launch
-from gemmcore.backends.cuda.kernels.hopper.choice import plan
+from gemmcore.backends.cuda.kernels.hopper.choice import Plan, plans
 from gemmcore.backends.cuda.kernels.hopper.config import Config
 from gemmcore.backends.cuda.kernels.hopper.pipeline import Pipeline
 from gemmcore.backends.cuda.runtime import RUN_ON_HOPPER
 from gemmcore.formats import FLOATS
-from gemmcore.plugin import own_or_fp32
+from gemmcore.plugin import folding_tokens, own_or_fp32
 
 BATCH_DIMS = 1  # that one launch takes
 
 
 def config(problem: Problem, target: Target) -> Config:
-    return plan(problem, target).config
+    return plans(problem, target)[0].config
 
 
 def estimate_us(problem: Problem, target: Target) -> float:
-    return plan(problem, target).time_us
+    return sum(each.time_us for each in plans(problem, target))
 
 
 def build(problem: Problem, target: Target) -> Launch:
-    chosen = plan(problem, target)
-    return launch.build(chosen, Pipeline.of(chosen, problem, target), problem, target)
+    return build_plans(plans(problem, target), problem, target)
+
+
+def build_plans(chosen: Sequence[Plan], problem: Problem, target: Target) -> Launch:
+    launches = [launch.build(each, Pipeline.of(each, problem, target), problem, target) for each in chosen]
+
+    def in_turn(spec: GemmSpec, out: torch.Tensor) -> None:
+        for each in launches:
+            each(spec, out)
+
+    return folding_tokens(launches[0] if len(launches) == 1 else in_turn)
 
 
 def fuses_gate(problem: Problem) -> bool:

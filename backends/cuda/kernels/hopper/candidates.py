@@ -33,28 +33,28 @@ FINE_TILES = _tiles(128, 80, 112, 144, 176, 208, 224, 240) + _tiles(192, 128, 14
 SWAPPED_TILES = _tiles(64, 16, 32)
 MAX_SWAPPED_M = 32
 MANY_TOKENS = 2 * MAX_SWAPPED_M + 1  # from here on, the candidates are the same
-SWAPPED_GROUP_TILES = _tiles(128, 16, 32, 64) + _tiles(256, 16)
-# W8A8 gets fewer. Those for scales that change along K must divide a block of 128 columns.
-SCALED_TILES = _tiles(64, 32, 64, 128) + _tiles(128, 32, 64, 128, 256)
-UNBLOCKED_TILES = _tiles(64, 48) + _tiles(128, 48, 96, 160, 192)
+SWAPPED_GROUP_TILES = _tiles(128, 16, 32, 64)
+# W8A8 gets fewer.
+SCALED_TILES = _tiles(64, 32, 48, 64, 96, 128) + _tiles(128, 32, 48, 64, 80, 96, 128, 160, 192, 256)
 # A warpgroup waits for each line that it promotes, so for the fewest tokens two take turns.
 PROMOTING_TILE = Tile(64, 16, teams=2)
 STREAMED_TILES = _tiles(64, 64) + _tiles(128, 128, 256)
-GROUP_TILES = _tiles(64, 128, 256) + _tiles(128, 128, 192, 256) + _tiles(192, 128)
+# Where a group's last tile is much the lighter, as with 192 rows for 256, the same CTAs get all heavy ones.
+GROUP_TILES = _tiles(64, 128, 256) + _tiles(128, 128, 192, 256)
 
 # Where weights are decoded they are the rows. Those that need no promotion get the most.
 DECODING_TILES = (
     _tiles(64, 16, 32, 64, teams=2)
     + _tiles(128, 16, 32, teams=2)
-    + _tiles(128, 32, 64, 96, 128)
+    + _tiles(128, 16, 32, 64, 80, 96, 128, 192)
     + _tiles(192, 16, 32, 64)
 )
 UNPROMOTED_TILES = (
     *_tiles(64, 16, teams=4),
     *_tiles(64, 128),
-    *_tiles(192, 128),
+    *_tiles(192, 128, 144),
     *_tiles(256, 16, 32, 64),
-    *_tiles(128, 144, 176, 208),
+    *_tiles(128, 144, 160, 176, 208),
 )
 # Plain weights with scales in groups keep those in registers. They are only those that nobody prepared.
 UNPACKED_TILES = _tiles(64, 32) + _tiles(128, 16, 64, 128)
@@ -68,7 +68,7 @@ class Prototype(NamedTuple):
     like: Config
     """With no tile yet, and with every option that the problem allows."""
     shared_scales: int
-    """So many columns have one scale of b, or 0 if none changes along K. A tile's piece must divide them."""
+    """So many columns have one scale of b, or 0 if none changes along K. A tile's span must divide them."""
 
 
 def prototype(problem: Problem) -> Prototype:
@@ -109,9 +109,8 @@ def _allows_tma_store(problem: Problem, like: Config) -> bool:
     return (
         has_vector_rows(problem)
         and problem.out_n % 8 == 0
-        and (problem.gated != "interleaved" or not like.decodes)
         and result == like.result_format
-        and not ((like.decodes or problem.gated or problem.groups) and like.functions.counts()[0])
+        and not ((problem.gated or problem.groups) and like.functions.counts()[0])
         and (bias is None or ((bias.layout, bias.format) == ("vector", result) and bias.alignment >= 4))
         and all(
             each.format == result and each.layout in ("packed", "row", "vector") and each.alignment == 16
@@ -122,10 +121,11 @@ def _allows_tma_store(problem: Problem, like: Config) -> bool:
 
 def candidates(kind: Prototype, m: int, splits: int) -> Iterator[Config]:
     """The prototype with each tile that can take it. `m` is the tokens of one GEMM, or of one group."""
-    like = kind.like._replace(tma_store=kind.like.tma_store and splits == 1)
+    like = kind.like
     if like.decodes:
         return _decoding(like)
-    direct = [each for each in _direct(like) if _shares_scales(each, kind.shared_scales)]
+    unswapped = like._replace(tma_store=like.tma_store and splits == 1)
+    direct = [each for each in _direct(unswapped) if _shares_scales(each, kind.shared_scales)]
     if like.streams or (direct and m > MAX_SWAPPED_M * (1 + like.grouped)):
         return iter(direct)
     tiles = (
@@ -133,11 +133,13 @@ def candidates(kind: Prototype, m: int, splits: int) -> Iterator[Config]:
         if (like.grouped or m > MAX_SWAPPED_M) and not like.transposed_b
         else SWAPPED_TILES + (PROMOTING_TILE,) * (like.promotes and m <= PROMOTING_TILE.columns)
     )
-    swapped = (
-        like._replace(rows=rows, columns=columns, teams=teams, swapped=True, tma_store=False)
-        for rows, columns, teams in tiles
-    )
-    return itertools.chain(swapped, direct)
+    return itertools.chain((_swapped(like, tile) for tile in tiles), direct)
+
+
+def _swapped(like: Config, tile: Tile) -> Config:
+    """See csrc_cuda/hopper/transposed_output.cuh."""
+    tma_store = like.tma_store and not like.functions.counts()[0]
+    return like._replace(**tile._asdict(), swapped=True, tma_store=tma_store)
 
 
 def _direct(like: Config) -> Iterator[Config]:
@@ -146,7 +148,7 @@ def _direct(like: Config) -> Iterator[Config]:
     if like.streams or like.grouped:
         tiles = STREAMED_TILES if like.streams else GROUP_TILES
     elif scheme.scaled:
-        tiles = SCALED_TILES + UNBLOCKED_TILES * (not scheme.blocked)
+        tiles = SCALED_TILES
     else:
         tiles = TILES + FINE_TILES * (like.tma_store or bool(like.functions.gated))
     for rows, columns, teams in tiles:
@@ -154,7 +156,7 @@ def _direct(like: Config) -> Iterator[Config]:
         is_irregular = columns > TMA_STORE_COLUMNS and (columns % TMA_STORE_COLUMNS or rows > 128)
         if like.functions.gated:  # each side is whole runs
             is_irregular = columns % (2 * MIN_COLUMNS) or (rows > 128 and not like.tma_store)
-        if (like.functions.epilogue and is_irregular) or (rows > 128 and scheme.scaled):
+        if like.functions.epilogue and is_irregular:
             continue
         if not like.transposed_b or (rows <= 128 and columns in (64, 128, 256)):
             yield like._replace(
@@ -167,7 +169,7 @@ def _direct(like: Config) -> Iterator[Config]:
 
 def _shares_scales(config: Config, shared: int) -> bool:
     """See PromotingMath in csrc_cuda/hopper/promoting.cuh."""
-    return not (config.scheme.blocked and shared % (config.columns // config.pieces))
+    return not (config.scheme.blocked and shared % config.scale_span)
 
 
 def _decoding(like: Config) -> Iterator[Config]:
@@ -180,13 +182,8 @@ def _decoding(like: Config) -> Iterator[Config]:
     )
     # Four teams leave a thread too few registers for a group's place and for bytes with scales in groups.
     is_tight = like.grouped and scheme.weights.group and scheme.weights.bytes == 1
-    for rows, columns, teams in tiles:
-        if is_tight and teams > 2:
-            continue
-        tma_store = like.tma_store and columns >= TMA_STORE_COLUMNS and teams == 1
-        yield like._replace(
-            rows=rows, columns=columns, teams=teams, swapped=True, tma_store=tma_store, quantizes=False
-        )
+    for tile in tiles:
+        if not (is_tight and tile.teams > 2):
+            yield _swapped(like._replace(quantizes=False), tile)
     if like.quantizes:
-        rows, columns, teams = QUANTIZING_TILE
-        yield like._replace(rows=rows, columns=columns, teams=teams, swapped=True, tma_store=False)
+        yield _swapped(like, QUANTIZING_TILE)

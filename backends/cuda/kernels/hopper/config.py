@@ -20,10 +20,11 @@ DECODED_LINE_K = packings.LINE_K  # values in a line, where weights are decoded
 BOX_ALIGNMENT = 128  # bytes
 SWIZZLE_BYTES = 1024  # after which the swizzle repeats, and to which each operand is aligned
 TMA_STORE_COLUMNS = 64  # in one output buffer
+TRANSPOSED_STORE_TOKENS = 32  # at a time, where the tokens are the columns
 TMA_STORE_BUFFERS = 2  # of each warp; more would cost the widest tile a stage
 OUTPUT_BUFFER_BYTES = 2048
 MAX_STAGES, MAX_STAGE_LINES = 16, 4
-BARRIER_BYTES = 400
+BARRIER_BYTES, TILE_BYTES = 420, 20  # in the ring's header, and there for each stage's tile of a group
 SHARED_BYTES = 227 * 1024  # that a block can have on Hopper
 MAX_PIECE_COLUMNS = SCALE_BLOCK  # whose partial sums are promoted at a time
 
@@ -32,7 +33,15 @@ OPERAND = Struct(
     map=TENSOR_MAP, policy=U64, line_bytes=I32, prefetch_lines=I32, prepared=I32, batched=I32, side_rows=I32
 )
 PLAN = Struct(
-    paired=I32, last_row=I32, last_column=I32, lines=I32, longer_splits=I32, stage_lines=I32, stages=I32
+    paired=I32,
+    first_row=I32,
+    first_column=I32,
+    last_row=I32,
+    last_column=I32,
+    lines=I32,
+    longer_splits=I32,
+    stage_lines=I32,
+    stages=I32,
 )
 
 
@@ -147,7 +156,9 @@ class Config(NamedTuple):
     @property
     def output_buffers(self) -> int:
         """Of each warp. Teams add up their accumulators there."""
-        return TMA_STORE_BUFFERS if self.tma_store else 2 if self.teams > 1 and self.columns > 32 else 1
+        if self.tma_store and not self.swapped:
+            return TMA_STORE_BUFFERS
+        return 2 if self.teams > 1 and self.columns > 32 else 1
 
     @property
     def epilogue(self) -> Epilogue:
@@ -165,14 +176,18 @@ class Config(NamedTuple):
 
     @property
     def pieces(self) -> int:
-        """Of the columns, where the tokens' sums are promoted. With block scales, each side is one."""
-        has_sides = self.scheme.blocked and self.epilogue.sides == 2 and not self.swapped
-        return 2 if self.columns > MAX_PIECE_COLUMNS or has_sides else 1
+        """Of the columns, whose partial sums are promoted one after another."""
+        return math.ceil(self.columns / MAX_PIECE_COLUMNS) if self.promotes or self.scheme.blocked else 1
+
+    @property
+    def scale_span(self) -> int:
+        """So many columns lie in one block of b's scales, wherever their tile starts."""
+        return math.gcd(self.columns // self.epilogue.sides, SCALE_BLOCK)
 
     @property
     def column_scales(self) -> int:
         """The block scales of a tile's columns."""
-        return 0 if self.decodes else self.columns if self.swapped else self.pieces
+        return 0 if self.decodes else self.columns if self.swapped else self.columns // self.scale_span
 
     @property
     def line_bytes(self) -> int:
@@ -194,7 +209,8 @@ class Config(NamedTuple):
         scales = (
             self.scheme.blocked * self.most_lines * self.teams * (self.rows + _whole(self.column_scales, 2))
         )
-        static = BARRIER_BYTES + 4 * scales + self.grouped * scheduler.GROUP_TABLE_BYTES
+        groups = self.grouped * (scheduler.GROUP_TABLE_BYTES + MAX_STAGES * TILE_BYTES)
+        static = BARRIER_BYTES + 4 * scales + groups
         return Storage(self.line_bytes, buffers + inboxes, _whole(static, SWIZZLE_BYTES))
 
     def registers(self) -> Registers:
@@ -226,6 +242,7 @@ def _program(config: Config) -> Program:
         "kColumns": config.columns,
         "kSwapped": config.swapped,
         "kTeams": config.teams,
+        "kPieces": config.pieces,
         "kMaxStages": MAX_STAGES,
         "kMaxLines": config.most_lines,
         "kHeaderBytes": config.storage(1).static_bytes,
@@ -273,7 +290,7 @@ def _math(config: Config) -> dict[str, ConfigValue]:
         if not config.promotes:
             return shared | {"Math": "SharedMath<Config>"}
         policy = "SwappedPromotingMath" if config.swapped and scheme.blocked else "PromotingMath"
-        return shared | {"kPieces": config.pieces, "Math": f"{policy}<Config>"}
+        return shared | {"Math": f"{policy}<Config>"}
     layout = "PackedLayout" if config.fragments else "PlainLayout"
     weights: dict[str, ConfigValue] = {
         "Decoder": scheme.weights.decoder_to(scheme.a),

@@ -10,14 +10,16 @@ from gemmcore.backends.cuda.kernels.hopper.config import DECODED_LINE_K, LINE_BY
 UNIT = 128  # the rows and columns of the tile that the constants are for
 
 # The whole launch. These trade more CTAs, which fill the GPU, against the traffic and waiting that they add.
-START_US = 1.7  # until the first stage has landed
+START_US = 1.79  # until the first stage has landed
+SWAPPED_START_US = 1.4  # with few tokens for columns, whose stages are smaller
 L2_BYTES_PER_US = 16e6  # small tiles load each operand more often
-IDLE_SM_LOSS = 0.05  # of the memory's bandwidth, if all SMs were idle
+IDLE_SM_LOSS = 0.426  # of the memory's bandwidth, if all SMs were idle
+IDLE_SM_POWER = 2.64  # a few idle ones cost little
 QUANTIZER_US = 1.6  # a launch of its own for `a`, against quantising it again in every CTA
 
 # Split-K, against leaving SMs idle.
-SPLIT_US = 0.13  # for each CTA of a cluster
-REDUCTION_US = 1.5  # to send and add a tile's accumulators
+SPLIT_US = 0.14  # for each CTA of a cluster
+REDUCTION_US = 1.16  # to send and add a tile's accumulators
 SPLIT_WAVES_SLOWDOWN = 1.6  # clusters are not persistent, so nothing hides their ends
 SPLIT_TENSOR_SLOWDOWN = 1.08
 # A cluster needs room within one GPC. On more of the GPU than this, those above two CTAs must wait for it.
@@ -31,37 +33,39 @@ SHARED_ROW_US = 0.00037  # for each 128 bytes written to shared memory, or read 
 LOOP_US = 0.12  # the least that a round of the main loop takes
 
 # One line of W8A8 whose partial sums are promoted, besides that.
-PROMOTED_TENSOR_SLOWDOWN = 1.23
-PROMOTED_SHARED_SLOWDOWN = 1.75
-BLOCK_SCALES_US = 0.0155  # to pass the scales round
-BLOCK_SCALES_START_US = 0.734
+PROMOTED_SHARED_SLOWDOWN = 1.4
+PROMOTED_LOOP_US = 0.072
+BLOCK_SCALES_US = 0.0297  # to pass the scales round, for each warpgroup
+BLOCK_SCALES_SPLIT_SLOWDOWN = 1.1
+BLOCK_SCALES_START_US = 0.695
 
 # One line of decoded weights, for a warpgroup. These trade more teams against more rows.
 DECODE_NIBBLES_US = 0.21  # from plain rows
-DECODE_BYTES_US = 0.142
-DECODE_PACKED_NIBBLES_US = 0.122
-DECODE_PACKED_BYTES_US = 0.141
-PROMOTE_US = 0.0116  # besides its time for each width
-PROMOTE_PER_WIDTH_US = 0.0492
+DECODE_BYTES_US = 0.151
+DECODE_PACKED_NIBBLES_US = 0.116
+DECODE_PACKED_BYTES_US = 0.143
+PROMOTE_US = 0.0115  # besides its time for each width
+PROMOTE_PER_WIDTH_US = 0.0377
 QUANTIZE_US = 0.25
-DECODED_WGMMA_US = 0.163
-DECODED_TENSOR_US = 0.304  # the least for each width, however quick the decoding
-LATENCY_US = 0.0473  # which a warpgroup alone cannot hide
-LATENCY_PER_WIDTH_US = 0.0402
-DECODING_TILE_US = 0.995  # to start and finish a tile
-DECODING_START_US = 1.38
-DECODING_SPLIT_US = 0.0583  # for each CTA of a cluster, besides SPLIT_US
+DECODED_WGMMA_US = 0.209
+DECODED_TENSOR_US = 0.314  # the least for each width, however quick the decoding
+LATENCY_US = 0.0149  # which a warpgroup alone cannot hide
+LATENCY_PER_WIDTH_US = 0.135
+DECODING_TILE_US = 0.526  # to start and finish a tile
+DECODING_START_US = 1.52
+DECODING_SPLIT_US = 0.0234  # for each CTA of a cluster, besides SPLIT_US
 
 # A grouped GEMM.
-GROUPS_START_US = 5.5  # to count the groups' tiles
-GROUP_TILE_US = 0.111  # to find a tile's group
-GROUP_REREAD_SHARE = 0.214  # of an expert's b that is read again, for each further tile of its tokens
+GROUPS_START_US = 1.27  # to count the groups' tiles
+GROUP_TILE_US = 0.0839  # to find a tile's group
+GROUP_REREAD_SHARE = 0.154  # of an expert's b that is read again, for each further tile of its tokens
 
 # Storing a tile of 16-bit results. These trade few wide tiles against many narrow ones.
 TMA_STORE_US = 0.7
 VECTOR_STORE_US = 0.75
 ELEMENT_STORE_US = 8
 INPUT_US = 1  # for the bias, and for each tensor of the epilogue
+SCALES_US = 0.625  # to apply those of W8A8
 TRANSPOSE_US = 0.191  # where decoded weights are the rows
 TYPICAL_STORE_US = 1  # for a choice that may not depend on the result's layout
 
@@ -88,15 +92,17 @@ def time_us(
     if config.decodes:
         start, line = DECODING_START_US + DECODING_SPLIT_US * (splits - 1), _decoding_line_us(config)
     else:
-        start, line = START_US, _line_us(config, splits, loaded)
+        start, line = SWAPPED_START_US if config.swapped else START_US, _line_us(config, splits, loaded)
     start += BLOCK_SCALES_START_US * config.scheme.blocked + GROUPS_START_US * config.grouped
     store = TMA_STORE_US if config.tma_store else store_us + TRANSPOSE_US * config.decodes
+    store += SCALES_US * (config.scheme.scaled and not config.decodes)
     tile = width * store + DECODING_TILE_US * config.decodes + GROUP_TILE_US * config.grouped
-    waves = math.ceil(count / sms)
+    # Where the routing decides how full the last wave is, that is half on average.
+    waves = max(1, count / sms + 0.5) if work.groups else math.ceil(count / sms)
     busy = waves * (lines * line + tile)
     if splits > 1 and waves > 1:
         busy *= SPLIT_WAVES_SLOWDOWN
-    memory = work.memory_us(target) * (1 + IDLE_SM_LOSS * (1 - count / (waves * sms)))
+    memory = work.memory_us(target) * (1 + IDLE_SM_LOSS * (1 - count / (waves * sms)) ** IDLE_SM_POWER)
     if work.groups:
         memory *= 1 + GROUP_REREAD_SHARE * (work.token_tiles(config.extents.a) / work.weights - 1)
     time = start + costs.overlapped(busy, memory, count * lines * loaded / L2_BYTES_PER_US)
@@ -123,8 +129,10 @@ def _line_us(config: Config, splits: int, loaded_bytes: int) -> float:
     shared = SHARED_ROW_US * (loaded_bytes / LINE_BYTES + rows_read)
     if not config.promotes:
         return max(tensor, shared, LOOP_US)
-    alone = LOOP_US + BLOCK_SCALES_US * config.scheme.blocked
-    return costs.overlapped(max(PROMOTED_TENSOR_SLOWDOWN * tensor, PROMOTED_SHARED_SLOWDOWN * shared), alone)
+    line = costs.overlapped(tensor, PROMOTED_SHARED_SLOWDOWN * shared, PROMOTED_LOOP_US)
+    if not config.scheme.blocked:
+        return line
+    return line * (BLOCK_SCALES_SPLIT_SLOWDOWN if splits > 1 else 1) + BLOCK_SCALES_US * config.warps / 4
 
 
 def _decoding_line_us(config: Config) -> float:
@@ -136,6 +144,6 @@ def _decoding_line_us(config: Config) -> float:
         decode = DECODE_PACKED_NIBBLES_US if config.fragments else DECODE_NIBBLES_US
     own = decode + QUANTIZE_US * config.quantizes
     if block:
-        own += PROMOTE_US + DECODED_LINE_K / block * PROMOTE_PER_WIDTH_US * width
+        own += config.pieces * PROMOTE_US + DECODED_LINE_K / block * PROMOTE_PER_WIDTH_US * width
     issuing = config.warps / 4 * max(own + DECODED_WGMMA_US * width, DECODED_TENSOR_US * width)
     return costs.overlapped(issuing, LATENCY_US + own + LATENCY_PER_WIDTH_US * width)

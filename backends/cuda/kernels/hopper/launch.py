@@ -13,7 +13,7 @@ from gemmcore.backends.cuda.kernels.hopper.choice import Plan
 from gemmcore.backends.cuda.kernels.hopper.config import (
     LINE_BYTES,
     TENSOR_MAP,
-    TMA_STORE_COLUMNS,
+    TRANSPOSED_STORE_TOKENS,
     WARP_ROWS,
     Config,
 )
@@ -22,7 +22,7 @@ from gemmcore.backends.cuda.kernels.scheduler import Extent, Tiling
 from gemmcore.backends.cuda.kernels.scheme import gain
 from gemmcore.backends.cuda.runtime import launcher, leaving_room
 from gemmcore.formats import stored
-from gemmcore.plugin import consumers, folding_tokens
+from gemmcore.plugin import consumers
 
 VECTOR_COLUMNS = 8  # of a 16-bit result, in 16 bytes
 TRANSPOSED_BOX_ROWS = 64  # values of K
@@ -31,12 +31,12 @@ _NO_MAP = bytes(TENSOR_MAP.size)
 
 
 def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> Launch:
-    """The launch for a problem with at most one batch dimension."""
+    """The launch for a plan's outputs, of a problem with at most one batch dimension."""
     config = plan.config
     # A pair of CTAs takes one of the scheduler's tiles.
     tiling = Tiling.of(
         problem, Extent(config.rows << pipeline.paired, config.columns), config.epilogue.sides, config.swapped
-    )
+    )._replace(outputs=plan.outputs // config.epilogue.sides)
     start = _launcher(plan, pipeline, tiling.tiles, target)
     a_loads, b_loads = _a_loads(config, problem), _b_loads(config, pipeline, problem)
     pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.scheme.a))
@@ -69,7 +69,7 @@ def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> L
         else:
             start(arguments)
 
-    return folding_tokens(launch)
+    return launch
 
 
 def _launcher(plan: Plan, pipeline: Pipeline, tiles: int, target: Target) -> Callable[[bytes], None]:
@@ -88,8 +88,11 @@ def _launcher(plan: Plan, pipeline: Pipeline, tiles: int, target: Target) -> Cal
 
 def _packer(plan: Plan, pipeline: Pipeline, problem: Problem, last: Extent) -> Callable[..., bytes]:
     lines, longer_splits = divmod(max(plan.splits, math.ceil(problem.k / plan.config.line_k)), plan.splits)
+    first = Extent(*plan.config.in_order(0, plan.first // plan.config.epilogue.sides))
     fields = {
         "paired": pipeline.paired,
+        "first_row": first.rows,
+        "first_column": first.columns,
         "last_row": last.rows,
         "last_column": last.columns,
         "lines": lines,
@@ -113,7 +116,8 @@ def _last_corner(config: Config, problem: Problem) -> Extent:
 
 def _output_box(config: Config) -> tma.Box:
     if config.swapped:
-        return tma.Box(2 * WARP_ROWS, TMA_STORE_COLUMNS // config.epilogue.sides)
+        sums, sides = config.epilogue.sums, config.epilogue.sides
+        return tma.Box(2 * WARP_ROWS * sides // sums, min(config.columns, TRANSPOSED_STORE_TOKENS) // sides)
     return tma.Box(LINE_BYTES, WARP_ROWS)
 
 

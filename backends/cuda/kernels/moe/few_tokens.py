@@ -33,6 +33,7 @@ MAX_WARPS = 16  # of a block of the second launch; twice as many where they take
 MIN_WARP_LINES = 2  # that a warp of the second launch takes, where there are so many
 PREFETCH_BYTES = 24 * 2**20  # of the second weights, which L2 keeps while the first launch ends
 QUANTIZING_ROWS = 8  # of a block that quantises the token itself, which share that work
+QUANTIZING_WARPS = 16  # of such blocks, that the compiler must leave an SM the registers for
 
 START_US, QUANTIZER_US = 4, 1.6
 DECODING_SLOWDOWN = 1.22  # against the memory's rate
@@ -47,6 +48,7 @@ class Stage(NamedTuple):
 
     def program(self) -> Program:
         gemv, sets = self.gemv, self.top_k if self.is_down else 1
+        warps = sets * gemv.sides * gemv.block.warps
         arguments = Struct(
             operands=OPERANDS,
             early=EARLY_LOADS,
@@ -58,10 +60,11 @@ class Stage(NamedTuple):
         return Program(
             include("moe/few_tokens.cu"),
             "ExpertsDown<Config>" if self.is_down else "ExpertsUp<Config>",
-            WARP_SIZE * sets * gemv.sides * gemv.block.warps,
+            WARP_SIZE * warps,
             arguments,
             config={"kTopK": self.top_k} | gemv.members(sets),
             functions=gemv.functions,
+            resident_blocks=max(1, QUANTIZING_WARPS // warps) if gemv.quantizes else 1,
         )
 
 

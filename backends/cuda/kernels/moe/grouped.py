@@ -1,7 +1,8 @@
 """A layer of experts for any number of tokens, around two grouped GEMMs.
 
-The launches are: a sort of the pairs' indices; a gather of the rows, which also quantises them; the first
-GEMM, with the activation; any quantiser; the second GEMM; and the weighted sum. None waits for the host.
+The launches are: a sort of the pairs' indices; a copy of each token to its rows, quantised if asked;
+the first GEMM, with the activation; any quantiser; the second GEMM; and the weighted sum. None waits for
+the host.
 """
 
 import math
@@ -22,6 +23,8 @@ from gemmcore.plugin import by_token_steps, token_bucket
 
 MAX_STEP_BYTES = 2**31
 """Tokens go in steps, so that the rows between the launches take no more than this."""
+MAX_STEP_PAIRS = 2**18
+"""Nor has a step more pairs than this, as the sort keeps a bit for each in shared memory."""
 RUN = 8  # values in a vector
 SORT_THREADS, COMBINE_THREADS = 1024, 128
 SMALL_LAUNCH_US = 2  # for each of the launches besides the GEMMs
@@ -30,7 +33,7 @@ SORT = Program(
     include("moe/sort.cu"),
     "SortPairs<Config>",
     SORT_THREADS,
-    Struct(routing=ROUTING, ends=POINTER, tokens=POINTER, rows=POINTER, pairs=U32, room=U32, top_k=U32),
+    Struct(routing=ROUTING, ends=POINTER, rows=POINTER, pairs=U32),
     config={"kThreads": SORT_THREADS},
 )
 COMBINE_ARGUMENTS = Struct(
@@ -60,12 +63,13 @@ def combine_program(format: str, top_k: int) -> Program:
 def _step(problem: Problem) -> int:
     """The tokens that the GEMMs have room for. Rounded up, so that all M of a bucket get the same configs."""
     assert problem.moe
-    return min(token_bucket(problem.m), max(1, MAX_STEP_BYTES // (problem.moe.top_k * _row_bytes(problem))))
+    pairs = min(MAX_STEP_PAIRS, MAX_STEP_BYTES // _row_bytes(problem))
+    return min(token_bucket(problem.m), max(1, pairs // problem.moe.top_k))
 
 
 def _row_bytes(problem: Problem) -> int:
-    """Gathered, activated and multiplied, and two indices."""
-    return 2 * (2 * problem.k + problem.stages[0].out_n) + 8
+    """Copied, activated and multiplied, and an index."""
+    return 2 * (2 * problem.k + problem.stages[0].out_n) + 4
 
 
 def stages(problem: Problem) -> tuple[Problem, ...]:
@@ -93,51 +97,39 @@ def scratch_bytes(family_of: FamilyOf, problem: Problem, target: Target) -> int:
 
 def build(family_of: FamilyOf, problem: Problem, target: Target) -> Launch:
     step, (first, second) = _step(problem), stages(problem)
-    multiply = _first_gemm(family_of(first), first, target), family.build(family_of(second), second, target)
+    build_first = family.build_gated if _scatter_quantizes(first) else family.build
+    multiply = build_first(family_of(first), first, target), family.build(family_of(second), second, target)
     return by_token_steps(lambda own: _build_step(own, first, *multiply, target), step, problem)
 
 
-_FirstGemm = Callable[[Any, torch.Tensor, int, torch.Tensor], object]
-"""Takes the layer's spec, the experts' ends, the address of each row's token, and the result."""
+def _scatter_quantizes(first: Problem) -> bool:
+    return bool(first.quantize_a) and not family.needs_floats(first)
 
 
-def _first_gemm(own: Family, stage: Problem, target: Target) -> _FirstGemm:
-    pdl = architecture(target).pdl
-    if stage.quantize_a and not family.needs_floats(stage):
-        gather, multiply = activations.converter(stage, target, pdl), family.build_gated(own, stage, target)
-    else:
-        gather, multiply = activations.gatherer(stage, target, pdl), family.build(own, stage, target)
-    assert gather
-    return lambda spec, ends, tokens, out: multiply(
-        spec.replace(a=gather(spec.a, spec.a_scale, tokens), offsets=ends), out
-    )
-
-
-def _build_step(
-    problem: Problem, first: Problem, gate_up: _FirstGemm, down: Launch, target: Target
-) -> Launch:
+def _build_step(problem: Problem, first: Problem, gate_up: Launch, down: Launch, target: Target) -> Launch:
     assert problem.moe and problem.groups
     top_k, experts, room, pdl = problem.moe.top_k, problem.groups, first.m, architecture(target).pdl
     vectors, pack_routing = problem.k // RUN, routing_packer(problem)
-    sort = launcher(SORT, target, (experts + 1,), pdl=pdl)
+    sort = launcher(SORT, target, (experts + 1,), 4 * math.ceil(room / 32), pdl=pdl)
+    copy = activations.converter if _scatter_quantizes(first) else activations.scatterer
+    scatter = copy(first, target, pdl, activations.Copies(problem.m, top_k))
+    assert scatter
     combine = launcher(
         combine_program(problem.a.format, top_k),
         target,
         (problem.m, math.ceil(vectors / COMBINE_THREADS)),
         pdl=pdl,
     )
-    pack_sort = SORT.arguments.packer(pairs=problem.m * top_k, room=room, top_k=top_k)
+    pack_sort = SORT.arguments.packer(pairs=problem.m * top_k)
     pack_combine = COMBINE_ARGUMENTS.packer(vectors=vectors)
     activated_shape, products_shape = (room, first.out_n), (room, problem.k)
 
     def launch(spec: Any, out: torch.Tensor) -> None:
-        indices, routing = out.new_empty(experts + 2 * room, dtype=torch.int32), pack_routing(spec)
-        ends = indices[:experts]
-        tokens = indices.data_ptr() + 4 * experts
-        rows = tokens + 4 * room
-        sort(pack_sort(routing=routing, ends=indices.data_ptr(), tokens=tokens, rows=rows))
+        indices, routing = out.new_empty(experts + room, dtype=torch.int32), pack_routing(spec)
+        ends, rows = indices[:experts], indices.data_ptr() + 4 * experts
+        sort(pack_sort(routing=routing, ends=indices.data_ptr(), rows=rows))
         activated, products = out.new_empty(activated_shape), out.new_empty(products_shape)
-        gate_up(spec, ends, tokens, activated)
+        gate_up(spec.replace(a=scatter(spec.a, spec.a_scale, rows), offsets=ends), activated)
         down(down_spec(spec, activated).replace(offsets=ends), products)
         combine(
             pack_combine(

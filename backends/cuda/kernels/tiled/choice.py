@@ -20,6 +20,8 @@ MAX_SPLIT_BLOCKS_PER_SM = 2  # unless forced, splitting stops there, which bound
 START_US = 2.5  # of each launch
 RESULTS_PER_US = 8192  # that a CTA stores: with a short K, this favours small tiles
 EXPOSED_LOADS_SLOWDOWN = 2  # of ragged loads, where an SM has no second CTA to hide them behind
+# A grouped GEMM's CTAs each count the groups' tiles before their first load.
+GROUPS_START_US, GROUPS_SLOWDOWN = 5.5, 1.06
 # Adding up splits in a cluster, against leaving SMs idle.
 CLUSTER_US, CLUSTER_SPLIT_US = 0.6, 0.3
 
@@ -113,6 +115,8 @@ def _time_us(candidates: Candidates, tile: Tile, splits: int, work: costs.Work, 
     stages = math.ceil(work.k * like.element_bytes / tile.depth_bytes / splits)
     block = stages * stage + tile.rows * tile.columns / RESULTS_PER_US
     time = START_US + costs.overlapped(math.ceil(tiles * splits / sms) * block, work.memory_us(target))
+    if work.groups:
+        time = GROUPS_START_US + GROUPS_SLOWDOWN * time
     if not like.is_one_launch(splits, target):
         return time + second_pass.time_us(work, splits, target)
     return time + (CLUSTER_US + CLUSTER_SPLIT_US * splits if splits > 1 else 0)

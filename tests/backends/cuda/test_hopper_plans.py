@@ -1,0 +1,116 @@
+"""The Hopper kernel's plans that the shared suite seldom meets: two launches, and gates that TMA stores."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+
+import gemmcore
+from gemmcore import Target
+from gemmcore._problem.problem import Fusion
+from gemmcore._spec.prepared import unwrap
+from gemmcore._weights.prepare import as_prepared
+from gemmcore.backends.cuda.kernels import family, hopper
+from gemmcore.backends.cuda.kernels.hopper import candidates
+from gemmcore.backends.cuda.kernels.hopper.choice import Plan
+from gemmcore.cli.problems import Formats, problem_from_flags
+from gemmcore.testing import check_result, make_spec
+
+H100 = Target.preset("h100")
+RECIPES = {
+    "bf16": Formats("bf16"),
+    "int4": Formats("bf16", "int4"),
+    "fp8 blocks": Formats("bf16", "fp8", "block"),
+    "W8A8": Formats("fp8", "fp8"),
+    "W8A8 blocks": Formats("fp8", "fp8", "block"),
+}
+GATINGS = (None, "halves", "interleaved")
+GATE = gemmcore.gated(lambda gate, up: (gate - 3).clamp(max=500) / 4 - up.abs()).function.expression
+
+
+def problem_of(recipe, m, n, k, gating=None, groups=None):
+    plain = problem_from_flags(m, n, k, RECIPES[recipe], bias=True, groups=groups)
+    epilogue = gating and Fusion(expression=GATE.replace(gated=gating))
+    return as_prepared(plain.replace(epilogue=epilogue), H100)
+
+
+def configs_of(problem, m, splits=1):
+    every = candidates.candidates(candidates.prototype(problem), m, splits)
+    return [each for each in every if each.storage(splits).lines_that_fit(H100) >= 3]
+
+
+def built(problem, plans):
+    own = hopper.FAMILY._replace(build=functools.partial(hopper.build_plans, plans))
+    return family.build(own, problem, H100)
+
+
+def check_each(problem, every):
+    spec = make_spec(problem, "cuda", data="integers")
+    assert every
+    for plans in every:
+        spec.out.fill_(torch.nan)
+        built(problem, plans)(spec.replace(b=unwrap(spec.b)), spec.out)
+        check_result(spec.out, spec, exact=True, allowances=hopper.QUANTIZED.allowances)
+
+
+def tails(recipe, gating):
+    """Some pairs of configs, with and without splits. The second launch's outputs end within a tile."""
+    problem = problem_of(recipe, 200, 4352, 512, gating)
+    heads, first = [each for each in configs_of(problem, 200) if 3840 % each.extents.b == 0][::-3], 3840
+    seconds = [(config, splits) for splits in (1, 2) for config in configs_of(problem, 200, splits)[::-5]]
+    return problem, [
+        (Plan(0, head, 1, outputs=first), Plan(0, *tail, first, problem.n - first))
+        for head, tail in zip(itertools.cycle(heads), seconds)
+    ]
+
+
+def swapped_tiles(recipe, gating, groups):
+    """The tokens end within a box of the store, and N within a tile."""
+    problem = problem_of(recipe, 235, 544, 512, gating, groups)
+    every = [
+        (Plan(0, config, splits),)
+        for splits in ((1,) if groups else (1, 3))
+        for config in configs_of(problem, 16, splits)[:: 1 + (recipe == "fp8 blocks")]
+        if config.swapped
+    ]
+    assert all(plan.config.tma_store for (plan,) in every)
+    return problem, every
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_two_launches_share_out_all_outputs(recipe, invariant):
+    sizes = itertools.product((250, 1000), range(4224, 36000, 896))
+    problems = [problem_of(recipe, m, n, 4096).replace(batch_invariant=invariant) for m, n in sizes]
+    tailed = {each.n: plans for each in problems if len(plans := hopper.plans(each, H100)) > 1}
+    assert tailed
+    for n, (head, tail) in tailed.items():
+        assert (head.first, head.outputs, head.outputs + tail.outputs) == (0, tail.first, n)
+        assert head.outputs % head.config.extents.b == 0
+        assert not tail.config.scheme.blocked or tail.first % 128 == 0
+        assert not invariant or (head.splits, head.config.teams) == (tail.splits, tail.config.teams)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gating", GATINGS)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_second_launch_takes_the_last_outputs(recipe, gating):
+    check_each(*tails(recipe, gating))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_call_that_gets_two_launches_is_right(recipe):
+    problems = (problem_of(recipe, 500, n, 4096) for n in range(4224, 36000, 896))
+    problem = next(each for each in problems if len(hopper.plans(each, H100)) > 1)
+    spec = make_spec(problem, "cuda").replace(kernel="cuda.hopper" + "_quant" * problem.is_quantized)
+    check_result(gemmcore.run(spec), spec)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("groups", [None, 5])
+@pytest.mark.parametrize("gating", GATINGS)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_each_swapped_tile_is_stored_by_tma(recipe, gating, groups):
+    check_each(*swapped_tiles(recipe, gating, groups))

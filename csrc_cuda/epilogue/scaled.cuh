@@ -30,6 +30,8 @@ struct ScaledEpilogue {
     return {rest.fetch(m, n, column), scales.a.at(m), scales.b.at(n)};
   }
 
+  INLINE bool has_outer_scales() const { return scales.a.data || scales.b.data || scales.gain != 1; }
+
   // Rounded at each step, or the bias would be fused into the last in some kernels and not in others.
   INLINE float scaled(float sum, float a, float b) const { return __fmul_rn(sum * a * b, scales.gain); }
 

@@ -182,6 +182,15 @@ struct Hopper {
           !add_across_cluster<Warps>(acc, warp, inboxes, pipeline.barriers.landed[warp]))
         continue;
       if constexpr (Config::kTmaStore) {
+        // Block scales usually come alone, and with a short K multiplying by ones would take a tenth of the
+        // time.
+        if constexpr (Config::kBlockScales) {
+          if (!epilogue.has_outer_scales()) {
+            output.store([&](int j) { return scales.apply(rest, acc[j], j); }, own_buffers, turn,
+                         arguments.out);
+            continue;
+          }
+        }
         output.store(fragment, own_buffers, turn, arguments.out);
       } else {
         store_by_warp<Config, decltype(+fragment(0).value[0])>(

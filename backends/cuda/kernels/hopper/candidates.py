@@ -180,10 +180,17 @@ def _decoding(like: Config) -> Iterator[Config]:
         if like.fragments or not scheme.weights.group
         else UNPACKED_TILES
     )
-    # Four teams leave a thread too few registers for a group's place and for bytes with scales in groups.
-    is_tight = like.grouped and scheme.weights.group and scheme.weights.bytes == 1
     for tile in tiles:
-        if not (is_tight and tile.teams > 2):
-            yield _swapped(like._replace(quantizes=False), tile)
+        config = _swapped(like._replace(quantizes=False), tile)
+        if _has_registers(config):
+            yield config
     if like.quantizes:
         yield _swapped(like, QUANTIZING_TILE)
+
+
+def _has_registers(config: Config) -> bool:
+    """Each further warpgroup leaves a thread fewer: too few for some decoders, and for the general store."""
+    weights = config.scheme.weights
+    if config.teams > 2:
+        return not (config.grouped and weights.group and weights.bytes == 1)
+    return config.tma_store or config.rows <= 128 or config.columns < 128

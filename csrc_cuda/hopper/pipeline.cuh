@@ -49,7 +49,7 @@ struct HopperPipeline {
   // By a whole warp. Both CTAs of a pair write to the stage, so both are told.
   INLINE void release(int used_slot) const {
     Barrier& empty = barriers.empty[used_slot];
-    if (!plan.paired) {
+    if (Config::kSwapped || Config::Scheduler::kGrouped || !plan.paired) {  // the first two never pair up
       if (lane_index() == 0) empty.arrive();
     } else if (lane_index() < 2) {
       arrive_in_block(lane_index(), shared_address(&empty));

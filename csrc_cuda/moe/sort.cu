@@ -19,16 +19,6 @@ struct SortPairs {
     u32 pairs;
   };
 
-  static INLINE u32 sum_of_earlier_lanes(u32 own) {
-    u32 total = own;
-#pragma unroll
-    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
-      const u32 earlier = __shfl_up_sync(~0u, total, lanes);
-      if (lane_index() >= lanes) total += earlier;
-    }
-    return total - own;
-  }
-
   static INLINE void run(const Arguments& arguments) {
     if constexpr (kHasDependentLaunch) wait_for_previous_kernel();
     const u32 own = blockIdx.x, warp = warp_index(), lane = lane_index();
@@ -65,7 +55,8 @@ struct SortPairs {
     u32 next = __reduce_add_sync(~0u, other.x + (lane < warp ? other.y : 0));
 #pragma unroll 1
     for (u32 word = begin + lane; equal && word - lane < end; word += kWarpSize) {
-      u32 found = word < end ? marks[word] : 0, row = next + sum_of_earlier_lanes(__popc(found));
+      u32 found = word < end ? marks[word] : 0,
+          row = next + of_earlier_lanes(__popc(found), [](u32 x, u32 y) { return x + y; });
       next += __reduce_add_sync(~0u, __popc(found));
       for (; found; found &= found - 1, ++row)
         arguments.rows[word * kWarpSize + __ffs(found) - 1] = is_expert ? int(row) : -1;

@@ -13,6 +13,17 @@ INLINE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 // loop.
 INLINE u32 kept(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
 
+// By a whole warp: an exclusive scan, from zero.
+template <class Combine>
+INLINE u32 of_earlier_lanes(u32 own, Combine combine) {
+#pragma unroll
+  for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
+    const u32 earlier = __shfl_up_sync(~0u, own, lanes);
+    own = combine(own, lane_index() >= lanes ? earlier : 0);
+  }
+  return __shfl_up_sync(~0u, own, 1) * (lane_index() > 0);
+}
+
 // Zero, but not before `evidence` is known: no grid of ours is 3-D, which the compiler cannot know.
 INLINE u32 zero_after(u32 evidence) { return evidence & (gridDim.z - 1); }
 

@@ -17,21 +17,25 @@ struct Groups {
 struct GroupTable {
   u32 begins[kMaxGroups + 1], first_tiles[kMaxGroups + 1];
 
-  // By every thread of the block, once the ends are written. Behind unrolled forms of these loops,
-  // ptxas takes the warps for divergent, and serialises wgmma.
+  // By every thread of the block, once the ends are written. The first warp does it, in registers.
   INLINE void fill(const Groups& groups, u32 tile_tokens) {
-#pragma unroll 1
-    for (int i = threadIdx.x; i < groups.count; i += blockDim.x)
-      begins[i + 1] = min(max(int(load_current(groups.ends + i)), 0), groups.tokens);
+    constexpr int kEach = 8;    // groups that follow each other, for a lane
+    u32 tokens = 0, tiles = 0;  // before this round's groups
     if (threadIdx.x == 0) begins[0] = first_tiles[0] = 0;
-    __syncthreads();
-    if (threadIdx.x < kWarpSize) {
-      accumulate(begins, groups.count, [](u32 x, u32 y) { return max(x, y); });
 #pragma unroll 1
-      for (int i = threadIdx.x; i < groups.count; i += kWarpSize)
-        first_tiles[i + 1] = (begins[i + 1] - begins[i] + tile_tokens - 1) / tile_tokens;
-      __syncwarp();
-      accumulate(first_tiles, groups.count, [](u32 x, u32 y) { return x + y; });
+    for (int first = 0; first < groups.count && warp_index() == 0; first += kEach * kWarpSize) {
+      const int own = first + kEach * lane_index();
+      u32 ends[kEach], counts[kEach];
+#pragma unroll
+      for (int i = 0; i < kEach; ++i)
+        ends[i] = min(max(int(load_current(groups.ends + min(own + i, groups.count - 1))), 0), groups.tokens);
+      const u32 begin = accumulate(ends, tokens, [](u32 x, u32 y) { return max(x, y); });
+#pragma unroll
+      for (int i = 0; i < kEach; ++i)
+        counts[i] = (ends[i] - (i ? ends[i - 1] : begin) + tile_tokens - 1) / tile_tokens;
+      accumulate(counts, tiles, [](u32 x, u32 y) { return x + y; });
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) begins[own + i + 1] = ends[i], first_tiles[own + i + 1] = counts[i];
     }
     __syncthreads();
   }
@@ -47,24 +51,17 @@ struct GroupTable {
   }
 
  private:
-  // A scan of values 1 to `count`. Each lane has an odd number of them, so that the lanes use different
-  // banks.
-  template <class Combine>
-  static INLINE void accumulate(u32* values, int count, Combine combine) {
-    const int each = (count + kWarpSize - 1) / kWarpSize | 1, lane = lane_index();
-    const int begin = 1 + lane * each, end = min(begin + each, count + 1);
-    u32 total = 0;
-#pragma unroll 1
-    for (int i = begin; i < end; ++i) total = combine(total, values[i]);
+  // An inclusive scan of a warp's values, which goes on from `carried` and leaves its end there. Returns what
+  // comes before this lane's first.
+  template <int kCount, class Combine>
+  static INLINE u32 accumulate(u32 (&values)[kCount], u32& carried, Combine combine) {
 #pragma unroll
-    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
-      const u32 earlier = __shfl_up_sync(~0u, total, lanes);
-      if (lane >= lanes) total = combine(total, earlier);
-    }
-    total = __shfl_up_sync(~0u, total, 1) * (lane > 0);
-#pragma unroll 1
-    for (int i = begin; i < end; ++i) values[i] = total = combine(total, values[i]);
-    __syncwarp();
+    for (int i = 1; i < kCount; ++i) values[i] = combine(values[i - 1], values[i]);
+    const u32 before = combine(carried, of_earlier_lanes(values[kCount - 1], combine));
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = combine(before, values[i]);
+    carried = __shfl_sync(~0u, values[kCount - 1], kWarpSize - 1);
+    return before;
   }
 };
 

@@ -49,14 +49,14 @@ MIN_SPLIT_K = 768
 CLUSTER_OCCUPANCY = 3 / 4
 
 # For the estimates, in µs.
-START_US = 2.13  # the time of a launch with nothing to read
-QUANTIZED_START_US = 3.34
+START_US = 2.14  # the time of a launch with nothing to read
+QUANTIZED_START_US = 3.36
 UNOVERLAPPED_START_US = 1.96  # more without PDL
 CLUSTER_US = 0.5  # where blocks split K
-TOKEN_US = 0.044  # for each token
+TOKEN_US = 0.0419  # for each token
 DECODE_FEW_US = 4.55e-05  # to decode and multiply one weight for few tokens, on one SM
-DECODE_MANY_US = 4.94e-05
-BLOCK_SCALE_SLOWDOWN = 1.26  # of that, where scales are applied to each group's accumulators
+DECODE_MANY_US = 4.95e-05
+BLOCK_SCALE_SLOWDOWN = 1.25  # of that, where scales are applied to each group's accumulators
 QUANTIZED_MEMORY_SLOWDOWN = 1.05  # for the scales, and the shorter rows
 
 OPERANDS = Struct(a=POINTER, b=POINTER, a_stride=I64, pair_stride=I64, odd_offset=I64, m=I32, n=I32, k=I32)

@@ -8,16 +8,18 @@ from gemmcore.backends.cuda.kernels import costs
 from gemmcore.backends.cuda.kernels.gemv.config import VECTOR_BYTES, WARP_SIZE, Block, Config
 
 NARROW_ROWS = 8  # for each SM: with fewer, a block's own time counts and not the memory's
-RESIDENT_BLOCKS = {16: 3, 8: 6, 4: 9}  # that take lines, on an SM, by their warps
-# Long rows keep two lines in flight in each warp, which leaves registers for fewer blocks.
-MIN_LONG_LINES, LONG_RESIDENT_BLOCKS = 64, 2
+# The blocks that take lines and fit on an SM, by their warps: for four-bit weights, and for bytes.
+RESIDENT_BLOCKS = {0.5: {16: 3, 8: 6, 4: 9}, 1: {16: 1, 8: 2, 4: math.inf}}
+# Long rows of four bits keep two lines in flight in each warp, which leaves registers for a third fewer blocks.
+MIN_LONG_LINES, LONG_RESIDENT_SHARE = 64, 2 / 3
 
-START_US = 1.54  # the time of a launch with nothing to read
-QUANTIZED_START_US = 1.96
-SLOWDOWN = 0.971  # against the least of the limits below
-DECODING_START_US = 1.89  # where decoding sets the pace: for weights that go through the tensor cores
-DECODING_SLOWDOWN = 1.17
-BLOCKS_START_US = 0.765  # more where they have fp32 scales that change along K
+START_US = 1.57  # the time of a launch with nothing to read
+QUANTIZED_START_US = 2.05
+SLOWDOWN = 0.968  # against the least of the limits below
+DECODING_START_US = 1.56  # where decoding sets the pace: for weights that go through the tensor cores
+DECODING_SLOWDOWN = 1.03
+DECODING_ROUND_US = 0.354  # of each round's latency, that other warps do not hide
+BLOCKS_START_US = 0.627  # more where they have fp32 scales that change along K
 ROUND_US = 0.5  # the latency of one round of loads
 VECTORS_PER_US = 4000  # that the warps of an SM can issue, idle lanes included
 
@@ -30,7 +32,7 @@ def with_block(like: Config, rows_per_sm: float, k: int) -> Config:
     """Few enough threads that a row keeps all busy, and enough that it takes them few rounds of loads."""
     scheme = like.scheme
     if like.takes_lines:
-        block = _block_of_lines(k / packings.LINE_K, rows_per_sm / packings.GROUP_ROWS)
+        block = _block_of_lines(k / packings.LINE_K, rows_per_sm / packings.GROUP_ROWS, scheme.weights.bytes)
     else:
         block = _block_of_rows(
             k * scheme.weights.bytes / VECTOR_BYTES, rows_per_sm < NARROW_ROWS, scheme.scaled
@@ -38,16 +40,16 @@ def with_block(like: Config, rows_per_sm: float, k: int) -> Config:
     return like._replace(block=block._replace(rows=max(block.rows, like.epilogue.sums)))
 
 
-def _block_of_lines(row_lines: float, blocks_per_sm: float) -> Block:
+def _block_of_lines(row_lines: float, blocks_per_sm: float, weight_bytes: float) -> Block:
     """The size at which all blocks are resident, if there is one: a short second wave would cost the most."""
+    resident = RESIDENT_BLOCKS[weight_bytes]
     if row_lines <= 4:  # more warps would be idle
         return Block(warps=4, rows=packings.GROUP_ROWS, loads=1)
-    if blocks_per_sm <= RESIDENT_BLOCKS[16] and row_lines > 8:
-        is_long = row_lines >= MIN_LONG_LINES and blocks_per_sm <= LONG_RESIDENT_BLOCKS
-        return Block(warps=16, rows=packings.GROUP_ROWS, loads=1 + is_long)
-    if RESIDENT_BLOCKS[8] < blocks_per_sm <= RESIDENT_BLOCKS[4]:
+    if resident[8] < blocks_per_sm <= resident[4]:
         return Block(warps=4, rows=packings.GROUP_ROWS, loads=2)
-    return Block(warps=8, rows=packings.GROUP_ROWS, loads=1)
+    warps = 16 if blocks_per_sm <= resident[16] and row_lines > 8 else 8
+    has_room = weight_bytes < 1 and blocks_per_sm <= LONG_RESIDENT_SHARE * resident[warps]
+    return Block(warps=warps, rows=packings.GROUP_ROWS, loads=1 + (has_room and row_lines >= MIN_LONG_LINES))
 
 
 def _block_of_rows(row_vectors: float, is_narrow: bool, is_quantized: bool) -> Block:
@@ -72,8 +74,9 @@ def estimate_us(problem: Problem, target: Target) -> float:
     rounds = math.ceil(problem.k / config.round_k)
     vectors = problem.n * rounds * config.round_k * config.scheme.weights.bytes / VECTOR_BYTES
     issuing = vectors / target.multiprocessors / VECTORS_PER_US
-    busy = max(costs.Work.of(problem).memory_us(target), issuing, ROUND_US * rounds)
+    memory = costs.Work.of(problem).memory_us(target)
     if config.takes_lines:
-        return DECODING_START_US + DECODING_SLOWDOWN * busy
+        return DECODING_START_US + DECODING_SLOWDOWN * max(memory, issuing) + DECODING_ROUND_US * rounds
+    busy = max(memory, issuing, ROUND_US * rounds)
     start = QUANTIZED_START_US if config.scheme.scaled else START_US
     return start + BLOCKS_START_US * config.scheme.blocked + SLOWDOWN * busy

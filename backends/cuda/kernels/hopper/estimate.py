@@ -13,13 +13,13 @@ UNIT = 128  # the rows and columns of the tile that the constants are for
 START_US = 1.79  # until the first stage has landed
 SWAPPED_START_US = 1.4  # with few tokens for columns, whose stages are smaller
 L2_BYTES_PER_US = 16e6  # small tiles load each operand more often
-IDLE_SM_LOSS = 0.426  # of the memory's bandwidth, if all SMs were idle
-IDLE_SM_POWER = 2.64  # a few idle ones cost little
+IDLE_SM_LOSS = 0.439  # of the memory's bandwidth, if all SMs were idle
+IDLE_SM_POWER = 2.69  # a few idle ones cost little
 QUANTIZER_US = 1.6  # a launch of its own for `a`, against quantising it again in every CTA
 
 # Split-K, against leaving SMs idle.
-SPLIT_US = 0.14  # for each CTA of a cluster
-REDUCTION_US = 1.16  # to send and add a tile's accumulators
+SPLIT_US = 0.153  # for each CTA of a cluster
+REDUCTION_US = 1.02  # to send and add a tile's accumulators
 SPLIT_WAVES_SLOWDOWN = 1.6  # clusters are not persistent, so nothing hides their ends
 SPLIT_TENSOR_SLOWDOWN = 1.08
 # A cluster needs room within one GPC. On more of the GPU than this, those above two CTAs must wait for it.
@@ -33,39 +33,39 @@ SHARED_ROW_US = 0.00037  # for each 128 bytes written to shared memory, or read 
 LOOP_US = 0.12  # the least that a round of the main loop takes
 
 # One line of W8A8 whose partial sums are promoted, besides that.
-PROMOTED_SHARED_SLOWDOWN = 1.4
-PROMOTED_LOOP_US = 0.072
-BLOCK_SCALES_US = 0.0297  # to pass the scales round, for each warpgroup
-BLOCK_SCALES_SPLIT_SLOWDOWN = 1.1
-BLOCK_SCALES_START_US = 0.695
+PROMOTED_SHARED_SLOWDOWN = 1.45
+PROMOTED_LOOP_US = 0.0905
+BLOCK_SCALES_US = 0.026  # to pass the scales round, for each warpgroup
+BLOCK_SCALES_SPLIT_SLOWDOWN = 1.25
+BLOCK_SCALES_START_US = 0.547
 
 # One line of decoded weights, for a warpgroup. These trade more teams against more rows.
 DECODE_NIBBLES_US = 0.21  # from plain rows
-DECODE_BYTES_US = 0.151
-DECODE_PACKED_NIBBLES_US = 0.116
-DECODE_PACKED_BYTES_US = 0.143
-PROMOTE_US = 0.0115  # besides its time for each width
-PROMOTE_PER_WIDTH_US = 0.0377
+DECODE_BYTES_US = 0.149
+DECODE_PACKED_NIBBLES_US = 0.114
+DECODE_PACKED_BYTES_US = 0.142
+PROMOTE_US = 0.0142  # besides its time for each width
+PROMOTE_PER_WIDTH_US = 0.0369
 QUANTIZE_US = 0.25
-DECODED_WGMMA_US = 0.209
+DECODED_WGMMA_US = 0.21
 DECODED_TENSOR_US = 0.314  # the least for each width, however quick the decoding
-LATENCY_US = 0.0149  # which a warpgroup alone cannot hide
-LATENCY_PER_WIDTH_US = 0.135
-DECODING_TILE_US = 0.526  # to start and finish a tile
-DECODING_START_US = 1.52
-DECODING_SPLIT_US = 0.0234  # for each CTA of a cluster, besides SPLIT_US
+LATENCY_US = 0.00965  # which a warpgroup alone cannot hide
+LATENCY_PER_WIDTH_US = 0.139
+DECODING_TILE_US = 0.528  # to start and finish a tile
+DECODING_START_US = 1.58
+DECODING_SPLIT_US = 0.0179  # for each CTA of a cluster, besides SPLIT_US
 
 # A grouped GEMM.
-GROUPS_START_US = 1.27  # to count the groups' tiles
-GROUP_TILE_US = 0.0839  # to find a tile's group
-GROUP_REREAD_SHARE = 0.154  # of an expert's b that is read again, for each further tile of its tokens
+GROUPS_START_US = 1.17  # to count the groups' tiles
+GROUP_TILE_US = 0.0827  # to find a tile's group
+GROUP_REREAD_SHARE = 0.156  # of an expert's b that is read again, for each further tile of its tokens
 
 # Storing a tile of 16-bit results. These trade few wide tiles against many narrow ones.
 TMA_STORE_US = 0.7
 VECTOR_STORE_US = 0.75
 ELEMENT_STORE_US = 8
 INPUT_US = 1  # for the bias, and for each tensor of the epilogue
-SCALES_US = 0.625  # to apply those of W8A8
+SCALES_US = 0.382  # to apply those of W8A8
 TRANSPOSE_US = 0.191  # where decoded weights are the rows
 TYPICAL_STORE_US = 1  # for a choice that may not depend on the result's layout
 

@@ -17,6 +17,12 @@ INLINE uint2 load_activations(const GemvOperands& operands, int token, int k, in
   return {load_element<4>(from), load_element<4>(from + 2 * apart)};
 }
 
+// A lane's activations for a line, and what the line's sums must be multiplied by.
+struct LineActivations {
+  uint2 pairs;
+  float scale = 1;
+};
+
 // A lane's part of a line in the packing "fragments".
 template <class Policy>
 struct PackedLine {
@@ -44,7 +50,7 @@ struct PackedLine {
   INLINE bool is_usual(u32 flag) const {
     return Decoder::kHasShortcut && __all_sync(~0u, flag | zero_after(line.scales[0].of[0]));
   }
-  INLINE uint2 activations() const { return x; }
+  INLINE LineActivations activations() const { return {x}; }
   INLINE float factor(int half, int group) const { return line.factor(half, group); }
 
   template <bool kUsual>
@@ -82,8 +88,8 @@ struct PlainLine {
   }
 
   INLINE bool is_usual(u32 /*flag*/) const { return Decoder::are_usual(scales); }
-  INLINE uint2 activations() const {
-    return {permute_bytes(x.x, x.y, 0x5410), permute_bytes(x.x, x.y, 0x7632)};
+  INLINE LineActivations activations() const {
+    return {{permute_bytes(x.x, x.y, 0x5410), permute_bytes(x.x, x.y, 0x7632)}};
   }
 
   template <bool kUsual>
@@ -110,7 +116,7 @@ struct LineSums {
   static INLINE void add(Accumulator<float>& sums, const Line& line) {
     constexpr bool kPromotes = !kUsual && !Decoder::kAppliesScales;
     constexpr int kGroupSteps = Decoder::kGroup / 16;
-    const uint2 x = line.activations();
+    const auto [x, scale] = line.activations();
     Accumulator<float> partial = {};
 #pragma unroll
     for (int step = 0; step < 8; ++step) {
@@ -121,7 +127,7 @@ struct LineSums {
         if ((step + 1) % kGroupSteps) continue;
 #pragma unroll
         for (int e = 0; e < 4; ++e)
-          sums.value[e] += partial.value[e] * line.factor(e / 2, step / kGroupSteps);
+          sums.value[e] += partial.value[e] * (scale * line.factor(e / 2, step / kGroupSteps));
         partial = {};
       }
     }

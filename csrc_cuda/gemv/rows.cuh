@@ -3,41 +3,40 @@
 #include "epilogue/matrix.cuh"
 #include "formats/decoder.cuh"
 #include "gemv/operands.cuh"
-#include "gemv/tokens.cuh"
 
 // In a round, each thread takes kLoads vectors of each row.
-template <class Config, class Tokens>
+template <class Config>
 struct RowSums {
   using A = typename Config::A;
   using B = typename Config::B;
   static constexpr int kRows = Config::kRows, kLoads = Config::kLoads, kLineRows = 1;
-  static constexpr int kThreads = Config::kParts * kWarpSize;
+  static constexpr int kThreads = Config::kParts * kWarpSize, kTokenVectors = B::kPerVector / A::kPerVector;
   static constexpr bool kPromotes = A::kGroup > 0 || (B::kGroup > 0 && !B::kAppliesScales);
 
   template <class Epilogue>
   static INLINE void prefetch(const Epilogue&) {}
 
   struct Loaded {
-    Tokens tokens;
+    uint4 tokens[kTokenVectors];
+    GroupScales token_scales;
     uint4 weights[kRows];
     GroupScales scales[kRows];
   };
 
   static INLINE void add(float (&sums)[kRows], const Loaded& own) {
-    const auto x = own.tokens.values();
     float partial[kRows] = {};
 #pragma unroll
     for (int i = 0; i < B::kRuns * kRows; ++i) {
       const int run = i / kRows, r = i % kRows;
       const Run<float> left =
-          Matrix::widened<typename A::To>(A::decode(x.codes[run / A::kRuns]).of[run % A::kRuns]);
+          Matrix::widened<typename A::To>(A::decode(own.tokens[run / A::kRuns]).of[run % A::kRuns]);
       const Run<float> right =
           Matrix::widened<typename B::To>(B::decode(own.weights[r], own.scales[r]).of[run]);
       float& sum = kPromotes ? partial[r] : sums[r];
 #pragma unroll
       for (int e = 0; e < 8; ++e) sum = fmaf(left.value[e], right.value[e], sum);
       if (kPromotes && run == B::kRuns - 1)
-        sums[r] = fmaf(sum, A::factor(x.scales.scale) * B::factor(own.scales[r].scale), sums[r]);
+        sums[r] = fmaf(sum, A::factor(own.token_scales.scale) * B::factor(own.scales[r].scale), sums[r]);
     }
   }
 
@@ -50,12 +49,9 @@ struct RowSums {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) rows[r] = reinterpret_cast<const uint4*>(operands.line(row(r)));
     float sums[kRows] = {};
-    const int end = Tokens::kWholeWarps ? vectors + lane_index() : vectors;
-    const auto is_past = [&](int load, int own) {
-      return (load > 0 || Tokens::kWholeWarps) && own >= vectors;
-    };
+    const auto is_past = [&](int load, int own) { return load > 0 && own >= vectors; };
 #pragma unroll 1
-    for (int at = threadIdx.x % kThreads; at < end; at += kLoads * kThreads) {
+    for (int at = threadIdx.x % kThreads; at < vectors; at += kLoads * kThreads) {
       Loaded loaded[kLoads] = {};
 #pragma unroll
       for (int i = 0; i < kLoads * kRows; ++i) {
@@ -68,7 +64,12 @@ struct RowSums {
 #pragma unroll
       for (int load = 0; load < kLoads; ++load) {
         const int own = at + load * kThreads;
-        if (!is_past(load, own)) loaded[load].tokens.load(a, own, epilogue, token);
+        if (is_past(load, own)) continue;
+#pragma unroll
+        for (int i = 0; i < kTokenVectors; ++i)
+          loaded[load].tokens[i] = load_global(a + own * kTokenVectors + i);
+        if constexpr (A::kGroup > 0)
+          loaded[load].token_scales = A::load_scales(epilogue.scales.inner_a, token, first_group<A>(own));
       }
 #pragma unroll
       for (const Loaded& each : loaded) add(sums, each);

@@ -9,7 +9,8 @@
 // once, by multicast. Or CTAs along y split K (hopper/reduce.cuh). The accumulators leave by
 // hopper/tma_output.cuh, hopper/transposed_output.cuh or hopper/output.cuh.
 //
-// Shared memory holds a `Header`, the ring, then each warp's output buffers, then what other CTAs send.
+// Shared memory holds a `Header`, the ring, then each warp's output buffers, then what other CTAs send,
+// unless that takes the ring's place.
 //
 // Config (backends/cuda/kernels/hopper/config.py) has:
 //   kRows, kColumns  the tile
@@ -75,6 +76,7 @@ struct Hopper {
 
   static constexpr int kTeams = Config::kTeams, kTeamWarps = Warps::kCount, kWarps = kTeams * kTeamWarps;
   static constexpr int kBufferBytes = Config::kOutputBuffers * kOutputBufferBytes;
+  static constexpr bool kMaySplit = !Scheduler::kGrouped && (Config::kSwapped || !Config::kTmaStore);
   static constexpr int kProducerRegisters = kWarps == 16 ? 32 : 40;
 
   // The main loop. Both loops run at least once: behind one that might not, ptxas 13.0 copies the
@@ -142,7 +144,7 @@ struct Hopper {
                              int warp) {
     const HopperPlan& plan = pipeline.plan;
     const u32 own_buffers = pipeline.behind_ring() + warp * kBufferBytes;
-    const u32 inboxes = pipeline.behind_ring() + kWarps * kBufferBytes;
+    const u32 inboxes = plan.inboxes_in_ring ? pipeline.ring : pipeline.behind_ring() + kWarps * kBufferBytes;
     if (plan.in_cluster()) cluster_wait();
     const int lines = uniform(plan.own_lines());  // or each stage would read a slow special register for it
     int turn = 0;
@@ -174,11 +176,12 @@ struct Hopper {
       Output output(rest, rest.bias.data + bias_offset, tile, Scheduler::kGrouped ? 0 : at.member);
       multiply_tile(pipeline, Policy(epilogue, tile), acc, output, warp, lines);
       const auto fragment = [&](int j) { return scales.apply(epilogue, acc[j], j); };
+      if (kMaySplit && plan.inboxes_in_ring) sync_cluster();  // until no ring is in use
       if (tile.row >= tile.rows) continue;
       if constexpr (kTeams > 1) {
         if (!add_across_teams<kTeams, kTeamWarps, kBufferBytes>(acc, warp, own_buffers)) continue;
       }
-      if ((Config::kSwapped || !Config::kTmaStore) && gridDim.y > 1 &&
+      if (kMaySplit && gridDim.y > 1 &&
           !add_across_cluster<Warps>(acc, warp, inboxes, pipeline.barriers.landed[warp]))
         continue;
       if constexpr (Config::kTmaStore) {

@@ -19,6 +19,7 @@ struct HopperPlan {
   int first_row, first_column;  // of this launch. An earlier one has the outputs before them.
   int last_row, last_column;    // at which a tile may start. The GEMM's sizes, if no tile may be moved back.
   int lines, longer_splits;     // each split of K has `lines`, at least 1, and the first few have one more
+  int inboxes_in_ring;          // for split-K, where they are too large for a place of their own
   int stage_lines, stages;      // of the ring
 
   INLINE bool in_cluster() const { return gridDim.y > 1 || paired; }

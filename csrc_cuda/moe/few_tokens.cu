@@ -2,6 +2,7 @@
 //
 // Config (kernels/moe/few_tokens.py) is that of gemv/gemv.cu, with kTopK.
 #include "gemv/gemv.cu"
+#include "gemv/quantizing_line.cuh"
 #include "moe/routing.cuh"
 
 template <class Epilogue>

@@ -49,13 +49,14 @@ MIN_SPLIT_K = 768
 CLUSTER_OCCUPANCY = 3 / 4
 
 # For the estimates, in µs.
-START_US = 2.14  # the time of a launch with nothing to read
-QUANTIZED_START_US = 3.36
+START_US = 2.11  # the time of a launch with nothing to read
+QUANTIZED_START_US = 3.39
 UNOVERLAPPED_START_US = 1.96  # more without PDL
 CLUSTER_US = 0.5  # where blocks split K
-TOKEN_US = 0.0419  # for each token
+TOKEN_US = 0.0383  # for each token
+TOKEN_SHARE = 0.000784  # of the memory's time besides, for each token
 DECODE_FEW_US = 4.55e-05  # to decode and multiply one weight for few tokens, on one SM
-DECODE_MANY_US = 4.95e-05
+DECODE_MANY_US = 4.97e-05
 BLOCK_SCALE_SLOWDOWN = 1.25  # of that, where scales are applied to each group's accumulators
 QUANTIZED_MEMORY_SLOWDOWN = 1.05  # for the scales, and the shorter rows
 
@@ -200,7 +201,7 @@ def estimate_us(tma: bool, problem: Problem, target: Target) -> float:
     fixed = TOKEN_US * problem.m + UNOVERLAPPED_START_US * (architecture(target).pdl and not tma)
     fixed += CLUSTER_US * (choose_grid(tma, problem, target).splits > 1)
     if not scheme.scaled:
-        return START_US + fixed + memory
+        return START_US + fixed + memory * (1 + TOKEN_SHARE * problem.m)
     each = DECODE_FEW_US if _tokens(problem) == FEW_TOKENS else DECODE_MANY_US
     slowdown = BLOCK_SCALE_SLOWDOWN if scheme.blocked else 1
     decoding = each * slowdown * problem.n * problem.k / target.multiprocessors

@@ -177,3 +177,9 @@ def test_a_bad_launch_is_refused_before_the_driver_sees_it(options, words):
     with pytest.raises(SpecError, match="takes 24 bytes of arguments, not 8"):
         cuda.launcher(floor.PROGRAM, H100, (1,))(bytes(8))
     assert not RECORD.launches
+
+
+@pytest.mark.parametrize(("splits", "is_moved"), [(2, True), (3, False)])
+def test_tiles_share_rows_only_where_their_splits_add_up_alike(splits, is_moved):
+    _, [(_, arguments)] = launched("cuda.hopper", Problem(m=200, n=200, k=4096, split_k=splits))
+    assert (arguments["plan"]["last_row"] < 200) == is_moved

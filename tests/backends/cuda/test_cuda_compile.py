@@ -227,6 +227,9 @@ def test_every_problem_has_a_kernel_of_ours_whose_config_the_suite_runs(problem,
                 assert chosen.time_us < math.inf and chosen.splits == (problem.split_k or chosen.splits)
                 needed = ring.stages * ring.stage_lines * storage.line_bytes + storage.other_bytes
                 assert ring.stages >= 3 and needed <= target.shared_memory
+                assert (
+                    not storage.inboxes_in_ring or needed - storage.other_bytes >= target.shared_memory // 2
+                )
         if name.startswith("cuda.tiled"):
             plan = (
                 tiled_quant.plan

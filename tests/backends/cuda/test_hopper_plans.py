@@ -1,4 +1,4 @@
-"""The Hopper kernel's plans that the shared suite seldom meets: two launches, and gates that TMA stores."""
+"""The Hopper kernel's plans that the shared suite seldom meets: two launches, gates by TMA, wide splits."""
 
 import functools
 import itertools
@@ -114,3 +114,16 @@ def test_a_call_that_gets_two_launches_is_right(recipe):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_swapped_tile_is_stored_by_tma(recipe, gating, groups):
     check_each(*swapped_tiles(recipe, gating, groups))
+
+
+def large_inboxes(recipe, gating):
+    problem = problem_of(recipe, 235, 800, 1024, gating)
+    every = [(config, splits) for splits in (2, 3, 6) for config in configs_of(problem, 235, splits)]
+    return problem, [(Plan(0, *each),) for each in every if each[0].storage(each[1]).inboxes_in_ring][::2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gating", GATINGS[:2])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_splits_of_large_tiles_meet_in_the_ring(recipe, gating):
+    check_each(*large_inboxes(recipe, gating))

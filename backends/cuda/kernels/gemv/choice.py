@@ -9,17 +9,17 @@ from gemmcore.backends.cuda.kernels.gemv.config import VECTOR_BYTES, WARP_SIZE, 
 
 NARROW_ROWS = 8  # for each SM: with fewer, a block's own time counts and not the memory's
 # The blocks that take lines and fit on an SM, by their warps: for four-bit weights, and for bytes.
-RESIDENT_BLOCKS = {0.5: {16: 3, 8: 6, 4: 9}, 1: {16: 1, 8: 2, 4: math.inf}}
-# Long rows of four bits keep two lines in flight in each warp, which leaves registers for a third fewer blocks.
+RESIDENT_BLOCKS: dict[float, dict[int, float]] = {0.5: {16: 3, 8: 6, 4: 9}, 1: {16: 1, 8: 2, 4: math.inf}}
+# Long rows of four bits keep two lines in flight in each warp, for whose registers fewer blocks fit.
 MIN_LONG_LINES, LONG_RESIDENT_SHARE = 64, 2 / 3
 
-START_US = 1.57  # the time of a launch with nothing to read
-QUANTIZED_START_US = 2.05
-SLOWDOWN = 0.968  # against the least of the limits below
-DECODING_START_US = 1.56  # where decoding sets the pace: for weights that go through the tensor cores
-DECODING_SLOWDOWN = 1.03
-DECODING_ROUND_US = 0.354  # of each round's latency, that other warps do not hide
-BLOCKS_START_US = 0.627  # more where they have fp32 scales that change along K
+START_US = 1.55  # the time of a launch with nothing to read
+QUANTIZED_START_US = 2.08
+BUSY_SHARE = 0.967  # of the time at the usual rates: its blocks keep memory busier than other kernels do
+DECODING_START_US = 1.53  # where decoding sets the pace: for weights that go through the tensor cores
+DECODING_SLOWDOWN = 1.02
+DECODING_ROUND_US = 0.383  # of each round's latency, that other warps do not hide
+BLOCKS_START_US = 0.59  # more where they have fp32 scales that change along K
 ROUND_US = 0.5  # the latency of one round of loads
 VECTORS_PER_US = 4000  # that the warps of an SM can issue, idle lanes included
 
@@ -79,4 +79,4 @@ def estimate_us(problem: Problem, target: Target) -> float:
         return DECODING_START_US + DECODING_SLOWDOWN * max(memory, issuing) + DECODING_ROUND_US * rounds
     busy = max(memory, issuing, ROUND_US * rounds)
     start = QUANTIZED_START_US if config.scheme.scaled else START_US
-    return start + BLOCKS_START_US * config.scheme.blocked + SLOWDOWN * busy
+    return start + BLOCKS_START_US * config.scheme.blocked + BUSY_SHARE * busy

@@ -49,9 +49,13 @@ class Config(NamedTuple):
 
     @property
     def takes_lines(self) -> bool:
-        """Whether the weights are so narrow, or so packed, that they need the tensor cores."""
+        """Whether it needs the tensor cores: for narrow or packed weights, or to have time to quantise."""
         weights = self.scheme.weights
-        return self.fragments or (weights.bytes < 1 and self.scheme.a in weights.applies_in)
+        return (
+            self.fragments
+            or bool(self.quantizes)
+            or (weights.bytes < 1 and self.scheme.a in weights.applies_in)
+        )
 
     @property
     def sides(self) -> int:
@@ -66,6 +70,8 @@ class Config(NamedTuple):
     def decoded(self) -> str:
         """What the weights are decoded to. FP8 and int8 reach fp32 most quickly by way of fp16."""
         scheme, weights = self.scheme, self.scheme.weights
+        if self.quantizes:
+            return "fp16"
         if self.takes_lines or not scheme.scaled or scheme.a in weights.applies_in:
             return scheme.a
         return HOLDER if weights.applies_in else "fp16"
@@ -102,13 +108,9 @@ class Config(NamedTuple):
     def members(self, sets: int = 1) -> dict[str, ConfigValue]:
         """Of `struct Config`, for a block with so many times the warps."""
         scheme, block = self.scheme, self.block
-        if self.takes_lines:
-            sums = f"LineSums<Config, {'PackedLine' if self.fragments else 'PlainLine'}<B>>"
-        elif self.quantizes:
-            tokens = f"QuantizedTokens<{FORMATS[self.quantizes].type}, {scheme.activations.encoder}>"
-            sums = f"RowSums<Config, {tokens}>"
-        else:
-            sums = "RowSums<Config, StoredTokens<A, B>>"
+        line = "PackedLine<B>" if self.fragments else "PlainLine<B>"
+        if self.quantizes:
+            line = f"QuantizingLine<B, {FORMATS[self.quantizes].type}, {scheme.activations.encoder}>"
         return {
             "kWarps": sets * self.sides * block.warps,
             "kParts": block.warps,
@@ -116,7 +118,7 @@ class Config(NamedTuple):
             "kLoads": block.loads,
             "A": scheme.a_decoder(scheme.a if scheme.activations.bytes == 2 else "fp16"),
             "B": scheme.b_decoder(self.decoded),
-            "Sums": sums,
+            "Sums": f"LineSums<Config, {line}>" if self.takes_lines else "RowSums<Config>",
             "Epilogue": self.epilogue.type,
         }
 

@@ -13,6 +13,7 @@ from gemmcore.backends.cuda.runtime import Program, include
 from gemmcore.jit import I32, I64, PLAIN, U64, Bytes, ConfigValue, Functions, Struct
 
 T = TypeVar("T")
+_kept = functools.lru_cache(4096)  # for what every estimate asks of a config
 
 WARP_ROWS, WARPGROUP_ROWS = 16, 64
 LINE_BYTES = 128  # of K in a line (k-block): the width of TMA's swizzle
@@ -26,6 +27,7 @@ OUTPUT_BUFFER_BYTES = 2048
 MAX_STAGES, MAX_STAGE_LINES = 16, 4
 BARRIER_BYTES, TILE_BYTES = 420, 20  # in the ring's header, and there for each stage's tile of a group
 SHARED_BYTES = 227 * 1024  # that a block can have on Hopper
+MAX_OWN_INBOX_BYTES = 32 * 1024  # more would cost the ring stages; sharing it costs a cluster barrier
 MAX_PIECE_COLUMNS = SCALE_BLOCK  # whose partial sums are promoted at a time
 
 TENSOR_MAP = Bytes(128, alignment=64)
@@ -40,6 +42,7 @@ PLAN = Struct(
     last_column=I32,
     lines=I32,
     longer_splits=I32,
+    inboxes_in_ring=I32,
     stage_lines=I32,
     stages=I32,
 )
@@ -77,6 +80,8 @@ class Storage(NamedTuple):
     """For the output buffers, and what other CTAs of a split-K cluster send."""
     static_bytes: int
     """For the barriers, the block scales and the groups' table."""
+    inboxes_in_ring: bool
+    """Whether what other CTAs send goes into the ring instead, once that is done with."""
 
     def lines_that_fit(self, target: Target) -> int:
         return (target.shared_memory - self.static_bytes - self.other_bytes) // self.line_bytes
@@ -130,6 +135,7 @@ class Config(NamedTuple):
         return self.teams * self.rows // WARP_ROWS
 
     @property
+    @_kept
     def line_k(self) -> int:
         """The values of K in a line."""
         return self.teams * (
@@ -137,11 +143,13 @@ class Config(NamedTuple):
         )
 
     @property
+    @_kept
     def extents(self) -> Operands:
         """Each operand's rows in a tile."""
         return Operands(*self.in_order(self.rows, self.columns))
 
     @property
+    @_kept
     def widths(self) -> Operands:
         """The bytes of one row in a team's part of a line. Repacked weights have their scales among them."""
         k, weights = self.line_k // self.teams, self.scheme.weights
@@ -201,6 +209,7 @@ class Config(NamedTuple):
         """That the ring can have."""
         return min(MAX_STAGES * MAX_STAGE_LINES, SHARED_BYTES // self.line_bytes)
 
+    @_kept
     def storage(self, splits: int) -> Storage:
         row_sides = self.epilogue.sides if self.swapped else 1
         receivers = row_sides * math.ceil(self.rows / WARP_ROWS / row_sides / splits)
@@ -211,7 +220,10 @@ class Config(NamedTuple):
         )
         groups = self.grouped * (scheduler.GROUP_TABLE_BYTES + MAX_STAGES * TILE_BYTES)
         static = BARRIER_BYTES + 4 * scales + groups
-        return Storage(self.line_bytes, buffers + inboxes, _whole(static, SWIZZLE_BYTES))
+        in_ring = MAX_OWN_INBOX_BYTES < inboxes <= SHARED_BYTES // 2  # which the ring always has
+        return Storage(
+            self.line_bytes, buffers + inboxes * (not in_ring), _whole(static, SWIZZLE_BYTES), in_ring
+        )
 
     def registers(self) -> Registers:
         budget, per_set = BUDGETS[self.warps], self.columns // 2

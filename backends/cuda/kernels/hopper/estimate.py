@@ -10,18 +10,19 @@ from gemmcore.backends.cuda.kernels.hopper.config import DECODED_LINE_K, LINE_BY
 UNIT = 128  # the rows and columns of the tile that the constants are for
 
 # The whole launch. These trade more CTAs, which fill the GPU, against the traffic and waiting that they add.
-START_US = 1.79  # until the first stage has landed
-SWAPPED_START_US = 1.4  # with few tokens for columns, whose stages are smaller
+START_US = 1.77  # until the first stage has landed
+SWAPPED_START_US = 1.39  # with few tokens for columns, whose stages are smaller
 L2_BYTES_PER_US = 16e6  # small tiles load each operand more often
-IDLE_SM_LOSS = 0.439  # of the memory's bandwidth, if all SMs were idle
-IDLE_SM_POWER = 2.69  # a few idle ones cost little
+IDLE_SM_LOSS = 0.455  # of the memory's bandwidth, if all SMs were idle
+IDLE_SM_POWER = 2.79  # a few idle ones cost little
 QUANTIZER_US = 1.6  # a launch of its own for `a`, against quantising it again in every CTA
 
 # Split-K, against leaving SMs idle.
-SPLIT_US = 0.153  # for each CTA of a cluster
-REDUCTION_US = 1.02  # to send and add a tile's accumulators
+SPLIT_US = 0.158  # for each CTA of a cluster
+REDUCTION_US = 0.835  # to send and add a tile's accumulators
+RING_INBOX_US = 0.29  # more where they are so many that they must wait for the ring
 SPLIT_WAVES_SLOWDOWN = 1.6  # clusters are not persistent, so nothing hides their ends
-SPLIT_TENSOR_SLOWDOWN = 1.08
+SPLIT_TENSOR_SLOWDOWN = 1.16
 # A cluster needs room within one GPC. On more of the GPU than this, those above two CTAs must wait for it.
 CROWDED_SHARE = 0.85
 CROWDED_RESTART_US = 1
@@ -33,39 +34,37 @@ SHARED_ROW_US = 0.00037  # for each 128 bytes written to shared memory, or read 
 LOOP_US = 0.12  # the least that a round of the main loop takes
 
 # One line of W8A8 whose partial sums are promoted, besides that.
-PROMOTED_SHARED_SLOWDOWN = 1.45
-PROMOTED_LOOP_US = 0.0905
-BLOCK_SCALES_US = 0.026  # to pass the scales round, for each warpgroup
-BLOCK_SCALES_SPLIT_SLOWDOWN = 1.25
-BLOCK_SCALES_START_US = 0.547
+PROMOTED_SHARED_SLOWDOWN = 1.42
+PROMOTED_LOOP_US = 0.0921
+PROMOTED_SPLIT_SLOWDOWN = 1.24
+BLOCK_SCALES_US = 0.0266  # to pass the scales round, for each warpgroup
+BLOCK_SCALES_START_US = 0.565
 
 # One line of decoded weights, for a warpgroup. These trade more teams against more rows.
 DECODE_NIBBLES_US = 0.21  # from plain rows
 DECODE_BYTES_US = 0.149
-DECODE_PACKED_NIBBLES_US = 0.114
-DECODE_PACKED_BYTES_US = 0.142
-PROMOTE_US = 0.0142  # besides its time for each width
-PROMOTE_PER_WIDTH_US = 0.0369
+DECODE_PACKED_NIBBLES_US = 0.113
+DECODE_PACKED_BYTES_US = 0.141
+PROMOTE_US = 0.0152  # besides its time for each width
+PROMOTE_PER_WIDTH_US = 0.0346
 QUANTIZE_US = 0.25
-DECODED_WGMMA_US = 0.21
+DECODED_WGMMA_US = 0.211
 DECODED_TENSOR_US = 0.314  # the least for each width, however quick the decoding
-LATENCY_US = 0.00965  # which a warpgroup alone cannot hide
-LATENCY_PER_WIDTH_US = 0.139
-DECODING_TILE_US = 0.528  # to start and finish a tile
-DECODING_START_US = 1.58
-DECODING_SPLIT_US = 0.0179  # for each CTA of a cluster, besides SPLIT_US
+LATENCY_PER_WIDTH_US = 0.121  # which a warpgroup alone cannot hide
+DECODING_TILE_US = 0.571  # to start and finish a tile
+DECODING_START_US = 1.59
 
 # A grouped GEMM.
-GROUPS_START_US = 1.17  # to count the groups' tiles
-GROUP_TILE_US = 0.0827  # to find a tile's group
-GROUP_REREAD_SHARE = 0.156  # of an expert's b that is read again, for each further tile of its tokens
+GROUPS_START_US = 1.07  # to count the groups' tiles
+GROUP_TILE_US = 0.0675  # to find a tile's group
+GROUP_REREAD_SHARE = 0.157  # of an expert's b that is read again, for each further tile of its tokens
 
 # Storing a tile of 16-bit results. These trade few wide tiles against many narrow ones.
 TMA_STORE_US = 0.7
 VECTOR_STORE_US = 0.75
 ELEMENT_STORE_US = 8
 INPUT_US = 1  # for the bias, and for each tensor of the epilogue
-SCALES_US = 0.382  # to apply those of W8A8
+SCALES_US = 0.457  # to apply those of W8A8
 TRANSPOSE_US = 0.191  # where decoded weights are the rows
 TYPICAL_STORE_US = 1  # for a choice that may not depend on the result's layout
 
@@ -90,7 +89,7 @@ def time_us(
     count, sms, width = blocks(config, splits, work), target.multiprocessors, config.columns / UNIT
     lines, loaded = math.ceil(work.k / config.line_k / splits), _loaded_bytes(config, work)
     if config.decodes:
-        start, line = DECODING_START_US + DECODING_SPLIT_US * (splits - 1), _decoding_line_us(config)
+        start, line = DECODING_START_US, _decoding_line_us(config)
     else:
         start, line = SWAPPED_START_US if config.swapped else START_US, _line_us(config, splits, loaded)
     start += BLOCK_SCALES_START_US * config.scheme.blocked + GROUPS_START_US * config.grouped
@@ -108,7 +107,9 @@ def time_us(
     time = start + costs.overlapped(busy, memory, count * lines * loaded / L2_BYTES_PER_US)
     time += QUANTIZER_US * quantizes_first
     if splits > 1:
-        time += SPLIT_US * splits + REDUCTION_US * width
+        time += (
+            SPLIT_US * splits + REDUCTION_US * width + RING_INBOX_US * config.storage(splits).inboxes_in_ring
+        )
     if splits > 2 and count > CROWDED_SHARE * sms:
         time += busy + CROWDED_RESTART_US
     return time
@@ -130,9 +131,8 @@ def _line_us(config: Config, splits: int, loaded_bytes: int) -> float:
     if not config.promotes:
         return max(tensor, shared, LOOP_US)
     line = costs.overlapped(tensor, PROMOTED_SHARED_SLOWDOWN * shared, PROMOTED_LOOP_US)
-    if not config.scheme.blocked:
-        return line
-    return line * (BLOCK_SCALES_SPLIT_SLOWDOWN if splits > 1 else 1) + BLOCK_SCALES_US * config.warps / 4
+    passing_scales = BLOCK_SCALES_US * config.scheme.blocked * config.warps / 4
+    return line * (PROMOTED_SPLIT_SLOWDOWN if splits > 1 else 1) + passing_scales
 
 
 def _decoding_line_us(config: Config) -> float:
@@ -146,4 +146,4 @@ def _decoding_line_us(config: Config) -> float:
     if block:
         own += config.pieces * PROMOTE_US + DECODED_LINE_K / block * PROMOTE_PER_WIDTH_US * width
     issuing = config.warps / 4 * max(own + DECODED_WGMMA_US * width, DECODED_TENSOR_US * width)
-    return costs.overlapped(issuing, LATENCY_US + own + LATENCY_PER_WIDTH_US * width)
+    return costs.overlapped(issuing, own + LATENCY_PER_WIDTH_US * width)

@@ -9,7 +9,7 @@ from gemmcore import GemmSpec, Launch, Problem, Target
 from gemmcore.backends.cuda.kernels import scheduler
 from gemmcore.backends.cuda.kernels.epilogue import batch_strides, expert_stride
 from gemmcore.backends.cuda.kernels.hopper import tma
-from gemmcore.backends.cuda.kernels.hopper.choice import Plan
+from gemmcore.backends.cuda.kernels.hopper.choice import INVARIANT_SPLITS, Plan
 from gemmcore.backends.cuda.kernels.hopper.config import (
     LINE_BYTES,
     TENSOR_MAP,
@@ -42,7 +42,7 @@ def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> L
     pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.scheme.a))
     start_streamed = leaving_room(start, target) if config.streams else None
     pack_tiles, box = tiling.packer(problem), _output_box(config)
-    pack_apart = _packer(plan, pipeline, problem, _last_corner(config, problem))
+    pack_apart = _packer(plan, pipeline, problem, _last_corner(plan, problem))
     # Tiles that overlap would apply the epilogue twice to a tensor that is the result.
     pack_in_place = _packer(plan, pipeline, problem, UNMOVED) if problem.epilogue else pack_apart
     swapped, transposed_b, tma_store = config.swapped, config.transposed_b, config.tma_store
@@ -97,21 +97,25 @@ def _packer(plan: Plan, pipeline: Pipeline, problem: Problem, last: Extent) -> C
         "last_column": last.columns,
         "lines": lines,
         "longer_splits": longer_splits,
+        "inboxes_in_ring": plan.config.storage(plan.splits).inboxes_in_ring,
         "stage_lines": pipeline.stage_lines,
         "stages": pipeline.stages,
     }
     return plan.config.program().arguments.packer(plan=fields, k=problem.k)
 
 
-def _last_corner(config: Config, problem: Problem) -> Extent:
+def _last_corner(plan: Plan, problem: Problem) -> Extent:
     """Where the last tile starts, moved back. Along N that is a whole vector, or a packing's piece."""
+    config = plan.config
     if problem.gated or problem.groups:
         return UNMOVED
     whole_n = problem.n + -problem.n % (WARP_ROWS if config.fragments else VECTOR_COLUMNS)
     last_m, last_n = max(0, problem.m - config.extents.a), max(0, whole_n - config.extents.b)
     if problem.b.scale == "block" and not config.swapped:
         last_n = problem.n  # the columns of a tile must stay within their block
-    return Extent(*config.in_order(last_m, last_n))
+    last = Extent(*config.in_order(last_m, last_n))
+    # Two tiles that share a row must give it the same bits, whichever stores them last.
+    return last if plan.splits in INVARIANT_SPLITS else last._replace(rows=UNMOVED.rows)
 
 
 def _output_box(config: Config) -> tma.Box:

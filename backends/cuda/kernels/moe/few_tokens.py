@@ -29,11 +29,14 @@ from gemmcore.formats import stored
 from gemmcore.jit import I64, Struct
 
 MAX_TOKENS = 16
-MAX_WARPS = 16  # of a block of the second launch; twice as many where they take lines, with fewer registers
+# Of a block of the second launch; more where a warp has only one line of packed weights in its registers.
+MAX_WARPS, MAX_LINE_WARPS = 16, 24
+MAX_SHORT_K = (
+    2048  # a warp then takes one line at a time, and leaves registers for the second launch's blocks
+)
+QUANTIZING_LOADS = 3  # the lines in flight, for a warp of the second launch that quantises
 MIN_WARP_LINES = 2  # that a warp of the second launch takes, where there are so many
 PREFETCH_BYTES = 24 * 2**20  # of the second weights, which L2 keeps while the first launch ends
-QUANTIZING_ROWS = 8  # of a block that quantises the token itself, which share that work
-QUANTIZING_WARPS = 16  # of such blocks, that the compiler must leave an SM the registers for
 
 START_US, QUANTIZER_US = 4, 1.6
 DECODING_SLOWDOWN = 1.22  # against the memory's rate
@@ -48,7 +51,6 @@ class Stage(NamedTuple):
 
     def program(self) -> Program:
         gemv, sets = self.gemv, self.top_k if self.is_down else 1
-        warps = sets * gemv.sides * gemv.block.warps
         arguments = Struct(
             operands=OPERANDS,
             early=EARLY_LOADS,
@@ -60,11 +62,10 @@ class Stage(NamedTuple):
         return Program(
             include("moe/few_tokens.cu"),
             "ExpertsDown<Config>" if self.is_down else "ExpertsUp<Config>",
-            WARP_SIZE * warps,
+            WARP_SIZE * sets * gemv.sides * gemv.block.warps,
             arguments,
             config={"kTopK": self.top_k} | gemv.members(sets),
             functions=gemv.functions,
-            resident_blocks=max(1, QUANTIZING_WARPS // warps) if gemv.quantizes else 1,
         )
 
 
@@ -76,11 +77,7 @@ def config(problem: Problem, target: Target) -> tuple[Stage, Stage]:
         _like(second),
     )
     if gate_up.takes_lines:  # the two sides have warps of their own, and several experts fill the GPU
-        gate_up = gate_up._replace(
-            block=gate_up.block._replace(warps=4, loads=1 + (first.k > 8 * packings.LINE_K))
-        )
-    if gate_up.quantizes:
-        gate_up = gate_up._replace(block=gate_up.block._replace(rows=QUANTIZING_ROWS))
+        gate_up = gate_up._replace(block=gate_up.block._replace(warps=4, loads=1 + (first.k > MAX_SHORT_K)))
     return Stage(gate_up, top_k, is_down=False), Stage(
         down._replace(block=_down_block(down, second.k, top_k)), top_k, is_down=True
     )
@@ -99,12 +96,12 @@ def _down_block(like: Config, k: int, top_k: int) -> Block:
     """Each slot has this many warps. An expert's rows are short, so that few rounds take all of them."""
     if like.takes_lines:
         shares = math.ceil(k / (MIN_WARP_LINES * packings.LINE_K))
-        warps = min(2 * MAX_WARPS // top_k, 1 << shares.bit_length() - 1, 8)
-        return Block(warps=warps, rows=packings.GROUP_ROWS, loads=1)
+        most, loads = (MAX_WARPS, QUANTIZING_LOADS) if like.quantizes else (MAX_LINE_WARPS, 1)
+        warps = 1 << min(shares, most // top_k, 8).bit_length() - 1
+        return Block(warps=warps, rows=packings.GROUP_ROWS, loads=loads)
     rows, loads = (8, 1) if like.scheme.scaled else (2, 3)  # more rows share the widening of the activations
     rounds = math.ceil(k * like.scheme.weights.bytes / VECTOR_BYTES / WARP_SIZE / loads)
-    most = MAX_WARPS // 2 if like.quantizes else MAX_WARPS  # so that an SM has the registers for two blocks
-    return Block(warps=min(max(1, most // top_k), 1 << rounds.bit_length() - 1), rows=rows, loads=loads)
+    return Block(warps=min(MAX_WARPS // top_k, 1 << rounds.bit_length() - 1), rows=rows, loads=loads)
 
 
 def estimate_us(problem: Problem, target: Target) -> float:

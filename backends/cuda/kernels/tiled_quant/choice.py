@@ -62,8 +62,13 @@ def prototype(problem: Problem, target: Target) -> Config:
     )
 
 
-def candidates(like: Config, target: Target) -> Iterator[Config]:
+@functools.lru_cache(costs.PLANS_KEPT)
+def candidates(like: Config, target: Target) -> tuple[Config, ...]:
     """Those that fit the registers and the shared memory."""
+    return tuple(_fitting(like, target))
+
+
+def _fitting(like: Config, target: Target) -> Iterator[Config]:
     scheme = like.scheme
     most_groups = (
         4 if like.fragments or not (scheme.weights.group or scheme.blocked) else 2 if scheme.blocked else 1

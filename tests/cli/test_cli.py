@@ -110,7 +110,7 @@ def test_flags_give_each_operand_its_scaling(cli, flags, scales, result):
 def test_explain_from_flags(cli):
     status, text = cli("explain", *SIZES, "--format", "float16", "--bias", "--target", "sm_90", "--json")
     found = json.loads(text)
-    assert (status, found["kernel"], found["problem"]["bias"]["format"]) == (0, "cuda.decode", "fp16")
+    assert (status, found["kernel"], found["problem"]["bias"]["format"]) == (0, "cuda.hopper", "fp16")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -200,7 +200,7 @@ def test_a_plugin_competes_on_its_estimate(add_kernels, time_us, wins):
     kernel = cpu_kernel(priority=1, archs=("sm_90",), formats=(BF16,), a=Access())
     add_kernels(dataclasses.replace(kernel, estimate=lambda problem, target: time_us))
     assert gemmcore.explain(Problem(m=4, n=4096, k=4096), "h100").kernel == (
-        "acme.gemm" if wins else "cuda.decode"
+        "acme.gemm" if wins else "cuda.hopper"
     )
 
 

@@ -60,7 +60,7 @@ def test_by_default_no_feature_is_admitted(changes):
 @pytest.mark.parametrize(
     ("target", "kernel"),
     [
-        ("sm_90", "cuda.decode"),
+        ("sm_90", "cuda.hopper"),
         ("sm_80", "cuda.decode_sm80"),
         ("sm_120", "cuda.decode_sm80"),
         ("cpu", "torch.matmul"),

@@ -193,4 +193,4 @@ def _has_registers(config: Config) -> bool:
     weights = config.scheme.weights
     if config.teams > 2:
         return not (config.grouped and weights.group and weights.bytes == 1)
-    return config.tma_store or config.rows <= 128 or config.columns < 128
+    return config.tma_store or config.rows <= 128 or config.rows * config.columns < 128 * 128

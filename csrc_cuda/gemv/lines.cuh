@@ -59,19 +59,29 @@ struct PackedLine {
   }
 };
 
+// What lines of plain rows share. They have no packing's flag, and a lane decodes a run of each of its two
+// rows.
+struct UnpackedLine {
+  static constexpr int kLineRows = 1;
+
+  static INLINE void prefetch_usual_flag(const Scale&) {}
+  static INLINE u32 load_usual_flag(const Scale&) { return 0; }
+
+  // An even step takes the first half of those runs, and an odd one the second.
+  static INLINE uint4 step_of(uint4 upper, uint4 lower, int step) {
+    return step % 2 ? uint4{upper.z, lower.z, upper.w, lower.w} : uint4{upper.x, lower.x, upper.y, lower.y};
+  }
+};
+
 // From plain rows. A lane has vector `place` of its two rows, and a step takes half of a crossed run of each.
 template <class Policy>
-struct PlainLine {
+struct PlainLine : UnpackedLine {
   using Decoder = Policy;
-  static constexpr int kLineRows = 1;
   static_assert(Decoder::kCrossed && Decoder::kAppliesScales, "for four-bit formats");
 
   uint4 codes[2] = {};
   GroupScales scales[2] = {};
   uint2 x = {};
-
-  static INLINE void prefetch_usual_flag(const Scale&) {}
-  static INLINE u32 load_usual_flag(const Scale&) { return 0; }
 
   template <class Epilogue>
   INLINE void load(const GemvOperands& operands, const Epilogue& epilogue, int token, int first_row, int k) {
@@ -96,7 +106,7 @@ struct PlainLine {
   INLINE uint4 weights(int step) const {
     const uint4 upper = Decoder::template quick_run<kUsual>(codes[0], step / 2, scales[0]);
     const uint4 lower = Decoder::template quick_run<kUsual>(codes[1], step / 2, scales[1]);
-    return step % 2 ? uint4{upper.z, lower.z, upper.w, lower.w} : uint4{upper.x, lower.x, upper.y, lower.y};
+    return step_of(upper, lower, step);
   }
 };
 

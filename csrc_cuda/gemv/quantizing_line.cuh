@@ -9,17 +9,13 @@
 #include "quantize/team.cuh"
 
 template <class Policy, class Input, class Encoder>
-struct QuantizingLine {
+struct QuantizingLine : UnpackedLine {
   using Decoder = Policy;
-  static constexpr int kLineRows = 1;
   static_assert(Decoder::kBits == 8 && Decoder::kGroup == kDecodedLine, "see above");
 
   uint4 codes[2][2] = {};
   GroupScales scales[2] = {};
   uint2 x = {};
-
-  static INLINE void prefetch_usual_flag(const Scale&) {}
-  static INLINE u32 load_usual_flag(const Scale&) { return 0; }
 
   template <class Epilogue>
   INLINE void load(const GemvOperands& operands, const Epilogue& epilogue, int token, int first_row, int k) {
@@ -54,6 +50,6 @@ struct QuantizingLine {
   INLINE uint4 weights(int step) const {
     const uint4 upper = Decoder::decode(codes[0][step / 4]).of[step / 2 % 2];
     const uint4 lower = Decoder::decode(codes[1][step / 4]).of[step / 2 % 2];
-    return step % 2 ? uint4{upper.z, lower.z, upper.w, lower.w} : uint4{upper.x, lower.x, upper.y, lower.y};
+    return step_of(upper, lower, step);
   }
 };

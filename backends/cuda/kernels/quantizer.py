@@ -71,6 +71,15 @@ class Job(NamedTuple):
         longest = MAX_GROUPED_K if group else MAX_HELD_K
         return bool(self.aligned) and rows == 1 and k % RUN == 0 and k <= longest
 
+    @property
+    def can_be_one_row(self) -> bool:
+        """Whole groups that follow each other need not know where rows end."""
+        group = self.extents[1]
+        has_whole_groups = group is not None and self.shape[2] % group == 0
+        return (
+            has_whole_groups and self.is_packed and not self.copies and math.prod(self.shape) <= MAX_GROUPED_K
+        )
+
 
 def program(encoder: str) -> Program:
     config: dict[str, ConfigValue] = {"Encoder": encoder, "kThreads": THREADS}
@@ -140,25 +149,13 @@ def encoder(job: Job, target: Target, pdl: bool = False) -> Encode:
 
 def _in_one_pass(job: Job, target: Target, pdl: bool) -> Encode:
     assert job.aligned
-    rows, k, group, sms = (
-        job.shape[0] * job.shape[1],
-        job.shape[2],
-        job.extents[1] or 0,
-        target.multiprocessors,
-    )
+    (batch, rows, k), group, sms = job.shape, job.extents[1] or 0, target.multiprocessors
+    rows *= batch
     # With few rows the time is that of one thread's work, so each gets as few runs and copies as can be.
     needed = k / RUN if rows <= sms else 0 if group else k / RUN / HELD_RUNS
     threads = next((each for each in HELD_THREADS if each >= needed), HELD_THREADS[-1])
     blocks = job.copies if 0 < rows * job.copies <= FEW_COPIES * sms else 1  # for each row
-    # Whole groups need not know of rows, and one long row fills every block.
-    if (
-        rows > sms
-        and job.is_packed
-        and not job.copies
-        and group
-        and k % group == 0
-        and rows * k <= MAX_GROUPED_K
-    ):
+    if rows > sms and job.can_be_one_row:  # which then fills every block
         rows, k = 1, rows * k
     program = rows_program(job.encoder, job.aligned, threads, group, job.copies > 0)
     start = launcher(program, target, (rows * blocks, math.ceil(k / (RUN * HELD_RUNS * threads))), pdl=pdl)

@@ -13,7 +13,7 @@ from gemmcore._spec.prepared import unwrap
 from gemmcore._weights.prepare import as_prepared
 from gemmcore.backends.cuda.kernels import family, hopper
 from gemmcore.backends.cuda.kernels.hopper import candidates
-from gemmcore.backends.cuda.kernels.hopper.choice import Plan
+from gemmcore.backends.cuda.kernels.hopper.choice import Plan, _fitting
 from gemmcore.cli.problems import Formats, problem_from_flags
 from gemmcore.testing import check_result, make_spec
 
@@ -36,8 +36,7 @@ def problem_of(recipe, m, n, k, gating=None, groups=None):
 
 
 def configs_of(problem, m, splits=1):
-    every = candidates.candidates(candidates.prototype(problem), m, splits)
-    return [each for each in every if each.storage(splits).lines_that_fit(H100) >= 3]
+    return _fitting(candidates.prototype(problem), m, splits, H100)
 
 
 def built(problem, plans):
@@ -83,10 +82,10 @@ def swapped_tiles(recipe, gating, groups):
 def test_two_launches_share_out_all_outputs(recipe, invariant):
     sizes = itertools.product((250, 1000), range(4224, 36000, 896))
     problems = [problem_of(recipe, m, n, 4096).replace(batch_invariant=invariant) for m, n in sizes]
-    tailed = {each.n: plans for each in problems if len(plans := hopper.plans(each, H100)) > 1}
+    tailed = {each: plans for each in problems if len(plans := hopper.plans(each, H100)) > 1}
     assert tailed
-    for n, (head, tail) in tailed.items():
-        assert (head.first, head.outputs, head.outputs + tail.outputs) == (0, tail.first, n)
+    for problem, (head, tail) in tailed.items():
+        assert (head.first, head.outputs, head.outputs + tail.outputs) == (0, tail.first, problem.n)
         assert head.outputs % head.config.extents.b == 0
         assert not tail.config.scheme.blocked or tail.first % 128 == 0
         assert not invariant or (head.splits, head.config.teams) == (tail.splits, tail.config.teams)

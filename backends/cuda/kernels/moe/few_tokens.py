@@ -31,9 +31,8 @@ from gemmcore.jit import I64, Struct
 MAX_TOKENS = 16
 # Of a block of the second launch; more where a warp has only one line of packed weights in its registers.
 MAX_WARPS, MAX_LINE_WARPS = 16, 24
-MAX_SHORT_K = (
-    2048  # a warp then takes one line at a time, and leaves registers for the second launch's blocks
-)
+# Up to this K a warp takes one line at a time, and leaves registers for the second launch's blocks.
+MAX_SHORT_K = 2048
 QUANTIZING_LOADS = 3  # the lines in flight, for a warp of the second launch that quantises
 MIN_WARP_LINES = 2  # that a warp of the second launch takes, where there are so many
 PREFETCH_BYTES = 24 * 2**20  # of the second weights, which L2 keeps while the first launch ends

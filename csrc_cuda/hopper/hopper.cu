@@ -229,7 +229,7 @@ struct Hopper {
     if (warp == 0) {
       if (lane < arguments.plan.stages) {
         barriers.full[lane].init(2 + Scales::kArrivals);
-        barriers.empty[lane].init(kWarps << arguments.plan.paired);
+        barriers.empty[lane].init(pipeline.releases_per_stage(kWarps));
       }
       if (lane < kTeamWarps) barriers.landed[lane].init(1);
       publish_barriers_to_cluster();

@@ -46,10 +46,19 @@ struct HopperPipeline {
     return tile;
   }
 
+  // One lane can stand for its warp. But racecheck follows the block scales' copies, and does not see that.
+  static constexpr int kReleasingLanes = Config::kBlockScales ? kWarpSize : 1;
+
+  INLINE int releases_per_stage(int warps) const { return warps * (kReleasingLanes + plan.paired); }
+
   // By a whole warp. Both CTAs of a pair write to the stage, so both are told.
   INLINE void release(int used_slot) const {
     Barrier& empty = barriers.empty[used_slot];
-    if (Config::kSwapped || Config::Scheduler::kGrouped || !plan.paired) {  // the first two never pair up
+    const bool paired = !Config::kSwapped && !Config::Scheduler::kGrouped && plan.paired;
+    if constexpr (kReleasingLanes > 1) {
+      empty.arrive();
+      if (paired && lane_index() == 0) arrive_in_block(1 - plan.place_in_pair(), shared_address(&empty));
+    } else if (!paired) {
       if (lane_index() == 0) empty.arrive();
     } else if (lane_index() < 2) {
       arrive_in_block(lane_index(), shared_address(&empty));

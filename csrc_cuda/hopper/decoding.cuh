@@ -100,23 +100,38 @@ struct DecodingMath {
   }
 
   // A tile that is too wide for two sets of accumulators keeps the decoded line for each piece of its
-  // columns.
+  // columns. The first half is decoded while the line before has its last half multiplied.
   template <class Done>
   INLINE void multiply_pieces(Accumulators& acc, const LinePart& at, Done done) {
-    add_piece(acc, kPieces - 1);
-    done();
-    factors[0] = at.row_scale(0), factors[1] = at.row_scale(1);
-    const Runs<2> runs[] = {weights.run(0), weights.run(1), weights.run(2), weights.run(3)};
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      if (piece > 0) add_piece(acc, piece - 1);
+    Runs<2> runs[kLineRuns] = {weights.run(0), weights.run(1)};
+    const auto issue = [&](int piece, int half) {
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < 2 * kLineRuns; ++i)
+      for (int i = 4 * half; i < 4 * half + 4; ++i)
         wgmma(To{}, partial, runs[i / 2].of[i % 2],
               descriptor(at.columns + piece * kPartialColumns * kLineBytes, i), i);
       wgmma_commit();
+    };
+    // ptxas would wait first, and decode afterwards. But it keeps this load before the wait.
+    const u32 decoded = any_bits(runs[0]) | any_bits(runs[1]);
+    const float scales[] = {at.row_scale(0), at.row_scale(1, zero_after(decoded))};
+    add_piece(acc, kPieces - 1);
+    factors[0] = scales[0], factors[1] = scales[1];
+    issue(0, 0);
+    done();
+    runs[2] = weights.run(2), runs[3] = weights.run(3);
+    issue(0, 1);
+#pragma unroll
+    for (int piece = 1; piece < kPieces; ++piece) {
+      add_piece(acc, piece - 1);
+      issue(piece, 0), issue(piece, 1);
     }
+    wgmma_wait<1>();
+  }
+
+  static INLINE u32 any_bits(const Runs<2>& run) {
+    const auto of = [](uint4 step) { return step.x | step.y | step.z | step.w; };
+    return of(run.of[0]) | of(run.of[1]);
   }
 
   INLINE void multiply_runs(Accumulators& acc, u32 columns) {

@@ -15,7 +15,9 @@ struct LinePart {
   u32 columns;
   u32 row_scales, column_scales;  // hopper/block_scales.cuh; the first is that of the lane's upper row
 
-  INLINE float row_scale(int half) const { return load_shared_float(row_scales + 4 * 8 * half); }
+  INLINE float row_scale(int half, u32 zero = 0) const {
+    return load_shared_float(row_scales + 4 * 8 * half + zero);
+  }
   INLINE float2 two_column_scales(int first) const { return load_shared_floats(column_scales + 4 * first); }
 };
 

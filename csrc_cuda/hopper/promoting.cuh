@@ -16,16 +16,17 @@ struct PromotingMath {
 
   INLINE PromotingMath(const ScaledEpilogue&, const WarpTile&) { memset(partial, 0, sizeof partial); }
 
-  // A line's last piece is still being multiplied while the next line is waited for.
+  // A line's last piece is still being multiplied while the next line is waited for, and its scales are
+  // loaded. Any later, those would hold up the instructions that follow.
   template <class Done>
   INLINE void multiply(Accumulators& acc, const LinePart& at, int /*line*/, Done done) {
+    const Scales scales = kBlocked ? scales_of(at) : Scales{};
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       add_piece(acc, (piece + kPieces - 1) % kPieces);
+      if (kBlocked && piece == 0) take_factors(scales);
       Shared::issue(partial, at.rows, at.columns + piece * kPiece * kLineBytes, false);
-      if (piece > 0) continue;
-      if constexpr (kBlocked) take_factors(at);
-      done();
+      if (piece == 0) done();
     }
   }
 
@@ -41,14 +42,23 @@ struct PromotingMath {
     });
   }
 
-  INLINE void take_factors(const LinePart& at) {
-    const float rows[] = {at.row_scale(0), at.row_scale(1)};
+  struct Scales {
+    float rows[2];
+    float2 columns[(kSpans + 1) / 2];
+  };
+
+  static INLINE Scales scales_of(const LinePart& at) {
+    Scales scales = {{at.row_scale(0), at.row_scale(1)}};
 #pragma unroll
-    for (int first = 0; first < kSpans; first += 2) {
-      const float2 columns = at.two_column_scales(first);
+    for (int first = 0; first < kSpans; first += 2) scales.columns[first / 2] = at.two_column_scales(first);
+    return scales;
+  }
+
+  INLINE void take_factors(const Scales& scales) {
 #pragma unroll
-      for (int i = 0; i < 2 * min(2, kSpans - first); ++i)
-        factors[first + i / 2][i % 2] = rows[i % 2] * (i / 2 ? columns.y : columns.x);
+    for (int i = 0; i < 2 * kSpans; ++i) {
+      const float2 columns = scales.columns[i / 4];
+      factors[i / 2][i % 2] = scales.rows[i % 2] * (i / 2 % 2 ? columns.y : columns.x);
     }
   }
 

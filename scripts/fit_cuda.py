@@ -71,7 +71,7 @@ CONSTANTS: dict[str, tuple[ModuleType, str]] = {
     "cuda.decode": (
         decode,
         """START_US QUANTIZED_START_US UNOVERLAPPED_START_US CLUSTER_US TOKEN_US TOKEN_SHARE
-        DECODE_FEW_US DECODE_MANY_US BLOCK_SCALE_SLOWDOWN""",
+        SM_BYTES_PER_US DECODE_FEW_US DECODE_MANY_US BLOCK_SCALE_SLOWDOWN""",
     ),
     "cuda.gemv": (
         gemv,

@@ -14,6 +14,8 @@
 //
 // Config (backends/cuda/kernels/hopper/config.py) has:
 //   kRows, kColumns  the tile
+//   kSpareRows       so many of its rows are neither loaded nor stored. That spreads N over more SMs than
+//                    wgmma's 64 rows would.
 //   kSwapped         see above
 //   kTeams           so many warpgroups take the same rows, and a part of each line. That hides the time for
 //                    decoding where there are too few rows to do it.

@@ -37,7 +37,7 @@ struct HopperPlan {
 struct BlockTile {
   int member;
   int row, column;    // its first
-  int rows, columns;  // where its GEMM ends
+  int rows, columns;  // where its GEMM ends, or its spare rows start
 };
 
 // The sides of a tile along its rows, and along its columns: see epilogue/gated.cuh.
@@ -48,9 +48,12 @@ constexpr int kColumnSides = Config::kSwapped ? 1 : Config::Epilogue::kSides;
 
 template <class Config>
 INLINE BlockTile place(const WorkTile& tile, const HopperPlan& plan) {
-  const int row = ((tile.row << plan.paired) + plan.place_in_pair()) * (Config::kRows / kRowSides<Config>);
+  constexpr int kHeight = (Config::kRows - Config::kSpareRows) / kRowSides<Config>;
+  const int row = ((tile.row << plan.paired) + plan.place_in_pair()) * kHeight;
   const int column = tile.column * (Config::kColumns / kColumnSides<Config>);
-  return {tile.member, tile.rows.begin + min(plan.first_row + row, plan.last_row),
-          tile.columns.begin + min(plan.first_column + column, plan.last_column), tile.rows.end,
-          tile.columns.end};
+  BlockTile at = {tile.member, tile.rows.begin + min(plan.first_row + row, plan.last_row),
+                  tile.columns.begin + min(plan.first_column + column, plan.last_column), tile.rows.end,
+                  tile.columns.end};
+  if (Config::kSpareRows) at.rows = min(at.rows, at.row + kHeight);
+  return at;
 }

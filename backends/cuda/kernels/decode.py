@@ -49,15 +49,18 @@ MIN_SPLIT_K = 768
 CLUSTER_OCCUPANCY = 3 / 4
 
 # For the estimates, in µs.
-START_US = 2.11  # the time of a launch with nothing to read
-QUANTIZED_START_US = 3.39
+START_US = 2.02  # the time of a launch with nothing to read
+QUANTIZED_START_US = 3.36
 UNOVERLAPPED_START_US = 1.96  # more without PDL
 CLUSTER_US = 0.5  # where blocks split K
-TOKEN_US = 0.0383  # for each token
-TOKEN_SHARE = 0.000784  # of the memory's time besides, for each token
-DECODE_FEW_US = 4.55e-05  # to decode and multiply one weight for few tokens, on one SM
-DECODE_MANY_US = 4.97e-05
-BLOCK_SCALE_SLOWDOWN = 1.25  # of that, where scales are applied to each group's accumulators
+TOKEN_US = 0.034  # for each token
+TOKEN_SHARE = 0.000642  # of the memory's time besides, for each token
+SM_BYTES_PER_US = (
+    77300.0  # that one block can load. With few rows of weights, the activations count for much.
+)
+DECODE_FEW_US = 4.58e-05  # to decode and multiply one weight for few tokens, on one SM
+DECODE_MANY_US = 5.02e-05
+BLOCK_SCALE_SLOWDOWN = 1.24  # of that, where scales are applied to each group's accumulators
 QUANTIZED_MEMORY_SLOWDOWN = 1.05  # for the scales, and the shorter rows
 
 OPERANDS = Struct(a=POINTER, b=POINTER, a_stride=I64, pair_stride=I64, odd_offset=I64, m=I32, n=I32, k=I32)
@@ -197,9 +200,11 @@ def _even_size(total: int, limit: int, multiple_of: int) -> int:
 
 def estimate_us(tma: bool, problem: Problem, target: Target) -> float:
     """Bound by memory; or for quantised weights by decoding them, which takes about as long."""
-    memory, scheme = costs.Work.of(problem).memory_us(target), Scheme.of(problem)
+    work, scheme, grid = costs.Work.of(problem), Scheme.of(problem), choose_grid(tma, problem, target)
+    loaded = grid.weight_bytes + problem.m * grid.k * work.a_bytes
+    memory = costs.overlapped(work.memory_us(target), loaded / SM_BYTES_PER_US)
     fixed = TOKEN_US * problem.m + UNOVERLAPPED_START_US * (architecture(target).pdl and not tma)
-    fixed += CLUSTER_US * (choose_grid(tma, problem, target).splits > 1)
+    fixed += CLUSTER_US * (grid.splits > 1)
     if not scheme.scaled:
         return START_US + fixed + memory * (1 + TOKEN_SHARE * problem.m)
     each = DECODE_FEW_US if _tokens(problem) == FEW_TOKENS else DECODE_MANY_US

@@ -11,8 +11,8 @@ from gemmcore import Target
 from gemmcore._problem.problem import Fusion
 from gemmcore._spec.prepared import unwrap
 from gemmcore._weights.prepare import as_prepared
-from gemmcore.backends.cuda.kernels import family, hopper
-from gemmcore.backends.cuda.kernels.hopper import candidates
+from gemmcore.backends.cuda.kernels import costs, family, hopper
+from gemmcore.backends.cuda.kernels.hopper import candidates, estimate
 from gemmcore.backends.cuda.kernels.hopper.choice import Plan, _fitting
 from gemmcore.cli.problems import Formats, problem_from_flags
 from gemmcore.testing import check_result, make_spec
@@ -73,7 +73,7 @@ def swapped_tiles(recipe, gating, groups):
         for config in configs_of(problem, 16, splits)[:: 1 + (recipe == "fp8 blocks")]
         if config.swapped
     ]
-    assert all(plan.config.tma_store for (plan,) in every)
+    assert all(plan.config.tma_store or plan.config.spare_rows for (plan,) in every)
     return problem, every
 
 
@@ -113,6 +113,35 @@ def test_a_call_that_gets_two_launches_is_right(recipe):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_swapped_tile_is_stored_by_tma(recipe, gating, groups):
     check_each(*swapped_tiles(recipe, gating, groups))
+
+
+def spare_rows(recipe, gating):
+    """There are more tiles than SMs, and their edges fall inside the blocks of scales."""
+    problem = problem_of(recipe, 13, 6880, 2304, gating)
+    return problem, [(Plan(0, each, 1),) for each in configs_of(problem, 13) if each.spare_rows]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gating", GATINGS)
+@pytest.mark.parametrize("recipe", ["bf16", "W8A8", "W8A8 blocks"])
+def test_spare_rows_reach_no_result(recipe, gating):
+    check_each(*spare_rows(recipe, gating))
+
+
+def test_a_few_tokens_take_more_sms_than_whole_tiles_would():
+    (plan,) = hopper.plans(problem_of("bf16", 16, 4608, 3584), H100)
+    assert 4608 / plan.config.extents.b * plan.splits > 4608 / 64
+
+
+@pytest.mark.parametrize(
+    "gpcs", [(18, 18, 18, 18, 16, 16, 14, 14), (16,) * 6 + (18, 18), (18,) * 6 + (14, 10)]
+)
+def test_the_clusters_of_a_narrow_n_all_start_at_once(gpcs):
+    for m, n in itertools.product((16, 24, 48, 100), range(320, 1300, 64)):
+        problem = problem_of("bf16", m, n, 7168)
+        (plan,) = hopper.plans(problem, H100)
+        clusters = estimate.blocks(plan.config, 1, costs.Work.of(problem))
+        assert clusters <= sum(sms // plan.splits for sms in gpcs)
 
 
 def large_inboxes(recipe, gating):

@@ -13,13 +13,13 @@ RESIDENT_BLOCKS: dict[float, dict[int, float]] = {0.5: {16: 3, 8: 6, 4: 9}, 1: {
 # Long rows of four bits keep two lines in flight in each warp, for whose registers fewer blocks fit.
 MIN_LONG_LINES, LONG_RESIDENT_SHARE = 64, 2 / 3
 
-START_US = 1.55  # the time of a launch with nothing to read
+START_US = 1.54  # the time of a launch with nothing to read
 QUANTIZED_START_US = 2.08
-BUSY_SHARE = 0.967  # of the time at the usual rates: its blocks keep memory busier than other kernels do
+BUSY_SHARE = 0.968  # of the time at the usual rates: its blocks keep memory busier than other kernels do
 DECODING_START_US = 1.53  # where decoding sets the pace: for weights that go through the tensor cores
 DECODING_SLOWDOWN = 1.02
-DECODING_ROUND_US = 0.383  # of each round's latency, that other warps do not hide
-BLOCKS_START_US = 0.59  # more where they have fp32 scales that change along K
+DECODING_ROUND_US = 0.382  # of each round's latency, that other warps do not hide
+BLOCKS_START_US = 0.58  # more where they have fp32 scales that change along K
 ROUND_US = 0.5  # the latency of one round of loads
 VECTORS_PER_US = 4000  # that the warps of an SM can issue, idle lanes included
 

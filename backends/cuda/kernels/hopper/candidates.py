@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gemmcore import Problem
 from gemmcore.backends.cuda.kernels import costs
-from gemmcore.backends.cuda.kernels.hopper.config import TMA_STORE_COLUMNS, Config
+from gemmcore.backends.cuda.kernels.hopper.config import TMA_STORE_COLUMNS, WARP_ROWS, Config
 from gemmcore.backends.cuda.kernels.scheme import HOLDER, SCALE_BLOCK, Scheme
 from gemmcore.jit import Functions
 
@@ -18,6 +18,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     teams: int = 1
+    spare_rows: int = 0
 
 
 def _tiles(rows: int, *widths: int, teams: int = 1) -> tuple[Tile, ...]:
@@ -31,6 +32,7 @@ TILES = _tiles(64, 16, 32, 48, 64, 128) + _tiles(128, 32, 48, 64, 96, 128, 160, 
 FINE_TILES = _tiles(128, 80, 112, 144, 176, 208, 224, 240) + _tiles(192, 128, 144)
 # For a few tokens, which become the columns.
 SWAPPED_TILES = _tiles(64, 16, 32)
+SPARE_ROWS = 16  # An SM reads only so fast. With so many of those rows empty, a third more SMs share N.
 MAX_SWAPPED_M = 32
 MANY_TOKENS = 2 * MAX_SWAPPED_M + 1  # from here on, the candidates are the same
 SWAPPED_GROUP_TILES = _tiles(128, 16, 32, 64)
@@ -123,22 +125,34 @@ def candidates(kind: Prototype, m: int, splits: int) -> Iterator[Config]:
     """The prototype with each tile that can take it. `m` is the tokens of one GEMM, or of one group."""
     like = kind.like
     if like.decodes:
-        return _decoding(like)
+        return _decoding(like, m)
     unswapped = like._replace(tma_store=like.tma_store and splits == 1)
     direct = [each for each in _direct(unswapped) if _shares_scales(each, kind.shared_scales)]
     if like.streams or (direct and m > MAX_SWAPPED_M * (1 + like.grouped)):
         return iter(direct)
-    tiles = (
-        SWAPPED_GROUP_TILES
-        if (like.grouped or m > MAX_SWAPPED_M) and not like.transposed_b
-        else SWAPPED_TILES + (PROMOTING_TILE,) * (like.promotes and m <= PROMOTING_TILE.columns)
-    )
-    return itertools.chain((_swapped(like, tile) for tile in tiles), direct)
+    swapped = (_swapped(like, tile) for tile in _swapped_tiles(like, m, splits))
+    # With few tokens, a direct tile wins only where there are no swapped ones with spare rows.
+    return itertools.chain(swapped, direct * (like.grouped or like.transposed_b))
+
+
+def _swapped_tiles(like: Config, m: int, splits: int) -> list[Tile]:
+    if (like.grouped or m > MAX_SWAPPED_M) and not like.transposed_b:
+        return list(SWAPPED_GROUP_TILES)
+    tiles = _wide_enough(SWAPPED_TILES + (PROMOTING_TILE,) * like.promotes, like, m)
+    if like.transposed_b or splits > 1:
+        return tiles
+    return tiles + [tile._replace(spare_rows=SPARE_ROWS) for tile in tiles]
+
+
+def _wide_enough(tiles: Iterable[Tile], like: Config, m: int) -> list[Tile]:
+    """Two of the narrowest swapped tiles never beat one of twice the width, but in groups of uneven size."""
+    return [tile for tile in tiles if tile.columns > MIN_COLUMNS or m <= MIN_COLUMNS or like.grouped]
 
 
 def _swapped(like: Config, tile: Tile) -> Config:
-    """See csrc_cuda/hopper/transposed_output.cuh."""
-    tma_store = like.tma_store and not like.functions.counts()[0]
+    """See csrc_cuda/hopper/transposed_output.cuh, which stores all of a warp's rows or none."""
+    has_whole_warps = tile.spare_rows % (WARP_ROWS * like.epilogue.sides) == 0
+    tma_store = like.tma_store and has_whole_warps and not like.functions.counts()[0]
     return like._replace(**tile._asdict(), swapped=True, tma_store=tma_store)
 
 
@@ -151,7 +165,7 @@ def _direct(like: Config) -> Iterator[Config]:
         tiles = SCALED_TILES
     else:
         tiles = TILES + FINE_TILES * (like.tma_store or bool(like.functions.gated))
-    for rows, columns, teams in tiles:
+    for rows, columns, *_ in tiles:
         # An epilogue's tensor may be the result, so the pieces of a store must not overlap.
         is_irregular = columns > TMA_STORE_COLUMNS and (columns % TMA_STORE_COLUMNS or rows > 128)
         if like.functions.gated:  # each side is whole runs
@@ -162,8 +176,7 @@ def _direct(like: Config) -> Iterator[Config]:
             yield like._replace(
                 rows=rows,
                 columns=columns,
-                teams=teams,
-                tma_store=like.tma_store and columns >= like.epilogue.sums * TMA_STORE_COLUMNS and teams == 1,
+                tma_store=like.tma_store and columns >= like.epilogue.sums * TMA_STORE_COLUMNS,
             )
 
 
@@ -172,7 +185,7 @@ def _shares_scales(config: Config, shared: int) -> bool:
     return not (config.scheme.blocked and shared % config.scale_span)
 
 
-def _decoding(like: Config) -> Iterator[Config]:
+def _decoding(like: Config, m: int) -> Iterator[Config]:
     """Where the weights are decoded in registers."""
     scheme = like.scheme
     tiles = (
@@ -180,7 +193,7 @@ def _decoding(like: Config) -> Iterator[Config]:
         if like.fragments or not scheme.weights.group
         else UNPACKED_TILES
     )
-    for tile in tiles:
+    for tile in _wide_enough(tiles, like, m):
         config = _swapped(like._replace(quantizes=False), tile)
         if _has_registers(config):
             yield config

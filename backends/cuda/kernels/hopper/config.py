@@ -108,6 +108,8 @@ class Config(NamedTuple):
     """Whether b has the packing of that name."""
     teams: int = 1
     """The warpgroups that share the same rows, each with a part of every line."""
+    spare_rows: int = 0
+    """Those of a swapped tile that stay empty."""
     quantizes: bool = False
     """Whether it quantises `a` itself."""
     streams: bool = False
@@ -146,7 +148,7 @@ class Config(NamedTuple):
     @_kept
     def extents(self) -> Operands:
         """Each operand's rows in a tile."""
-        return Operands(*self.in_order(self.rows, self.columns))
+        return Operands(*self.in_order(self.rows - self.spare_rows, self.columns))
 
     @property
     @_kept
@@ -200,9 +202,10 @@ class Config(NamedTuple):
     @property
     def line_bytes(self) -> int:
         """Of both operands in the ring."""
-        extents, widths, boxes = self.extents, self.widths, self.b_boxes * self.epilogue.sides
-        box_bytes = _whole(extents.b * widths.b / boxes, BOX_ALIGNMENT)
-        return self.teams * (extents.a * widths.a + _whole(boxes * box_bytes, SWIZZLE_BYTES))
+        a_rows, b_rows = self.in_order(self.rows, self.columns)
+        widths, boxes = self.widths, self.b_boxes * self.epilogue.sides
+        box_bytes = _whole(b_rows * widths.b / boxes, BOX_ALIGNMENT)
+        return self.teams * (a_rows * widths.a + _whole(boxes * box_bytes, SWIZZLE_BYTES))
 
     @property
     def most_lines(self) -> int:
@@ -252,6 +255,7 @@ def _program(config: Config) -> Program:
     members: dict[str, ConfigValue] = {
         "kRows": config.rows,
         "kColumns": config.columns,
+        "kSpareRows": config.spare_rows,
         "kSwapped": config.swapped,
         "kTeams": config.teams,
         "kPieces": config.pieces,

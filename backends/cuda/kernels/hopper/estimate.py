@@ -10,22 +10,21 @@ from gemmcore.backends.cuda.kernels.hopper.config import DECODED_LINE_K, LINE_BY
 UNIT = 128  # the rows and columns of the tile that the constants are for
 
 # The whole launch. These trade more CTAs, which fill the GPU, against the traffic and waiting that they add.
-START_US = 1.77  # until the first stage has landed
-SWAPPED_START_US = 1.39  # with few tokens for columns, whose stages are smaller
+START_US = 1.76  # until the first stage has landed
+SWAPPED_START_US = 1.35  # with few tokens for columns, whose stages are smaller
 L2_BYTES_PER_US = 16e6  # small tiles load each operand more often
-IDLE_SM_LOSS = 0.455  # of the memory's bandwidth, if all SMs were idle
-IDLE_SM_POWER = 2.79  # a few idle ones cost little
+IDLE_SM_LOSS = 0.475  # of the memory's bandwidth, if all SMs were idle
+IDLE_SM_POWER = 2.71  # a few idle ones cost little
 QUANTIZER_US = 1.6  # a launch of its own for `a`, against quantising it again in every CTA
 
 # Split-K, against leaving SMs idle.
-SPLIT_US = 0.158  # for each CTA of a cluster
-REDUCTION_US = 0.835  # to send and add a tile's accumulators
-RING_INBOX_US = 0.29  # more where they are so many that they must wait for the ring
+SPLIT_US = 0.168  # for each CTA of a cluster
+REDUCTION_US = 0.847  # to send and add a tile's accumulators
+RING_INBOX_US = 0.262  # more where they are so many that they must wait for the ring
 SPLIT_WAVES_SLOWDOWN = 1.6  # clusters are not persistent, so nothing hides their ends
 SPLIT_TENSOR_SLOWDOWN = 1.16
-# A cluster needs room within one GPC. On more of the GPU than this, those above two CTAs must wait for it.
-CROWDED_SHARE = 0.85
-CROWDED_RESTART_US = 1
+GPCS = 8  # each cluster needs room within one. Their sizes differ from chip to chip, in steps of two SMs.
+CROWDED_RESTART_US = 1  # for the clusters that have to wait
 
 # One line. These trade wide tiles, which the tensor cores limit, against narrow ones.
 TENSOR_US = 0.32
@@ -34,29 +33,29 @@ SHARED_ROW_US = 0.00037  # for each 128 bytes written to shared memory, or read 
 LOOP_US = 0.12  # the least that a round of the main loop takes
 
 # One line of W8A8 whose partial sums are promoted, besides that.
-PROMOTED_SHARED_SLOWDOWN = 1.42
-PROMOTED_LOOP_US = 0.0921
+PROMOTED_SHARED_SLOWDOWN = 1.43
+PROMOTED_LOOP_US = 0.0931
 PROMOTED_SPLIT_SLOWDOWN = 1.24
 BLOCK_SCALES_US = 0.0266  # to pass the scales round, for each warpgroup
-BLOCK_SCALES_START_US = 0.565
+BLOCK_SCALES_START_US = 0.558
 
 # One line of decoded weights, for a warpgroup. These trade more teams against more rows.
 DECODE_NIBBLES_US = 0.21  # from plain rows
-DECODE_BYTES_US = 0.149
-DECODE_PACKED_NIBBLES_US = 0.113
-DECODE_PACKED_BYTES_US = 0.141
-PROMOTE_US = 0.0152  # besides its time for each width
-PROMOTE_PER_WIDTH_US = 0.0346
+DECODE_BYTES_US = 0.147
+DECODE_PACKED_NIBBLES_US = 0.11
+DECODE_PACKED_BYTES_US = 0.14
+PROMOTE_US = 0.0151  # besides its time for each width
+PROMOTE_PER_WIDTH_US = 0.0336
 QUANTIZE_US = 0.25
-DECODED_WGMMA_US = 0.211
-DECODED_TENSOR_US = 0.314  # the least for each width, however quick the decoding
-LATENCY_PER_WIDTH_US = 0.121  # which a warpgroup alone cannot hide
-DECODING_TILE_US = 0.571  # to start and finish a tile
-DECODING_START_US = 1.59
+DECODED_WGMMA_US = 0.214
+DECODED_TENSOR_US = 0.313  # the least for each width, however quick the decoding
+LATENCY_PER_WIDTH_US = 0.128  # which a warpgroup alone cannot hide
+DECODING_TILE_US = 0.598  # to start and finish a tile
+DECODING_START_US = 1.57
 
 # A grouped GEMM.
-GROUPS_START_US = 1.07  # to count the groups' tiles
-GROUP_TILE_US = 0.0675  # to find a tile's group
+GROUPS_START_US = 1.18  # to count the groups' tiles
+GROUP_TILE_US = 0.0611  # to find a tile's group
 GROUP_REREAD_SHARE = 0.157  # of an expert's b that is read again, for each further tile of its tokens
 
 # Storing a tile of 16-bit results. These trade few wide tiles against many narrow ones.
@@ -64,7 +63,7 @@ TMA_STORE_US = 0.7
 VECTOR_STORE_US = 0.75
 ELEMENT_STORE_US = 8
 INPUT_US = 1  # for the bias, and for each tensor of the epilogue
-SCALES_US = 0.457  # to apply those of W8A8
+SCALES_US = 0.441  # to apply those of W8A8
 TRANSPOSE_US = 0.191  # where decoded weights are the rows
 TYPICAL_STORE_US = 1  # for a choice that may not depend on the result's layout
 
@@ -110,16 +109,20 @@ def time_us(
         time += (
             SPLIT_US * splits + REDUCTION_US * width + RING_INBOX_US * config.storage(splits).inboxes_in_ring
         )
-    if splits > 2 and count > CROWDED_SHARE * sms:
+    if splits > 2 and count > _room_for_clusters(splits, sms):
         time += busy + CROWDED_RESTART_US
     return time
 
 
+def _room_for_clusters(size: int, sms: int) -> int:
+    """The SMs that clusters are sure to get: each GPC may leave over nearly a whole one."""
+    return size * math.ceil((sms - GPCS * (size - math.gcd(size, 2))) / size)
+
+
 def _loaded_bytes(config: Config, work: costs.Work) -> int:
     """What a CTA loads for one line."""
-    rows, columns = config.in_order(work.m, work.n)
-    row_bytes, column_bytes = config.in_order(*config.widths)
-    return config.teams * (min(config.rows, rows) * row_bytes + min(config.columns, columns) * column_bytes)
+    extents, widths = config.extents, config.widths
+    return config.teams * (min(extents.a, work.m) * widths.a + min(extents.b, work.n) * widths.b)
 
 
 def _line_us(config: Config, splits: int, loaded_bytes: int) -> float:

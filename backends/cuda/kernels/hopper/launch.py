@@ -34,9 +34,10 @@ def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> L
     """The launch for a plan's outputs, of a problem with at most one batch dimension."""
     config = plan.config
     # A pair of CTAs takes one of the scheduler's tiles.
-    tiling = Tiling.of(
-        problem, Extent(config.rows << pipeline.paired, config.columns), config.epilogue.sides, config.swapped
-    )._replace(outputs=plan.outputs // config.epilogue.sides)
+    tile = Extent((config.rows - config.spare_rows) << pipeline.paired, config.columns)
+    tiling = Tiling.of(problem, tile, config.epilogue.sides, config.swapped)._replace(
+        outputs=plan.outputs // config.epilogue.sides
+    )
     start = _launcher(plan, pipeline, tiling.tiles, target)
     a_loads, b_loads = _a_loads(config, problem), _b_loads(config, pipeline, problem)
     pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.scheme.a))

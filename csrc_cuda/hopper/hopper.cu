@@ -123,7 +123,6 @@ struct Hopper {
     for (int line = 0; line < pipeline.plan.own_lines();
          line += pipeline.plan.stage_lines, pipeline.advance()) {
       pipeline.wait_until_full();
-      __syncwarp();
       pipeline.release(pipeline.slot);
     }
   }

@@ -41,13 +41,12 @@ struct HopperPipeline {
   INLINE void announce(const BlockTile& tile) const { barriers.starting[slot] = tile; }
   INLINE BlockTile announced() const {
     wait_until_full();
-    const BlockTile tile = barriers.starting[slot];
-    __syncwarp();
-    return tile;
+    return barriers.starting[slot];
   }
 
-  // One lane can stand for its warp. But racecheck follows the block scales' copies, and does not see that.
-  static constexpr int kReleasingLanes = Config::kBlockScales ? kWarpSize : 1;
+  // One lane can stand for its warp. But racecheck does not see that, and it follows all that TMA does not
+  // write: block scales, and a group's tile.
+  static constexpr int kReleasingLanes = Config::kBlockScales || Config::Scheduler::kGrouped ? kWarpSize : 1;
 
   INLINE int releases_per_stage(int warps) const { return warps * (kReleasingLanes + plan.paired); }
 

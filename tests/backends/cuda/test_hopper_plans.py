@@ -73,7 +73,9 @@ def swapped_tiles(recipe, gating, groups):
         for config in configs_of(problem, 16, splits)[:: 1 + (recipe == "fp8 blocks")]
         if config.swapped
     ]
-    assert all(plan.config.tma_store or plan.config.spare_rows for (plan,) in every)
+    for (plan,) in every:
+        has_half_a_warp = gating == "halves" and plan.config.spare_rows > 0
+        assert plan.config.tma_store != has_half_a_warp
     return problem, every
 
 

@@ -50,8 +50,8 @@ def on_hopper(problem: Problem, target: Target) -> Iterator[Variant]:
     order = hopper_choice.Order(1 if problem.groups else None)
     for config, splits in hopper_choice.options(kind, work, target, order):
         if not config.decodes or _is_plausible(config.extents.a, work):
-            tile = f"{config.rows - config.spare_rows}x{config.columns}{'s' * config.swapped}"
-            name = f"hopper {tile} t{config.teams} /{splits}"
+            rows, columns = config.in_order(*config.extents)
+            name = f"hopper {rows}x{columns}{'s' * config.swapped} t{config.teams} /{splits}"
             build = functools.partial(_build_hopper, hopper_choice.Plan(0, config, splits))
             own = functools.partial(
                 estimate.time_us, config, splits, work, target, store_us=store_us, quantizes_first=False

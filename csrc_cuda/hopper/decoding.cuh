@@ -82,6 +82,16 @@ struct DecodingMath {
     promote(acc, piece * kPartialColumns / 8, partial, [&](int, int half) { return factors[half]; });
   }
 
+  // Half of a line, from its two decoded runs. Unless it `adds`, the first half starts the sums anew.
+  template <class Sums>
+  static INLINE void issue_half(Sums& sums, const Runs<2> (&runs)[2], u32 columns, int half, bool adds) {
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      wgmma(To{}, sums, runs[i / 2].of[i % 2], descriptor(columns, 4 * half + i), adds || half || i);
+    wgmma_commit();
+  }
+
   // `before` is called once the first half is decoded, and the line before may still be being multiplied.
   template <class Done, class Before>
   INLINE void multiply_halves(Accumulators& sums, u32 columns, Done done, Before before) {
@@ -89,11 +99,7 @@ struct DecodingMath {
     for (int half = 0; half < 2; ++half) {
       const Runs<2> runs[] = {weights.run(2 * half), weights.run(2 * half + 1)};
       if (half == 0) before();
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        wgmma(To{}, sums, runs[i / 2].of[i % 2], descriptor(columns, 4 * half + i), !kBlock || half || i);
-      wgmma_commit();
+      issue_half(sums, runs, columns, half, !kBlock);
       wgmma_wait<1>();
       if (half == 0) done();
     }
@@ -103,23 +109,18 @@ struct DecodingMath {
   // columns. The first half is decoded while the line before has its last half multiplied.
   template <class Done>
   INLINE void multiply_pieces(Accumulators& acc, const LinePart& at, Done done) {
-    Runs<2> runs[kLineRuns] = {weights.run(0), weights.run(1)};
+    Runs<2> runs[2][2] = {{weights.run(0), weights.run(1)}};
     const auto issue = [&](int piece, int half) {
-      wgmma_fence();
-#pragma unroll
-      for (int i = 4 * half; i < 4 * half + 4; ++i)
-        wgmma(To{}, partial, runs[i / 2].of[i % 2],
-              descriptor(at.columns + piece * kPartialColumns * kLineBytes, i), i);
-      wgmma_commit();
+      issue_half(partial, runs[half], at.columns + piece * kPartialColumns * kLineBytes, half, false);
     };
     // ptxas would wait first, and decode afterwards. But it keeps this load before the wait.
-    const u32 decoded = any_bits(runs[0]) | any_bits(runs[1]);
+    const u32 decoded = any_bits(runs[0][0]) | any_bits(runs[0][1]);
     const float scales[] = {at.row_scale(0), at.row_scale(1, zero_after(decoded))};
     add_piece(acc, kPieces - 1);
     factors[0] = scales[0], factors[1] = scales[1];
     issue(0, 0);
     done();
-    runs[2] = weights.run(2), runs[3] = weights.run(3);
+    runs[1][0] = weights.run(2), runs[1][1] = weights.run(3);
     issue(0, 1);
 #pragma unroll
     for (int piece = 1; piece < kPieces; ++piece) {

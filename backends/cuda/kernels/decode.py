@@ -55,9 +55,8 @@ UNOVERLAPPED_START_US = 1.96  # more without PDL
 CLUSTER_US = 0.5  # where blocks split K
 TOKEN_US = 0.034  # for each token
 TOKEN_SHARE = 0.000642  # of the memory's time besides, for each token
-SM_BYTES_PER_US = (
-    77300.0  # that one block can load. With few rows of weights, the activations count for much.
-)
+# What one block can load. With few rows of weights, the activations count for much.
+SM_BYTES_PER_US = 7.73e4
 DECODE_FEW_US = 4.58e-05  # to decode and multiply one weight for few tokens, on one SM
 DECODE_MANY_US = 5.02e-05
 BLOCK_SCALE_SLOWDOWN = 1.24  # of that, where scales are applied to each group's accumulators

@@ -33,11 +33,11 @@ _NO_MAP = bytes(TENSOR_MAP.size)
 def build(plan: Plan, pipeline: Pipeline, problem: Problem, target: Target) -> Launch:
     """The launch for a plan's outputs, of a problem with at most one batch dimension."""
     config = plan.config
+    rows, columns = config.in_order(*config.extents)
     # A pair of CTAs takes one of the scheduler's tiles.
-    tile = Extent((config.rows - config.spare_rows) << pipeline.paired, config.columns)
-    tiling = Tiling.of(problem, tile, config.epilogue.sides, config.swapped)._replace(
-        outputs=plan.outputs // config.epilogue.sides
-    )
+    tiling = Tiling.of(
+        problem, Extent(rows << pipeline.paired, columns), config.epilogue.sides, config.swapped
+    )._replace(outputs=plan.outputs // config.epilogue.sides)
     start = _launcher(plan, pipeline, tiling.tiles, target)
     a_loads, b_loads = _a_loads(config, problem), _b_loads(config, pipeline, problem)
     pack_epilogue = config.epilogue.packer(problem, gain=gain(problem, config.scheme.a))

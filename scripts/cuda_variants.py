@@ -68,7 +68,7 @@ def tiled(problem: Problem, target: Target) -> Iterator[Variant]:
         if _is_plausible(config.tile.tokens, work):
             build = functools.partial(tiled_quant.build_config, config, splits)
             yield Variant(
-                f"tiled {'x'.join(map(str, config.tile))} /{splits}",
+                f"tiled {'x'.join(map(str, config.tile))}{' expanded' * config.expands} /{splits}",
                 _with_steps(tiled_quant.FAMILY, config, build),
                 _after_quantizing(
                     functools.partial(tiled_estimate.time_us, config, splits, work, target), problem, target

@@ -72,12 +72,15 @@ def converter(problem: Problem, target: Target, pdl: bool, copies: Copies | None
     held = is_held(problem.formats[0])
     if problem.quantize_a:
         return _quantizer(problem, target, pdl, held, copies)
-    if not held:
-        return None
-    expand = expander.expander(problem.a, HOLDER, problem.m, problem.k, target, pdl=pdl)
-    shape, dtype = (problem.m, problem.k), named(HOLDER).dtype
+    return decoder(problem, HOLDER, target, pdl) if held else None
 
-    def expanded(a: Quantized, a_scale: object) -> Matrix:
+
+def decoder(problem: Problem, to: str, target: Target, pdl: bool) -> Convert:
+    """The launch that gives a quantised `a` 16-bit values for codes. They have no fp32 scales in them."""
+    expand = expander.expander(problem.multiplied_a, to, problem.m, problem.k, target, pdl=pdl)
+    shape, dtype = (problem.m, problem.k), named(to).dtype
+
+    def expanded(a: Quantized, a_scale: object = None) -> Matrix:
         values = a.data.new_empty(shape, dtype=dtype)
         expand(a, 0, values.data_ptr(), 0)
         return assembled(values, a.scale, a.format, a.scaling, *a.tensors[2:])

@@ -100,7 +100,8 @@ def scratch_bytes(family: Family, problem: Problem, target: Target) -> int:
     own, scheme = innermost(family, problem), Scheme.of(problem)
     is_padded, is_converted = own.k != problem.k, bool(problem.quantize_a) or scheme.a != problem.a.format
     rows = problem.m * (torch.Size(problem.batch).numel() if problem.a_scale == "tensor" else 1)
-    size = 2 * rows * own.k * (is_converted + is_padded + problem.b.is_ordered)
+    is_expanded = getattr(family.config(own, target), "expands", False)
+    size = 2 * rows * own.k * (is_converted + is_expanded + is_padded + problem.b.is_ordered)
     size += is_padded * named(own.b.format).nbytes((own.groups or 1, own.n, own.k), own.b.scale)
     return size + 4 * torch.Size(own.batch).numel() * own.m * own.n * (own.gated != problem.gated)
 

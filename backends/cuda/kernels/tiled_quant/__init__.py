@@ -6,7 +6,7 @@ import torch
 
 from gemmcore import GemmSpec, Launch, Problem, Target
 from gemmcore.backends.cuda.archs import architecture
-from gemmcore.backends.cuda.kernels import recipes, second_pass, tiled
+from gemmcore.backends.cuda.kernels import activations, recipes, second_pass, tiled
 from gemmcore.backends.cuda.kernels.epilogue import expert_stride
 from gemmcore.backends.cuda.kernels.family import Family, verified_from_ampere
 from gemmcore.backends.cuda.kernels.scheduler import Extent, Tiling
@@ -33,6 +33,10 @@ def build(problem: Problem, target: Target) -> Launch:
 
 
 def build_config(config: Config, splits: int, problem: Problem, target: Target) -> Launch:
+    if config.expands:
+        expand = activations.decoder(problem, config.scheme.a, target, architecture(target).pdl)
+        rest = build_config(config._replace(expands=False), splits, problem, target)
+        return lambda spec, out: rest(spec.replace(a=expand(spec.a)), out)
     if splits == 1:
         return _multiply(config, splits, problem, target)
     multiply, factor = (

@@ -50,13 +50,18 @@ class Order(NamedTuple):
 
 
 def prototype(problem: Problem, target: Target) -> Config:
-    """A config with no tile yet. FP8 tensor cores are not exact enough for an fp32 result."""
-    scheme = Scheme.of(problem)
+    """A config with no tile yet, and with every option that the problem allows."""
+    scheme, gpu = Scheme.of(problem), architecture(target)
+    is_fp8 = scheme.a == "fp8_e4m3"
+    # FP8 tensor cores are not exact enough for an fp32 result.
+    widens = is_fp8 and (problem.out.format == "fp32" or not gpu.fp8)
     return Config(
         scheme,
         fragments=problem.b.is_repacked,
         scaled_tokens=is_blocked(problem.multiplied_a),
-        widens=scheme.a == "fp8_e4m3" and (problem.out.format == "fp32" or not architecture(target).fp8),
+        widens=widens,
+        # That changes the order of the sum.
+        expands=is_fp8 and (widens or not gpu.fp8_mma) and not problem.batch_invariant,
         grouped=bool(problem.groups),
         functions=Functions.of(problem),
     )
@@ -65,7 +70,9 @@ def prototype(problem: Problem, target: Target) -> Config:
 @functools.lru_cache(costs.PLANS_KEPT)
 def candidates(like: Config, target: Target) -> tuple[Config, ...]:
     """Those that fit the registers and the shared memory."""
-    return tuple(_fitting(like, target))
+    expanded = like._replace(scheme=like.scheme._replace(a="fp16"), widens=False)
+    kinds = like._replace(expands=False), *[expanded] * like.expands
+    return tuple(config for each in kinds for config in _fitting(each, target))
 
 
 def _fitting(like: Config, target: Target) -> Iterator[Config]:

@@ -47,6 +47,8 @@ class Config(NamedTuple):
     """Whether a has a scale for each line."""
     widens: bool = False
     """Whether FP8 operands are multiplied in fp16."""
+    expands: bool = False
+    """Whether a launch of its own first widens FP8 activations to fp16, which the scheme then has."""
     grouped: bool = False
     functions: Functions = PLAIN
 

@@ -9,8 +9,9 @@ from gemmcore.backends.cuda.kernels.tiled_quant.config import GROUP_ROWS, LINE_K
 
 START_US = 0.634
 GROUPS_START_US = 5.62  # more for a grouped GEMM
+EXPAND_START_US, EXPAND_BYTES = 1.5, 3  # of the launch that widens a: each value is read and written
 # One line of one warp, in the time of its scheduler. These trade the reuse in a large tile against more CTAs.
-LOOP_US = 0.00333
+BARRIER_US = 0.002  # for each warp of its team
 DECODE_NIBBLES_US = 0.0838  # for each group of rows
 DECODE_BYTES_US = 0.147
 STORED_US = 0.094  # where nothing is decoded
@@ -50,6 +51,7 @@ def time_us(config: Config, splits: int, work: costs.Work, target: Target) -> fl
         MEMORY_SLOWDOWN * work.memory_us(target),
     )
     start = START_US + GROUPS_START_US * config.grouped
+    start += config.expands * (EXPAND_START_US + EXPAND_BYTES * work.m * work.k / costs.rates(target).memory)
     return start + busy + (SPLIT_SHARE * second_pass.time_us(work, splits, target) if splits > 1 else 0)
 
 
@@ -62,7 +64,7 @@ def _line_us(config: Config, target: Target) -> float:
     fragments = tile.tokens / 8
     converting = fragments * (PROMOTE_US * config.promotes_lines + WIDEN_US * widens)
     group = (decode if scheme.decodes else STORED_US) + mma + converting
-    return LOOP_US + fragments * TOKENS_US + tile.groups * group
+    return BARRIER_US * tile.team_warps + fragments * TOKENS_US + tile.groups * group
 
 
 def _resident_blocks(config: Config, target: Target) -> int:

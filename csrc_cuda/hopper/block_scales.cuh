@@ -30,7 +30,7 @@ struct BlockScales {
                              const typename Config::Epilogue& epilogue, int k) {
     constexpr int kTeams = Config::kTeams;
     const HopperPlan& plan = pipeline.plan;
-    const int lines = plan.own_lines(), last_block = u32(k - 1) / kScaleBlock;
+    const int lines = plan.own_lines() * Config::kStagesPerLine, last_block = u32(k - 1) / kScaleBlock;
     if (plan.in_cluster()) cluster_wait();
     for (u32 index = plan.first_tile(); scheduler.has(index); index += plan.tile_step()) {
       const BlockTile at = place<Config>(scheduler.tile(index), plan);
@@ -51,9 +51,11 @@ struct BlockScales {
       for (int line = 0; line < lines; line += plan.stage_lines, pipeline.advance()) {
         pipeline.wait_until_empty();
         u32 to = pipeline.stage_scales() + 4 * lane_index();
-        // Past the end of K the last scales stand in, as the operands are zero there.
+        // They come with a line's first half. Past the end of K the last ones stand in, as the operands are
+        // zero there.
+        const int parts = line % Config::kStagesPerLine ? 0 : kTeams * min(plan.stage_lines, lines - line);
 #pragma unroll 1
-        for (int part = kTeams * min(plan.stage_lines, lines - line); part; --part, to += kPartBytes) {
+        for (int part = parts; part; --part, to += kPartBytes) {
           rows.copy(to), columns.copy(to + kColumnsAt);
           if (blocks_left-- > 0) rows.advance(), columns.advance();
         }

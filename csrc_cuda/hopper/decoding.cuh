@@ -8,19 +8,22 @@
 #include "weights/fragments.cuh"
 #include "weights/plain.cuh"
 
-template <class Config, class Decoder, class Line = FragmentLine<Decoder>>
-using PackedRows = HopperOperand<Config, true, 8, Line::kPieces * Line::kPieceBytes / kWarpRows, false,
-                                 kWarpRows, Line::kPieces>;
+// The values of K that the weights have in a stage. A piece of four-bit codes cannot be halved.
+template <class Config, class Decoder>
+constexpr int kWeightsLength = Decoder::kBits == 8 ? kDecodedLine / Config::kStagesPerLine : kDecodedLine;
 
 template <class Config, class Decoder>
 struct PackedLayout {
-  using Rows = PackedRows<Config, Decoder>;
-  using Weights = FragmentWeights<Decoder, Rows::kBoxBytes>;
+  static constexpr int kLength = kWeightsLength<Config, Decoder>;
+  using Line = FragmentLine<Decoder, kLength>;
+  using Rows = HopperOperand<Config, true, 8, Line::kPieces * Line::kPieceBytes / kWarpRows, false, kWarpRows,
+                             Line::kPieces, kLength * Config::kStagesPerLine / kDecodedLine>;
+  using Weights = FragmentWeights<Decoder, Rows::kBoxBytes, kLength>;
 };
 
 template <class Config, class Decoder>
 struct PlainLayout {
-  using Weights = PlainWeights<Decoder>;
+  using Weights = PlainWeights<Decoder, kDecodedLine / Config::kStagesPerLine>;
   using Rows = HopperOperand<Config, true, 1, Weights::kRowBytes>;
 };
 
@@ -31,7 +34,7 @@ struct DecodingMath {
   static constexpr int kColumns = Config::kColumns, kPieces = Config::kPieces, kRowWarps = 1;
   static constexpr int kBlock = Config::kBlockScales ? kScaleBlock : Weights::kBlock;
   using Rows = typename Layout::Rows;
-  using Columns = HopperOperand<Config, false, 2, 2 * kLineBytes>;
+  using Columns = HopperOperand<Config, false, 2, 2 * kDecodedLine / Config::kStagesPerLine>;
   using Accumulators = Accumulator<float>[kColumns / 8];
   static constexpr bool kHasShortcut = Weights::kHasShortcut;
   using Shortcut = DecodingMath<Config, Layout, typename Weights::Shortcut>;
@@ -47,19 +50,31 @@ struct DecodingMath {
 
   template <class Done>
   INLINE void multiply(Accumulators& acc, const LinePart& at, int line, Done done) {
-    weights.read(at.rows, line);
+    multiply_half(acc, at, line, 0, done);
+    multiply_half(acc, {at.rows, at.columns + Columns::kBoxBytes}, line, 1, [] {});
+  }
+
+  // `at.columns` are this half's, and `done` is called once the half before has been read.
+  template <class Done>
+  INLINE void multiply_half(Accumulators& acc, const LinePart& at, int line, int half, Done done) {
+    if (half == 0 || kHalvesWeights) weights.read(at.rows, line);
+    columns[half] = at.columns;
     if constexpr (kBlock == kRunLength) {
       done();
-      multiply_runs(acc, at.columns);
+      multiply_runs(acc, half);
     } else if constexpr (kBlock == kDecodedLine && kPieces > 1) {
-      multiply_pieces(acc, at, done);
-    } else if constexpr (kBlock == kDecodedLine) {
-      multiply_halves(partial, at.columns, done, [&] {
-        add_piece(acc, kPieces - 1);
-        factors[0] = at.row_scale(0), factors[1] = at.row_scale(1);
-      });
+      half ? finish_pieces(acc) : start_pieces(acc, at);
+      done();
     } else {
-      multiply_halves(acc, at.columns, done, [] {});
+      decode(half);
+      if constexpr (kBlock == kDecodedLine) {
+        if (half == 0) add_piece(acc, 0), factors[0] = at.row_scale(0), factors[1] = at.row_scale(1);
+        issue_piece(0, half);
+      } else {
+        issue(acc, 0, half, true);
+      }
+      wgmma_wait<1>();
+      done();
     }
   }
 
@@ -71,61 +86,56 @@ struct DecodingMath {
   }
 
  private:
+  static constexpr bool kHalvesWeights = kWeightsLength<Config, typename Weights::Decoder> < kDecodedLine;
   // Beside a shortcut, this way is rare, and must not take its registers.
   static constexpr int kPartialColumns = kHasShortcut ? 16 : kColumns / kPieces;
 
-  static INLINE u64 descriptor(u32 columns, int step) {
-    return Columns::descriptor(columns + step / 4 * Columns::kBoxBytes) + step % 4 * Columns::kDescriptorStep;
+  static constexpr INLINE int run_of(int half, int i) { return kHalvesWeights ? i : 2 * half + i; }
+
+  INLINE u64 descriptor(int half, int first_column, int step) const {
+    return Columns::descriptor(columns[half] + first_column * kLineBytes) + step * Columns::kDescriptorStep;
   }
 
-  INLINE void add_piece(Accumulators& acc, int piece) {
-    promote(acc, piece * kPartialColumns / 8, partial, [&](int, int half) { return factors[half]; });
+  INLINE void decode(int half) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) decoded[half][i] = weights.run(run_of(half, i));
   }
 
-  // Half of a line, from its two decoded runs. Unless it `adds`, the first half starts the sums anew.
+  // Unless it `adds`, the first half starts the sums anew.
   template <class Sums>
-  static INLINE void issue_half(Sums& sums, const Runs<2> (&runs)[2], u32 columns, int half, bool adds) {
+  INLINE void issue(Sums& sums, int first_column, int half, bool adds) const {
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      wgmma(To{}, sums, runs[i / 2].of[i % 2], descriptor(columns, 4 * half + i), adds || half || i);
+      wgmma(To{}, sums, decoded[half][i / 2].of[i % 2], descriptor(half, first_column, i), adds || half || i);
     wgmma_commit();
   }
 
-  // `before` is called once the first half is decoded, and the line before may still be being multiplied.
-  template <class Done, class Before>
-  INLINE void multiply_halves(Accumulators& sums, u32 columns, Done done, Before before) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Runs<2> runs[] = {weights.run(2 * half), weights.run(2 * half + 1)};
-      if (half == 0) before();
-      issue_half(sums, runs, columns, half, !kBlock);
-      wgmma_wait<1>();
-      if (half == 0) done();
-    }
+  INLINE void issue_piece(int piece, int half) { issue(partial, piece * kPartialColumns, half, false); }
+
+  INLINE void add_piece(Accumulators& acc, int piece) {
+    promote(acc, piece * kPartialColumns / 8, partial, [&](int, int row) { return factors[row]; });
   }
 
   // A tile that is too wide for two sets of accumulators keeps the decoded line for each piece of its
   // columns. The first half is decoded while the line before has its last half multiplied.
-  template <class Done>
-  INLINE void multiply_pieces(Accumulators& acc, const LinePart& at, Done done) {
-    Runs<2> runs[2][2] = {{weights.run(0), weights.run(1)}};
-    const auto issue = [&](int piece, int half) {
-      issue_half(partial, runs[half], at.columns + piece * kPartialColumns * kLineBytes, half, false);
-    };
+  INLINE void start_pieces(Accumulators& acc, const LinePart& at) {
+    decode(0);
     // ptxas would wait first, and decode afterwards. But it keeps this load before the wait.
-    const u32 decoded = any_bits(runs[0][0]) | any_bits(runs[0][1]);
-    const float scales[] = {at.row_scale(0), at.row_scale(1, zero_after(decoded))};
+    const u32 bits = any_bits(decoded[0][0]) | any_bits(decoded[0][1]);
+    const float scales[] = {at.row_scale(0), at.row_scale(1, zero_after(bits))};
     add_piece(acc, kPieces - 1);
     factors[0] = scales[0], factors[1] = scales[1];
-    issue(0, 0);
-    done();
-    runs[1][0] = weights.run(2), runs[1][1] = weights.run(3);
-    issue(0, 1);
+    issue_piece(0, 0);
+  }
+
+  INLINE void finish_pieces(Accumulators& acc) {
+    decode(1);
+    issue_piece(0, 1);
 #pragma unroll
     for (int piece = 1; piece < kPieces; ++piece) {
       add_piece(acc, piece - 1);
-      issue(piece, 0), issue(piece, 1);
+      issue_piece(piece, 0), issue_piece(piece, 1);
     }
     wgmma_wait<1>();
   }
@@ -135,24 +145,27 @@ struct DecodingMath {
     return of(run.of[0]) | of(run.of[1]);
   }
 
-  INLINE void multiply_runs(Accumulators& acc, u32 columns) {
+  INLINE void multiply_runs(Accumulators& acc, int half) {
 #pragma unroll
-    for (int run = 0; run < kLineRuns; ++run) {
+    for (int i = 0; i < 2; ++i) {
+      const int run = run_of(half, i);
       const Runs<2> steps = weights.run(run);
 #pragma unroll
       for (int first = 0; first < kColumns; first += kPartialColumns) {
         wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < 2; ++i)
-          wgmma(To{}, partial, steps.of[i], descriptor(columns + first * kLineBytes, 2 * run + i), i);
+        for (int step = 0; step < 2; ++step)
+          wgmma(To{}, partial, steps.of[step], descriptor(half, first, 2 * i + step), step);
         wgmma_commit();
         const float of_run[] = {weights.factor(0, run), weights.factor(1, run)};
-        promote(acc, first / 8, partial, [&](int, int half) { return of_run[half]; });
+        promote(acc, first / 8, partial, [&](int, int row) { return of_run[row]; });
       }
     }
   }
 
   Weights weights;
+  Runs<2> decoded[2][2];  // by half
+  u32 columns[2];
   Accumulator<float> partial[kPartialColumns / 8];
   float factors[2] = {};
 };

@@ -20,6 +20,7 @@
 //   kTeams           so many warpgroups take the same rows, and a part of each line. That hides the time for
 //                    decoding where there are too few rows to do it.
 //   kPieces          of the columns, whose partial sums are promoted one after another
+//   kStagesPerLine   2 if a line is so large that each half is a stage, which leaves more of them in flight
 //   kMaxStages       of the ring, and kMaxLines in all of them
 //   kHeaderBytes     what the host has left for the static shared memory
 //   kOutputBuffers   of each consumer warp
@@ -81,7 +82,13 @@ struct Hopper {
   static constexpr bool kMaySplit = !Scheduler::kGrouped && (Config::kSwapped || !Config::kTmaStore);
   static constexpr int kProducerRegisters = kWarps == 16 ? 32 : 40;
 
-  // The main loop. Both loops run at least once: behind one that might not, ptxas 13.0 copies the
+  static INLINE LinePart part_at(u32 address, u32 scales, int warp) {
+    return {address + Rows::warp_offset(Warps::in_team(warp) / Math::kRowWarps * Math::kRowWarps),
+            address + Rows::kBytes, scales + 4 * (kWarpRows * Warps::in_team(warp) + quad_index()),
+            scales + Scales::kColumnsAt};
+  }
+
+  // The main loop. Each loop runs at least once: behind one that might not, ptxas 13.0 copies the
   // accumulators before the last wait.
   template <class Policy>
   static INLINE void multiply_tile(Pipeline& pipeline, Policy math, Accumulators& acc, Output& output,
@@ -89,27 +96,33 @@ struct Hopper {
     // A warpgroup stalls behind these loads, so each makes them at another time, once the ring has filled.
     const int fetch_line = min(lines - 1, 2 + warp / 4 * 6 + blockIdx.x % 4);
     int line = 0, previous = -1;
+    const auto release = [&] {
+      if (previous >= 0) pipeline.release(previous);
+    };
+    const auto next_stage = [&] { previous = pipeline.slot, pipeline.advance(); };
     do {
-      const int end = min(line + pipeline.plan.stage_lines, lines);
-      u32 address = pipeline.stage() + Warps::team(warp) * Pipeline::kPartBytes;
-      u32 scales = pipeline.stage_scales() + Warps::team(warp) * Scales::kPartBytes;
-      pipeline.wait_until_full();
+      if constexpr (Config::kStagesPerLine == 2) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half, next_stage()) {
+          pipeline.wait_until_full();
+          math.multiply_half(acc, part_at(pipeline.stage(), pipeline.stage_scales(), warp), line, half,
+                             release);
+        }
+        ++line;
+      } else {
+        const int end = min(line + pipeline.plan.stage_lines, lines);
+        u32 address = pipeline.stage() + Warps::team(warp) * Pipeline::kPartBytes;
+        u32 scales = pipeline.stage_scales() + Warps::team(warp) * Scales::kPartBytes;
+        pipeline.wait_until_full();
 #pragma unroll 1
-      do {
-        const auto release = [&] {
-          if (previous >= 0) pipeline.release(previous);
-        };
-        const LinePart part = {
-            address + Rows::warp_offset(Warps::in_team(warp) / Math::kRowWarps * Math::kRowWarps),
-            address + Rows::kBytes, scales + 4 * (kWarpRows * Warps::in_team(warp) + quad_index()),
-            scales + Scales::kColumnsAt};
-        math.multiply(acc, part, line, release);
-        if (EpilogueFunction::kTensors && line == fetch_line) output.fetch_tensors();
-        address += Pipeline::kLineStep, scales += kTeams * Scales::kPartBytes;
-        previous = -1;
-      } while (++line < end);
-      previous = pipeline.slot;
-      pipeline.advance();
+        do {
+          math.multiply(acc, part_at(address, scales, warp), line, release);
+          if (EpilogueFunction::kTensors && line == fetch_line) output.fetch_tensors();
+          address += Pipeline::kLineStep, scales += kTeams * Scales::kPartBytes;
+          previous = -1;
+        } while (++line < end);
+        next_stage();
+      }
     } while (line < lines);
     wgmma_wait<0>();
     if (!Config::kBlockScales) pipeline.release(previous);

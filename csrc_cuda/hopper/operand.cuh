@@ -8,9 +8,10 @@
 // One line of K is kWidth bytes for each of kExtent rows, in kParts boxes. With kTransposed it is stored the
 // other way round, in boxes of 64 values of k by 64 rows. The CTAs of a pair each load half of what they
 // share, for both. A row of the tensor holds kGroup of these rows. Each side of a gated GEMM has its own
-// boxes.
+// boxes. Where a stage holds half a line, kWidth is that of the half; or with a kPeriod of 2, the whole line
+// comes with its first half.
 template <class Config, bool kAlongRows, int kElementBytes, int kWidth, bool kTransposed = false,
-          int kGroup = 1, int kParts = (kWidth + kLineBytes - 1) / kLineBytes>
+          int kGroup = 1, int kParts = (kWidth + kLineBytes - 1) / kLineBytes, int kPeriod = 1>
 struct HopperOperand {
   static constexpr int kExtent = kAlongRows ? Config::kRows : Config::kColumns;
   static constexpr int kSides = kAlongRows ? kRowSides<Config> : kColumnSides<Config>;
@@ -46,16 +47,19 @@ struct HopperOperand {
   template <class Scheduler, class Pipeline>
   INLINE void produce(const Scheduler& scheduler, Pipeline pipeline, u32 offset) const {
     const HopperPlan& plan = pipeline.plan;
-    const int lines = plan.own_lines(), first_line = plan.first_line();
+    const int lines = plan.own_lines() * Config::kStagesPerLine,
+              first_line = plan.first_line() * Config::kStagesPerLine;
     const bool shared = !kAlongRows && plan.paired;
     const int half = kAlongRows || kSides == 2 ? 0 : plan.place_in_pair() * (kTransposed ? 32 : kExtent / 2);
     const auto for_each_box = [&](BlockTile at, int line, auto visit) {
+      if (line % kPeriod) return;
       const int first = u32(kAlongRows ? at.row : at.column) / kGroup;
 #pragma unroll
       for (int i = 0; i < Pipeline::kTeams * kBoxes * kSides; ++i) {
         const int team = i / kSides / kBoxes, box = i / kSides % kBoxes, side = i % kSides;
         if (kSides == 2 && shared && side != plan.place_in_pair()) continue;
-        const int k = ((first_line + line) * Pipeline::kTeams + team) * (kGroup * kWidth / kElementBytes);
+        const int k =
+            ((first_line + line) / kPeriod * Pipeline::kTeams + team) * (kGroup * kWidth / kElementBytes);
         const int x = (kTransposed ? first : k) + kBoxLength * box,
                   y = half + side * side_rows + (kTransposed ? k : first);
         visit(offset + team * Pipeline::kPartBytes + box * kBoxBytes + side * kSideBytes + half * kLineBytes,
@@ -80,7 +84,7 @@ struct HopperOperand {
         Barrier& full = pipeline.barriers.full[pipeline.slot];
         pipeline.wait_until_empty();
         if (Scheduler::kGrouped && kAlongRows && line == 0) pipeline.announce(at);
-        full.arrive_expecting((end - line) * Pipeline::kTeams * line_bytes);
+        full.arrive_expecting(line % kPeriod ? 0 : (end - line) * Pipeline::kTeams * line_bytes);
 #pragma unroll 1
         for (u32 to = pipeline.stage(); line < end; ++line, to += Pipeline::kLineStep) {
           for_each_box(at, line, [&](u32 within, TensorMap::Corner corner) {

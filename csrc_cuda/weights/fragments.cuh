@@ -8,10 +8,11 @@
 #include "weights/lines.cuh"
 
 // One lane's registers for a line.
-template <class Policy>
+template <class Policy, int kLength = kDecodedLine>
 struct FragmentLine {
   using Decoder = Policy;
-  static constexpr int kPieces = Decoder::kBits / 4, kPieceSteps = 8 / kPieces, kCodeBytes = 1024;
+  static constexpr int kPieceSteps = 32 / Decoder::kBits, kPieces = kLength / 16 / kPieceSteps,
+                       kCodeBytes = 1024;
   static constexpr int kGroupSteps = Decoder::kGroup / 16 < kPieceSteps ? Decoder::kGroup / 16 : kPieceSteps;
   static constexpr int kGroups = kPieceSteps / kGroupSteps;
   static constexpr int kScaleBytes = 2 * kGroups * Decoder::kScaleBytes;  // of a quad, in a piece
@@ -50,7 +51,7 @@ struct FragmentLine {
   template <bool kUsual>
   INLINE uint4 step(int index) const {
     const ScalePair pair = scales_of(index);
-    if constexpr (kPieces == 1) {
+    if constexpr (Decoder::kBits == 4) {
       return Decoder::template alternating<kUsual>(word_of(codes[index / 4], index % 4), pair);
     } else {
       const uint4 v = codes[index / 2];
@@ -93,13 +94,13 @@ struct FragmentLine {
 };
 
 // In shared memory, the pieces of a line are kPieceStride bytes apart.
-template <class Policy, int kPieceStride, bool kUsual = false>
+template <class Policy, int kPieceStride, int kLength = kDecodedLine, bool kUsual = false>
 class FragmentWeights {
-  using Line = FragmentLine<Policy>;
+  using Line = FragmentLine<Policy, kLength>;
 
  public:
   using Decoder = Policy;
-  using Shortcut = FragmentWeights<Policy, kPieceStride, true>;
+  using Shortcut = FragmentWeights<Policy, kPieceStride, kLength, true>;
   static constexpr int kPieces = Line::kPieces, kPieceBytes = Line::kPieceBytes;
   static constexpr int kRowBytes = kPieces * kPieceBytes / kWarpRows;
   static constexpr int kBlock = kUsual || Decoder::kAppliesScales ? 0 : Decoder::kGroup;

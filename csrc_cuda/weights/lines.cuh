@@ -15,6 +15,8 @@
 //   kGain                what the finished sums must be multiplied by
 //   kHasShortcut         whether `Shortcut` is a quicker policy, for weights whose scales are all usual.
 //   load_usual_flag      This reads on the device whether they are, as a graph or a plan outlives a reload.
+//
+// With kLength = 64, a policy for weights of one byte takes half a line at a time, as if that were a line.
 #pragma once
 #include "formats/decoder.cuh"
 #include "ptx/sync.cuh"

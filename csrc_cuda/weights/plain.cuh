@@ -5,14 +5,15 @@
 // Of every 8 values, the instruction wants the lane at place t of its quad to have values 2t and 2t + 1. A
 // lane loads just those where they are bytes. With four bits the whole quad reads each vector, and picks from
 // it.
-template <class Policy>
+template <class Policy, int kLength = kDecodedLine>
 class PlainWeights {
   using Queue = ScaleQueue<Policy>;
+  static_assert(kLength == kDecodedLine || Policy::kGroup == 0, "the queue counts whole lines");
 
  public:
   using Decoder = Policy;
   using Shortcut = PlainWeights;
-  static constexpr int kRowBytes = kDecodedLine / Policy::kPerVector * kVectorBytes;
+  static constexpr int kRowBytes = kLength / Policy::kPerVector * kVectorBytes;
   static constexpr int kBlock = Decoder::kAppliesScales ? 0 : Decoder::kGroup;
   static constexpr bool kPacked = false, kHasShortcut = false;  // it tests each line's scales instead
   static constexpr float kGain = 1;
@@ -60,7 +61,8 @@ class PlainWeights {
         {pair(0), pair(1), pair(2), pair(3)},
         ScalePair::of(scales[0].of_run(step / 2), scales[1].of_run(step / 2)));
     watches[0].see(pairs.x), watches[1].see(pairs.y), watches[0].see(pairs.z), watches[1].see(pairs.w);
-    if (step == 2 * kLineRuns - 1) pairs.z = watches[0].mended(pairs.z), pairs.w = watches[1].mended(pairs.w);
+    if (step == 2 * kLength / kRunLength - 1)
+      pairs.z = watches[0].mended(pairs.z), pairs.w = watches[1].mended(pairs.w);
     return pairs;
   }
 

@@ -1,4 +1,4 @@
-"""The Hopper kernel's plans that the shared suite seldom meets: two launches, gates by TMA, wide splits."""
+"""The Hopper kernel's plans that the shared suite seldom meets: two launches, gates by TMA, wide tiles."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ import gemmcore
 from gemmcore import Target
 from gemmcore._problem.problem import Fusion
 from gemmcore._spec.prepared import unwrap
-from gemmcore._weights.prepare import as_prepared
+from gemmcore._weights.prepare import as_prepared, prepare_as
 from gemmcore.backends.cuda.kernels import costs, family, hopper
 from gemmcore.backends.cuda.kernels.hopper import candidates, estimate
 from gemmcore.backends.cuda.kernels.hopper.choice import Plan, _fitting
@@ -30,7 +30,7 @@ GATE = gemmcore.gated(lambda gate, up: (gate - 3).clamp(max=500) / 4 - up.abs())
 
 
 def problem_of(recipe, m, n, k, gating=None, groups=None):
-    plain = problem_from_flags(m, n, k, RECIPES[recipe], bias=True, groups=groups)
+    plain = problem_from_flags(m, n, k, RECIPES.get(recipe, recipe), bias=True, groups=groups)
     epilogue = gating and Fusion(expression=GATE.replace(gated=gating))
     return as_prepared(plain.replace(epilogue=epilogue), H100)
 
@@ -44,8 +44,8 @@ def built(problem, plans):
     return family.build(own, problem, H100)
 
 
-def check_each(problem, every):
-    spec = make_spec(problem, "cuda", data="integers")
+def check_each(problem, every, spec=None):
+    spec = spec or make_spec(problem, "cuda", data="integers")
     assert every
     for plans in every:
         spec.out.fill_(torch.nan)
@@ -157,3 +157,43 @@ def large_inboxes(recipe, gating):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_splits_of_large_tiles_meet_in_the_ring(recipe, gating):
     check_each(*large_inboxes(recipe, gating))
+
+
+WEIGHT_ONLY = [
+    *(Formats("bf16", name) for name in ("fp8", "int8", "int4", "nvfp4", "mxfp4", "mxfp8")),
+    *(Formats("fp16", name) for name in ("fp8", "mxfp4")),
+    Formats("bf16", "fp8", "block"),
+    Formats("bf16", "int8", "group128_fp16_zero"),
+]
+
+
+def halved_lines(formats, gating, n=8608):
+    """A CTA takes several tiles, and the second half of the last line lies past the end of K."""
+    problem = problem_of(formats, 500, n, 2080, gating)
+    every = [(config, splits) for splits in (1, 2, 4) for config in configs_of(problem, 500, splits)]
+    halved = [(Plan(0, *each),) for each in every if each[0].stages_per_line == 2]
+    return problem, [each for each in halved if not gating or each[0].config.columns == 256]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gating", GATINGS)
+@pytest.mark.parametrize("formats", WEIGHT_ONLY, ids=lambda each: " ".join(filter(None, each)))
+def test_the_widest_tiles_take_half_a_line_at_a_time(formats, gating):
+    check_each(*halved_lines(formats, gating))
+
+
+def with_a_scale_byte(problem, byte, device):
+    """One row has no other, so its sums stay exact."""
+    spec = make_spec(problem, device, data="integers")
+    weight = unwrap(spec.b)._plain()
+    weight.scale.view(torch.uint8)[5] = byte
+    return spec.replace(b=prepare_as(weight, problem.b.layout))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("a", "b", "byte"), [("bf16", "mxfp8", 135), ("bf16", "mxfp4", 131), ("fp16", "mxfp4", 129)]
+)
+def test_the_widest_tiles_take_scales_that_have_no_shortcut(a, b, byte):
+    problem, every = halved_lines(Formats(a, b), None, n=800)
+    check_each(problem, every, with_a_scale_byte(problem, byte, "cuda"))

@@ -48,7 +48,7 @@ GROUP_TILES = _tiles(64, 128, 256) + _tiles(128, 128, 192, 256)
 DECODING_TILES = (
     _tiles(64, 16, 32, 64, teams=2)
     + _tiles(128, 16, 32, teams=2)
-    + _tiles(128, 16, 32, 64, 80, 96, 128, 192)
+    + _tiles(128, 16, 32, 64, 80, 96, 128, 192, 256)
     + _tiles(192, 16, 32, 64)
 )
 UNPROMOTED_TILES = (
@@ -56,7 +56,7 @@ UNPROMOTED_TILES = (
     *_tiles(64, 128),
     *_tiles(192, 128, 144),
     *_tiles(256, 16, 32, 64),
-    *_tiles(128, 144, 160, 176, 208),
+    *_tiles(128, 144, 160, 176, 208, 224, 240),
 )
 # Plain weights with scales in groups keep those in registers. They are only those that nobody prepared.
 UNPACKED_TILES = _tiles(64, 32) + _tiles(128, 16, 64, 128)
@@ -202,8 +202,10 @@ def _decoding(like: Config, m: int) -> Iterator[Config]:
 
 
 def _has_registers(config: Config) -> bool:
-    """Each further warpgroup leaves a thread fewer: too few for some decoders, and for the general store."""
+    """Each further warpgroup or column leaves fewer: too few for some decoders, or the general store."""
     weights = config.scheme.weights
     if config.teams > 2:
         return not (config.grouped and weights.group and weights.bytes == 1)
+    if config.stages_per_line > 1:
+        return config.tma_store and not config.grouped
     return config.tma_store or config.rows <= 128 or config.rows * config.columns < 128 * 128

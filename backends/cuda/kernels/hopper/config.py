@@ -28,6 +28,7 @@ MAX_STAGES, MAX_STAGE_LINES = 16, 4
 BARRIER_BYTES, TILE_BYTES = 420, 20  # in the ring's header, and there for each stage's tile of a group
 SHARED_BYTES = 227 * 1024  # that a block can have on Hopper
 MAX_OWN_INBOX_BYTES = 32 * 1024  # more would cost the ring stages; sharing it costs a cluster barrier
+MAX_WHOLE_LINE_COLUMNS = 208  # where weights are decoded: the ring would hold only two wider lines
 MAX_PIECE_COLUMNS = SCALE_BLOCK  # whose partial sums are promoted at a time
 
 TENSOR_MAP = Bytes(128, alignment=64)
@@ -151,17 +152,25 @@ class Config(NamedTuple):
         return Operands(*self.in_order(self.rows - self.spare_rows, self.columns))
 
     @property
+    def stages_per_line(self) -> int:
+        """If it is two, the sizes of a line in the ring, from here on, are those of its half."""
+        return 2 if self.decodes and self.columns > MAX_WHOLE_LINE_COLUMNS else 1
+
+    @property
     @_kept
     def widths(self) -> Operands:
         """The bytes of one row in a team's part of a line. Repacked weights have their scales among them."""
-        k, weights = self.line_k // self.teams, self.scheme.weights
-        b_bytes = packings.line_bytes(weights) // WARP_ROWS if self.fragments else int(k * weights.bytes)
-        return Operands(int(k * self.scheme.activations.bytes), b_bytes)
+        k, weights = self.line_k // self.teams // self.stages_per_line, self.scheme.weights
+        b_bytes = (
+            self.b_boxes * packings.piece_bytes(weights) / WARP_ROWS if self.fragments else k * weights.bytes
+        )
+        return Operands(int(k * self.scheme.activations.bytes), int(b_bytes))
 
     @property
     def b_boxes(self) -> int:
         """In a team's part of a line of a packed weight."""
-        return DECODED_LINE_K // packings.piece_k(self.scheme.weights) if self.fragments else 1
+        k = DECODED_LINE_K / self.stages_per_line
+        return math.ceil(k / packings.piece_k(self.scheme.weights)) if self.fragments else 1
 
     @property
     def output_buffers(self) -> int:
@@ -187,7 +196,8 @@ class Config(NamedTuple):
     @property
     def pieces(self) -> int:
         """Of the columns, whose partial sums are promoted one after another."""
-        return math.ceil(self.columns / MAX_PIECE_COLUMNS) if self.promotes or self.scheme.blocked else 1
+        widest = MAX_PIECE_COLUMNS // self.stages_per_line  # the widest tiles have no registers for more
+        return math.ceil(self.columns / widest) if self.promotes or self.scheme.blocked else 1
 
     @property
     def scale_span(self) -> int:
@@ -259,6 +269,7 @@ def _program(config: Config) -> Program:
         "kSwapped": config.swapped,
         "kTeams": config.teams,
         "kPieces": config.pieces,
+        "kStagesPerLine": config.stages_per_line,
         "kMaxStages": MAX_STAGES,
         "kMaxLines": config.most_lines,
         "kHeaderBytes": config.storage(1).static_bytes,

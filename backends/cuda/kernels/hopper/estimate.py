@@ -46,6 +46,7 @@ DECODE_PACKED_NIBBLES_US = 0.11
 DECODE_PACKED_BYTES_US = 0.14
 PROMOTE_US = 0.0151  # besides its time for each width
 PROMOTE_PER_WIDTH_US = 0.0336
+NARROW_PIECES_SLOWDOWN = 1.16  # where the widest tile promotes a quarter of its columns at a time
 QUANTIZE_US = 0.25
 DECODED_WGMMA_US = 0.214
 DECODED_TENSOR_US = 0.313  # the least for each width, however quick the decoding
@@ -122,7 +123,8 @@ def _room_for_clusters(size: int, sms: int) -> int:
 def _loaded_bytes(config: Config, work: costs.Work) -> int:
     """What a CTA loads for one line."""
     extents, widths = config.extents, config.widths
-    return config.teams * (min(extents.a, work.m) * widths.a + min(extents.b, work.n) * widths.b)
+    parts = config.teams * config.stages_per_line
+    return parts * (min(extents.a, work.m) * widths.a + min(extents.b, work.n) * widths.b)
 
 
 def _line_us(config: Config, splits: int, loaded_bytes: int) -> float:
@@ -149,4 +151,6 @@ def _decoding_line_us(config: Config) -> float:
     if block:
         own += config.pieces * PROMOTE_US + DECODED_LINE_K / block * PROMOTE_PER_WIDTH_US * width
     issuing = config.warps / 4 * max(own + DECODED_WGMMA_US * width, DECODED_TENSOR_US * width)
+    if config.pieces > 2:
+        issuing *= NARROW_PIECES_SLOWDOWN
     return costs.overlapped(issuing, own + LATENCY_PER_WIDTH_US * width)

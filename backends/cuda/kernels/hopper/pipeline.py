@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gemmcore import Problem, Target
 from gemmcore.backends.cuda.kernels.hopper.choice import Plan
-from gemmcore.backends.cuda.kernels.hopper.config import MAX_STAGE_LINES, MAX_STAGES
+from gemmcore.backends.cuda.kernels.hopper.config import MAX_STAGE_LINES, MAX_STAGES, Config
 
 # L2 policies, with the values that CUTLASS gives them. createpolicy's own evict_normal is a fifth slower.
 EVICT_NORMAL, EVICT_FIRST = 0x1000 << 48, 0x12F0 << 48
@@ -37,10 +37,7 @@ class Pipeline(NamedTuple):
     def of(cls, plan: Plan, problem: Problem, target: Target) -> "Pipeline":
         config = plan.config
         room = config.storage(plan.splits).lines_that_fit(target)
-        least = MIN_SHARED_DECODING_STAGES if config.decodes else MIN_SHARED_STAGES
-        stage_lines = (
-            MAX_STAGE_LINES if room >= MAX_STAGE_LINES * MIN_SHARED_STAGES else 2 if room >= 2 * least else 1
-        )
+        stage_lines = _stage_lines(config, room)
         # The tiles that share an expert's b do not run at one time, so there one must take most groups whole.
         most = problem.groups * config.extents.a * 3 // 4 if problem.groups else MAX_READ_ONCE_M
         reads_b_once = problem.m <= most and not config.streams
@@ -55,6 +52,13 @@ class Pipeline(NamedTuple):
             prefetch_lines=PREFETCH_BYTES // b_line_bytes if reads_b_once and is_mostly_b else 0,
             b_policy=EVICT_FIRST if reads_b_once else EVICT_NORMAL,
         )
+
+
+def _stage_lines(config: Config, room: int) -> int:
+    least = MIN_SHARED_DECODING_STAGES if config.decodes else MIN_SHARED_STAGES
+    if config.stages_per_line > 1 or room < 2 * least:
+        return 1
+    return MAX_STAGE_LINES if room >= MAX_STAGE_LINES * MIN_SHARED_STAGES else 2
 
 
 def _pairs_up(plan: Plan, problem: Problem) -> bool:

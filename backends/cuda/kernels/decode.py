@@ -49,17 +49,17 @@ MIN_SPLIT_K = 768
 CLUSTER_OCCUPANCY = 3 / 4
 
 # For the estimates, in µs.
-START_US = 2.02  # the time of a launch with nothing to read
-QUANTIZED_START_US = 3.36
+START_US = 2.05  # the time of a launch with nothing to read
+QUANTIZED_START_US = 2.99
 UNOVERLAPPED_START_US = 1.96  # more without PDL
-CLUSTER_US = 0.5  # where blocks split K
-TOKEN_US = 0.034  # for each token
-TOKEN_SHARE = 0.000642  # of the memory's time besides, for each token
+CLUSTER_US = 0.296  # where blocks split K
+TOKEN_US = 0.0313  # for each token
+TOKEN_SHARE = 0.000395  # of the memory's time besides, for each token
 # What one block can load. With few rows of weights, the activations count for much.
-SM_BYTES_PER_US = 7.73e4
-DECODE_FEW_US = 4.58e-05  # to decode and multiply one weight for few tokens, on one SM
-DECODE_MANY_US = 5.02e-05
-BLOCK_SCALE_SLOWDOWN = 1.24  # of that, where scales are applied to each group's accumulators
+SM_BYTES_PER_US = 74700
+DECODE_FEW_US = 4.63e-05  # to decode and multiply one weight for few tokens, on one SM
+DECODE_MANY_US = 5.16e-05
+BLOCK_SCALE_SLOWDOWN = 1.27  # of that, where scales are applied to each group's accumulators
 QUANTIZED_MEMORY_SLOWDOWN = 1.05  # for the scales, and the shorter rows
 
 OPERANDS = Struct(a=POINTER, b=POINTER, a_stride=I64, pair_stride=I64, odd_offset=I64, m=I32, n=I32, k=I32)

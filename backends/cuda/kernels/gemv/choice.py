@@ -13,15 +13,19 @@ RESIDENT_BLOCKS: dict[float, dict[int, float]] = {0.5: {16: 3, 8: 6, 4: 9}, 1: {
 # Long rows of four bits keep two lines in flight in each warp, for whose registers fewer blocks fit.
 MIN_LONG_LINES, LONG_RESIDENT_SHARE = 64, 2 / 3
 
-START_US = 1.54  # the time of a launch with nothing to read
-QUANTIZED_START_US = 2.08
-BUSY_SHARE = 0.968  # of the time at the usual rates: its blocks keep memory busier than other kernels do
-DECODING_START_US = 1.53  # where decoding sets the pace: for weights that go through the tensor cores
-DECODING_SLOWDOWN = 1.02
-DECODING_ROUND_US = 0.382  # of each round's latency, that other warps do not hide
-BLOCKS_START_US = 0.58  # more where they have fp32 scales that change along K
-ROUND_US = 0.5  # the latency of one round of loads
-VECTORS_PER_US = 4000  # that the warps of an SM can issue, idle lanes included
+START_US = 1.49  # the time of a launch with nothing to read
+QUANTIZED_START_US = 1.52
+BUSY_SHARE = 0.935  # of the time at the usual rates: its blocks keep memory busier than other kernels do
+DECODING_START_US = 1.47  # where decoding sets the pace: for weights that go through the tensor cores
+DECODING_SLOWDOWN = 0.957
+DECODING_ROUND_US = 0.269  # of each round's latency, that other warps do not hide
+BLOCKS_START_US = 0.229  # more where they have fp32 scales that change along K
+ROUND_US = 0.261  # likewise, for plain rows
+# That the warps of an SM can take, idle lanes included: by fp32 FMAs, and through the tensor cores.
+VECTORS_PER_US = 6720
+WIDENED_VECTORS_PER_US = 3060
+NIBBLE_VECTORS_PER_US = 1950
+BYTE_VECTORS_PER_US = 2580
 
 
 def choose_config(problem: Problem, target: Target) -> Config:
@@ -53,30 +57,44 @@ def _block_of_lines(row_lines: float, blocks_per_sm: float, weight_bytes: float)
 
 
 def _block_of_rows(row_vectors: float, is_narrow: bool, is_quantized: bool) -> Block:
-    """The first block that takes a row in at most so many rounds, or else the one for long rows."""
+    """The first block that takes a row in at most so many rounds, or else one of those for long rows."""
     small = Block(warps=4, rows=4, loads=1)
     if is_quantized and is_narrow:
-        rounds, long = {small: 1}, Block(warps=16, rows=2, loads=1)
+        rounds, long = {small: 1}, [Block(warps=16, rows=2, loads=1)]
     elif is_quantized:  # more rows share the work of widening the activations
-        rounds, long = {small: 4}, Block(warps=8, rows=4, loads=1)
+        rounds, long = {small: 4}, [Block(warps=8, rows=4, loads=1)]
     else:
-        medium, large = Block(warps=8, rows=2, loads=1), Block(warps=8, rows=2, loads=2)
-        rounds, long = {small: 1, medium: 1, large: 1 if is_narrow else 2}, Block(warps=8, rows=1, loads=4)
-    fitting = (
-        each for each, most in rounds.items() if row_vectors <= most * WARP_SIZE * each.warps * each.loads
-    )
-    return next(fitting, long)
+        long = [
+            Block(warps=8, rows=2, loads=2),
+            Block(warps=8, rows=2, loads=3),
+            Block(warps=8, rows=1, loads=4),
+        ]
+        rounds = dict.fromkeys([small, Block(warps=8, rows=2, loads=1), *long], 1)
+
+    def in_round(block: Block) -> int:
+        return WARP_SIZE * block.warps * block.loads
+
+    fitting = (each for each, most in rounds.items() if row_vectors <= most * in_round(each))
+    # A last round that is nearly empty takes as long as a full one.
+    return next(fitting, min(long, key=lambda each: (-row_vectors % in_round(each), -in_round(each))))
 
 
 def estimate_us(problem: Problem, target: Target) -> float:
-    """Bound by memory; or by the warps' instructions, where rows are short; or by the rounds of one block."""
+    """Bound by memory; or by the instructions of the busiest SM's warps; or by the rounds of one block."""
     config = choose_config(problem, target)
     rounds = math.ceil(problem.k / config.round_k)
-    vectors = problem.n * rounds * config.round_k * config.scheme.weights.bytes / VECTOR_BYTES
-    issuing = vectors / target.multiprocessors / VECTORS_PER_US
-    memory = costs.Work.of(problem).memory_us(target)
+    rows = config.rows * math.ceil(problem.n / config.rows / target.multiprocessors)
+    vectors = rows * rounds * config.round_k * config.scheme.weights.bytes / VECTOR_BYTES
+    memory = BUSY_SHARE * costs.Work.of(problem).memory_us(target)
     if config.takes_lines:
-        return DECODING_START_US + DECODING_SLOWDOWN * max(memory, issuing) + DECODING_ROUND_US * rounds
-    busy = max(memory, issuing, ROUND_US * rounds)
-    start = QUANTIZED_START_US if config.scheme.scaled else START_US
-    return start + BLOCKS_START_US * config.scheme.blocked + BUSY_SHARE * busy
+        rate = NIBBLE_VECTORS_PER_US if config.scheme.weights.bytes < 1 else BYTE_VECTORS_PER_US
+        return (
+            DECODING_START_US
+            + costs.overlapped(DECODING_SLOWDOWN * memory, vectors / rate)
+            + DECODING_ROUND_US * rounds
+        )
+    if config.scheme.scaled:
+        start, rate = QUANTIZED_START_US + BLOCKS_START_US * config.scheme.blocked, WIDENED_VECTORS_PER_US
+    else:
+        start, rate = START_US, VECTORS_PER_US
+    return start + costs.overlapped(memory, vectors / rate) + ROUND_US * rounds

@@ -10,19 +10,20 @@ from gemmcore.backends.cuda.kernels.hopper.config import DECODED_LINE_K, LINE_BY
 UNIT = 128  # the rows and columns of the tile that the constants are for
 
 # The whole launch. These trade more CTAs, which fill the GPU, against the traffic and waiting that they add.
-START_US = 1.76  # until the first stage has landed
-SWAPPED_START_US = 1.35  # with few tokens for columns, whose stages are smaller
+START_US = 1.86  # until the first stage has landed
+SWAPPED_START_US = 1.3  # with few tokens for columns, whose stages are smaller
 L2_BYTES_PER_US = 16e6  # small tiles load each operand more often
-IDLE_SM_LOSS = 0.475  # of the memory's bandwidth, if all SMs were idle
-IDLE_SM_POWER = 2.71  # a few idle ones cost little
+IDLE_SM_LOSS = 0.554  # of the memory's bandwidth, if all SMs were idle
+IDLE_SM_POWER = 3.37  # a few idle ones cost little
 QUANTIZER_US = 1.6  # a launch of its own for `a`, against quantising it again in every CTA
 
 # Split-K, against leaving SMs idle.
-SPLIT_US = 0.168  # for each CTA of a cluster
-REDUCTION_US = 0.847  # to send and add a tile's accumulators
-RING_INBOX_US = 0.262  # more where they are so many that they must wait for the ring
+SPLIT_US = 0.105  # for each CTA of a cluster
+SENDER_US = 0.15  # besides, for each width of the accumulators that it sends
+REDUCTION_US = 0.773  # to send and add a tile's accumulators
+RING_INBOX_US = 0.105  # more where they are so many that they must wait for the ring
 SPLIT_WAVES_SLOWDOWN = 1.6  # clusters are not persistent, so nothing hides their ends
-SPLIT_TENSOR_SLOWDOWN = 1.16
+SPLIT_TENSOR_SLOWDOWN = 1.14
 GPCS = 8  # each cluster needs room within one. Their sizes differ from chip to chip, in steps of two SMs.
 CROWDED_RESTART_US = 1  # for the clusters that have to wait
 
@@ -33,38 +34,38 @@ SHARED_ROW_US = 0.00037  # for each 128 bytes written to shared memory, or read 
 LOOP_US = 0.12  # the least that a round of the main loop takes
 
 # One line of W8A8 whose partial sums are promoted, besides that.
-PROMOTED_SHARED_SLOWDOWN = 1.43
-PROMOTED_LOOP_US = 0.0931
-PROMOTED_SPLIT_SLOWDOWN = 1.24
-BLOCK_SCALES_US = 0.0266  # to pass the scales round, for each warpgroup
-BLOCK_SCALES_START_US = 0.558
+PROMOTED_SHARED_SLOWDOWN = 1.48
+PROMOTED_LOOP_US = 0.0958
+PROMOTED_SPLIT_SLOWDOWN = 1.28
+BLOCK_SCALES_US = 0.0264  # to pass the scales round, for each warpgroup
+BLOCK_SCALES_START_US = 0.492
 
 # One line of decoded weights, for a warpgroup. These trade more teams against more rows.
 DECODE_NIBBLES_US = 0.21  # from plain rows
-DECODE_BYTES_US = 0.147
-DECODE_PACKED_NIBBLES_US = 0.11
-DECODE_PACKED_BYTES_US = 0.14
-PROMOTE_US = 0.0151  # besides its time for each width
-PROMOTE_PER_WIDTH_US = 0.0336
-NARROW_PIECES_SLOWDOWN = 1.16  # where the widest tile promotes a quarter of its columns at a time
+DECODE_BYTES_US = 0.15
+DECODE_PACKED_NIBBLES_US = 0.113
+DECODE_PACKED_BYTES_US = 0.138
+PROMOTE_US = 0.011  # besides its time for each width
+PROMOTE_PER_WIDTH_US = 0.0361
+NARROW_PIECES_SLOWDOWN = 1.2  # where the widest tile promotes a quarter of its columns at a time
 QUANTIZE_US = 0.25
 DECODED_WGMMA_US = 0.214
-DECODED_TENSOR_US = 0.313  # the least for each width, however quick the decoding
-LATENCY_PER_WIDTH_US = 0.128  # which a warpgroup alone cannot hide
-DECODING_TILE_US = 0.598  # to start and finish a tile
-DECODING_START_US = 1.57
+DECODED_TENSOR_US = 0.311  # the least for each width, however quick the decoding
+LATENCY_PER_WIDTH_US = 0.137  # which a warpgroup alone cannot hide
+DECODING_TILE_US = 0.406  # to start and finish a tile
+DECODING_START_US = 1.7
 
 # A grouped GEMM.
-GROUPS_START_US = 1.18  # to count the groups' tiles
-GROUP_TILE_US = 0.0611  # to find a tile's group
-GROUP_REREAD_SHARE = 0.157  # of an expert's b that is read again, for each further tile of its tokens
+GROUPS_START_US = 1.19  # to count the groups' tiles
+GROUP_TILE_US = 0.194  # to find a tile's group
+GROUP_REREAD_SHARE = 0.154  # of an expert's b that is read again, for each further tile of its tokens
 
 # Storing a tile of 16-bit results. These trade few wide tiles against many narrow ones.
 TMA_STORE_US = 0.7
 VECTOR_STORE_US = 0.75
 ELEMENT_STORE_US = 8
 INPUT_US = 1  # for the bias, and for each tensor of the epilogue
-SCALES_US = 0.441  # to apply those of W8A8
+SCALES_US = 0.326  # to apply those of W8A8
 TRANSPOSE_US = 0.191  # where decoded weights are the rows
 TYPICAL_STORE_US = 1  # for a choice that may not depend on the result's layout
 
@@ -108,7 +109,9 @@ def time_us(
     time += QUANTIZER_US * quantizes_first
     if splits > 1:
         time += (
-            SPLIT_US * splits + REDUCTION_US * width + RING_INBOX_US * config.storage(splits).inboxes_in_ring
+            (SPLIT_US + SENDER_US * width) * splits
+            + REDUCTION_US * width
+            + RING_INBOX_US * config.storage(splits).inboxes_in_ring
         )
     if splits > 2 and count > _room_for_clusters(splits, sms):
         time += busy + CROWDED_RESTART_US

@@ -3,7 +3,7 @@
     python scripts/fit_cuda.py measure times.jsonl   # on a Hopper GPU, in about five minutes
     python scripts/fit_cuda.py fit times.jsonl       # anywhere, with SciPy; prints the constants to paste
 
-Only the half of the models that is never reported is timed.
+Only the half of the models that is never reported is timed, and some narrow matrices.
 """
 
 import functools
@@ -41,7 +41,9 @@ RECIPES = (
     Formats("bf16", "fp8", quantize_a="fp8"),
     Formats("bf16", "fp8", "block", "fp8", "group"),
 )
-TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 2048)
+NARROW = ((128, 8192), (256, 8192), (512, 2048), (512, 3584), (512, 4608), (768, 9216), (1024, 4096))
+"""N and K, of the size of a projection of keys that is not fused with the queries'."""
+TOKENS = (1, 2, 8, 16, 32, 64, 128, 256, 512, 2048)
 LAYERS = ((128, 8, 1536, 2048), (32, 4, 5760, 2880))
 """Of experts: E, top k, N and K."""
 LAYER_TOKENS = (16, 128, 1024, 4096)
@@ -76,7 +78,7 @@ CONSTANTS: dict[str, tuple[ModuleType, str]] = {
     ),
     "cuda.gemv": (
         gemv,
-        """START_US QUANTIZED_START_US BUSY_SHARE DECODING_START_US DECODING_SLOWDOWN DECODING_ROUND_US
+        """START_US QUANTIZED_START_US BUSY_SHARE DECODING_START_US DECODING_SHARE DECODING_ROUND_US
         BLOCKS_START_US ROUND_US VECTORS_PER_US WIDENED_VECTORS_PER_US NIBBLE_VECTORS_PER_US
         BYTE_VECTORS_PER_US""",
     ),
@@ -96,7 +98,7 @@ class Times(BaseModel):
 
 def problems() -> Iterator[Problem]:
     for formats in RECIPES:
-        for (n, k), m in itertools.product(models.shapes_of(models.FITTED), TOKENS):
+        for (n, k), m in itertools.product(models.shapes_of(models.FITTED) + NARROW, TOKENS):
             yield as_prepared(problem_from_flags(m, n, k, formats), H100)
         for (experts, top_k, n, k), m in itertools.product(LAYERS, LAYER_TOKENS):
             yield from as_prepared(

@@ -64,7 +64,8 @@ def winner(
     candidates = [
         each
         for each in entrants
-        if not any(_obstacles(each, problem, target, here, disabled, passed_over or {}))
+        if each.support.runs_on(target)
+        and not any(_obstacles(each, problem, target, here, disabled, passed_over or {}))
     ]
     return (pinned or _best(problem, target, candidates)[0]) if candidates else None
 

@@ -17,6 +17,7 @@ PLANS_KEPT = 4096  # by each kernel, as dispatch asks for an estimate, a config 
 INVARIANT_TOKENS = (1, 32, 2048)  # at which the one order of a batch-invariant sum should be quick
 HOST_LAUNCH_US = 15  # for each further launch of a batch, against one launch of a slower kernel
 ROUTING_SKEW = 0.1  # how far the groups of a grouped GEMM differ in size, besides by chance
+MAX_NARROW_TOKENS, NARROW_TILES, MAX_NARROW_WAVES = 32, 4, 2  # see `Work.suits`
 OVERLAP_NORM = 3.2  # 1 would add times up, and infinity take only the longest
 
 
@@ -60,6 +61,18 @@ class Work(NamedTuple):
         sizes, most = statistics.NormalDist(mean, spread), math.ceil((mean + 4 * spread) / tokens)
         return self.weights + self.groups * sum(1 - sizes.cdf(full * tokens + 0.5) for full in range(1, most))
 
+    def suits(self, tokens: int, rows: int, target: Target) -> bool:
+        """Whether a tile with the tokens for columns is worth an estimate.
+
+        A wide one must be over half full. A narrow one is for few tokens, or for filling idle SMs.
+        """
+        if self.groups:
+            return True
+        if tokens > MAX_NARROW_TOKENS:
+            return tokens < 2 * self.m
+        waves = self.m * self.n / (tokens * rows * target.multiprocessors)
+        return self.m <= NARROW_TILES * tokens or waves <= MAX_NARROW_WAVES
+
     @property
     def weights(self) -> float:
         """How many matrices of b one member reads."""
@@ -102,4 +115,4 @@ def line_alignment(operand: Operand, row_length: int) -> int:
 
 def overlapped(*times: float) -> float:
     """The longest, and more where others come near it: what goes on at once still gets in the way."""
-    return float(sum(time**OVERLAP_NORM for time in times) ** (1 / OVERLAP_NORM))
+    return float(sum([time**OVERLAP_NORM for time in times]) ** (1 / OVERLAP_NORM))

@@ -17,10 +17,10 @@ START_US = 1.49  # the time of a launch with nothing to read
 QUANTIZED_START_US = 1.52
 BUSY_SHARE = 0.935  # of the time at the usual rates: its blocks keep memory busier than other kernels do
 DECODING_START_US = 1.47  # where decoding sets the pace: for weights that go through the tensor cores
-DECODING_SLOWDOWN = 0.957
+DECODING_SHARE = 0.957  # of that time again
 DECODING_ROUND_US = 0.269  # of each round's latency, that other warps do not hide
-BLOCKS_START_US = 0.229  # more where they have fp32 scales that change along K
 ROUND_US = 0.261  # likewise, for plain rows
+BLOCKS_START_US = 0.229  # more where they have fp32 scales that change along K
 # That the warps of an SM can take, idle lanes included: by fp32 FMAs, and through the tensor cores.
 VECTORS_PER_US = 6720
 WIDENED_VECTORS_PER_US = 3060
@@ -80,7 +80,7 @@ def _block_of_rows(row_vectors: float, is_narrow: bool, is_quantized: bool) -> B
 
 
 def estimate_us(problem: Problem, target: Target) -> float:
-    """Bound by memory; or by the instructions of the busiest SM's warps; or by the rounds of one block."""
+    """Bound by memory, or by the instructions of the busiest SM's warps."""
     config = choose_config(problem, target)
     rounds = math.ceil(problem.k / config.round_k)
     rows = config.rows * math.ceil(problem.n / config.rows / target.multiprocessors)
@@ -88,13 +88,10 @@ def estimate_us(problem: Problem, target: Target) -> float:
     memory = BUSY_SHARE * costs.Work.of(problem).memory_us(target)
     if config.takes_lines:
         rate = NIBBLE_VECTORS_PER_US if config.scheme.weights.bytes < 1 else BYTE_VECTORS_PER_US
-        return (
-            DECODING_START_US
-            + costs.overlapped(DECODING_SLOWDOWN * memory, vectors / rate)
-            + DECODING_ROUND_US * rounds
-        )
-    if config.scheme.scaled:
-        start, rate = QUANTIZED_START_US + BLOCKS_START_US * config.scheme.blocked, WIDENED_VECTORS_PER_US
+        fixed, memory = DECODING_START_US + DECODING_ROUND_US * rounds, DECODING_SHARE * memory
+    elif config.scheme.scaled:
+        rate = WIDENED_VECTORS_PER_US
+        fixed = QUANTIZED_START_US + BLOCKS_START_US * config.scheme.blocked + ROUND_US * rounds
     else:
-        start, rate = START_US, VECTORS_PER_US
-    return start + costs.overlapped(memory, vectors / rate) + ROUND_US * rounds
+        rate, fixed = VECTORS_PER_US, START_US + ROUND_US * rounds
+    return fixed + costs.overlapped(memory, vectors / rate)

@@ -195,7 +195,8 @@ def _decoding(like: Config, m: int) -> Iterator[Config]:
     )
     for tile in _wide_enough(tiles, like, m):
         config = _swapped(like._replace(quantizes=False), tile)
-        if _has_registers(config):
+        # A group's last tile is half empty on average, which would cost the widest ones more than they gain.
+        if _has_registers(config) and not (like.grouped and config.stages_per_line > 1):
             yield config
     if like.quantizes:
         yield _swapped(like, QUANTIZING_TILE)
@@ -207,5 +208,5 @@ def _has_registers(config: Config) -> bool:
     if config.teams > 2:
         return not (config.grouped and weights.group and weights.bytes == 1)
     if config.stages_per_line > 1:
-        return config.tma_store and not config.grouped
+        return config.tma_store
     return config.tma_store or config.rows <= 128 or config.rows * config.columns < 128 * 128

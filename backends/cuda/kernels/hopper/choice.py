@@ -18,6 +18,7 @@ SPLITS = (1, 2, 3, 4, 6)
 # Each CTA of a cluster adds the others' accumulators to its own, so with more the order depends on the row.
 INVARIANT_SPLITS = (1, 2)
 INVARIANT_TEAMS = {1, 2}
+MAX_TILE_RESULTS = 128 * 256
 MIN_STAGES = 3  # with fewer, loads no longer hide behind the multiplication
 # A second launch for the last wave must save this much, and the GEMM must hide the host's time for it.
 TAIL_US, MIN_TAILED_US = 1.5, 40
@@ -122,8 +123,12 @@ def options(kind: Prototype, work: costs.Work, target: Target, order: Order) -> 
     m = min(work.m // (work.groups or 1), MANY_TOKENS)
     for splits in [order.splits] if order.splits else SPLITS:
         most = math.inf if splits == 1 or order.splits else target.multiprocessors
-        for config in _fitting(kind, m, splits, target):
-            if order.teams in (None, config.teams) and estimate.blocks(config, splits, work) <= most:
+        if splits * work.m * work.n > most * MAX_TILE_RESULTS:
+            break
+        every = [each for each in _fitting(kind, m, splits, target) if order.teams in (None, each.teams)]
+        suited = [each for each in every if work.suits(*each.extents, target)] if kind.like.decodes else every
+        for config in suited or every:
+            if estimate.blocks(config, splits, work) <= most:
                 yield config, splits
 
 

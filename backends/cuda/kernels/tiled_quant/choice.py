@@ -124,10 +124,11 @@ def _best(like: Config, work: costs.Work, target: Target, order: Order) -> Plan:
 def options(like: Config, work: costs.Work, target: Target, order: Order) -> Iterator[tuple[Config, int]]:
     """The configs and splits to choose among."""
     most_blocks = MAX_SPLIT_BLOCKS_PER_SM * target.multiprocessors
+    every = [each for each in candidates(like, target) if order.teams in (None, each.tile.teams)]
+    suited = [each for each in every if work.suits(each.tile.tokens, each.tile.rows, target)]
     return (
         (config, splits)
-        for config in candidates(like, target)
-        if order.teams in (None, config.tile.teams)
+        for config in suited or every
         for splits in ([order.splits] if order.splits else SPLITS)
         if order.splits or splits == 1 or splits * tiles(config.tile, work) <= most_blocks
     )

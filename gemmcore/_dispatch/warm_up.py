@@ -52,12 +52,19 @@ def _warm_up(templates: Iterable[GemmSpec], token_counts: Callable[[int], Sequen
         for (problem, _), template in _progress(list(distinct.items()), "choosing")
         for need in _needs(template, problem, token_counts(problem.moe.top_k if problem.moe else 1))
     ]
-    for job in _progress(started(_jobs(needs)), "compiling"):
+    jobs = _jobs(needs)
+    for job in _progress(started({key: job for own in jobs for key, job in own.items()}), "compiling"):
         job.exception()  # building meets it again, and then falls back as a call would
     seen: set[Hashable] = set()
-    for template, problem, _ in _progress(needs, "checking"):
+    for (template, problem, expected), programs in _progress(list(zip(needs, jobs, strict=True)), "checking"):
         device = template.a.device
+        is_checked = trust.outcome(expected, problem, target_of(device)) == trust.PASSED
+        loaded = device, expected.name, frozenset(programs)
+        if is_checked and loaded in seen:
+            continue
         kernel = build_best(problem, device, None, {}).kernel
+        if programs and kernel is expected:
+            seen.add(loaded)
         if not kernel.precompiles and problem.kind == template.problem.kind:  # it may compile as it launches
             key = template, kernel.name, trust.variant(kernel, problem, target_of(device))
             if key not in seen:
@@ -84,16 +91,19 @@ def _token_counts(limit: int, top_k: int) -> list[int]:
     return list({(token_bucket(m), token_bucket(m * top_k)): m for m in counts}.values())
 
 
-def _jobs(needs: Sequence[Need]) -> ahead.Jobs:
+def _jobs(needs: Sequence[Need]) -> list[ahead.Jobs]:
+    """Those of each need. It has none if its kernel cannot tell."""
     checked: set[Hashable] = set()
-    with ahead.collecting() as jobs:
-        for template, problem, kernel in needs:
+    found = []
+    for template, problem, kernel in needs:
+        with ahead.collecting() as jobs:
             if kernel.precompiles and not problem.is_empty:
                 device = template.a.device
                 with made_current(device), contextlib.suppress(Exception):  # the real build reports it
                     is_due = trust.outcome(kernel, problem, target := target_of(device)) is None
                     build_ahead(kernel, problem, target, checked if is_due else None)
-    return jobs
+        found.append(jobs)
+    return found
 
 
 def _with_tokens(template: Any, tokens: int) -> GemmSpec:

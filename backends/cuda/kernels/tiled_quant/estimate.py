@@ -7,28 +7,27 @@ from gemmcore.backends.cuda.archs import architecture
 from gemmcore.backends.cuda.kernels import costs, second_pass
 from gemmcore.backends.cuda.kernels.tiled_quant.config import GROUP_ROWS, LINE_K, Config, Tile
 
-START_US = 0.874
+START_US = 0.634
 GROUPS_START_US = 5.62  # more for a grouped GEMM
-EXPAND_START_US, EXPAND_BYTES = 1.5, 3  # of the launch that widens a: each value is read and written
 # One line of one warp, in the time of its scheduler. These trade the reuse in a large tile against more CTAs.
-BARRIER_US = 0.00212  # for each warp of its team
-DECODE_NIBBLES_US = 0.0464  # for each group of rows
-DECODE_BYTES_US = 0.0966
-STORED_US = 0.0865  # where nothing is decoded
-TOKENS_US = 0.0148  # to load 8 tokens
-PROMOTE_US = 0.00334  # for each group and 8 tokens
-WIDEN_US = 0.00165  # likewise, where FP8 operands become fp16
-MMA_SHARE = 0.695  # of the time that the architecture's rate gives. One GPU's timings cannot fit it.
+LOOP_US = 0.00333
+DECODE_NIBBLES_US = 0.0838  # for each group of rows
+DECODE_BYTES_US = 0.147
+STORED_US = 0.094  # where nothing is decoded
+TOKENS_US = 0.0183  # to load 8 tokens
+PROMOTE_US = 0.00317  # for each group and 8 tokens
+WIDEN_US = 0.0101  # likewise, where FP8 operands become fp16
+MMA_SHARE = 0.695  # of the time that the architecture's rate gives
 # The same where a scheduler has too few warps to hide their latencies.
-LATENCY_US = 0.168
-LATENCY_SLOWDOWN = 0.887
+LATENCY_US = 0.188
+LATENCY_SLOWDOWN = 0.428
 # A CTA.
-BLOCK_US = 1.74  # to fill its ring, and to leave
+BLOCK_US = 2.89  # to fill its ring, and to leave
 GROUP_TILE_US = 0.596  # to find its group
-SUM_US = 0.00027  # for each sum that goes through its output tile
-SM_BYTES_PER_US = 379000  # that one SM can load
-MEMORY_SLOWDOWN = 1.18
-SPLIT_SHARE = 0.947  # of the second pass's time
+SUM_US = 0.00019  # for each sum that goes through its output tile
+SM_BYTES_PER_US = 3.64e05  # that one SM can load
+MEMORY_SLOWDOWN = 1.14
+SPLIT_SHARE = 1.1  # of the second pass's time
 SM_REGISTERS, SCHEDULERS = 2**16, 4
 SPARE_REGISTERS = 80  # of a thread, besides its sums
 
@@ -51,7 +50,6 @@ def time_us(config: Config, splits: int, work: costs.Work, target: Target) -> fl
         MEMORY_SLOWDOWN * work.memory_us(target),
     )
     start = START_US + GROUPS_START_US * config.grouped
-    start += config.expands * (EXPAND_START_US + EXPAND_BYTES * work.m * work.k / costs.rates(target).memory)
     return start + busy + (SPLIT_SHARE * second_pass.time_us(work, splits, target) if splits > 1 else 0)
 
 
@@ -64,7 +62,7 @@ def _line_us(config: Config, target: Target) -> float:
     fragments = tile.tokens / 8
     converting = fragments * (PROMOTE_US * config.promotes_lines + WIDEN_US * widens)
     group = (decode if scheme.decodes else STORED_US) + mma + converting
-    return BARRIER_US * tile.team_warps + fragments * TOKENS_US + tile.groups * group
+    return LOOP_US + fragments * TOKENS_US + tile.groups * group
 
 
 def _resident_blocks(config: Config, target: Target) -> int:

@@ -16,16 +16,18 @@ MIN_LONG_LINES, LONG_RESIDENT_SHARE = 64, 2 / 3
 START_US = 1.49  # the time of a launch with nothing to read
 QUANTIZED_START_US = 1.52
 BUSY_SHARE = 0.935  # of the time at the usual rates: its blocks keep memory busier than other kernels do
-DECODING_START_US = 1.47  # where decoding sets the pace: for weights that go through the tensor cores
-DECODING_SHARE = 0.957  # of that time again
-DECODING_ROUND_US = 0.269  # of each round's latency, that other warps do not hide
-ROUND_US = 0.261  # likewise, for plain rows
 BLOCKS_START_US = 0.229  # more where they have fp32 scales that change along K
-# That the warps of an SM can take, idle lanes included: by fp32 FMAs, and through the tensor cores.
-VECTORS_PER_US = 6720
+ROUND_US = 0.261  # of each round's latency, that other warps do not hide
+VECTORS_PER_US = 6720  # that the warps of an SM can take, idle lanes included
 WIDENED_VECTORS_PER_US = 3060
-NIBBLE_VECTORS_PER_US = 1950
-BYTE_VECTORS_PER_US = 2580
+
+# The same for weights that go through the tensor cores.
+DECODING_START_US = 1.13
+DECODING_ROUND_US = 0.418
+NIBBLE_BUSY_SHARE = 1.08
+BYTE_BUSY_SHARE = 0.904
+NIBBLE_VECTORS_PER_US = 1630
+BYTE_VECTORS_PER_US = 2570
 
 
 def choose_config(problem: Problem, target: Target) -> Config:
@@ -80,18 +82,17 @@ def _block_of_rows(row_vectors: float, is_narrow: bool, is_quantized: bool) -> B
 
 
 def estimate_us(problem: Problem, target: Target) -> float:
-    """Bound by memory, or by the instructions of the busiest SM's warps."""
+    """Bound by memory, or by the instructions of an SM's warps, which are at least one block's."""
     config = choose_config(problem, target)
     rounds = math.ceil(problem.k / config.round_k)
-    rows = config.rows * math.ceil(problem.n / config.rows / target.multiprocessors)
-    vectors = rows * rounds * config.round_k * config.scheme.weights.bytes / VECTOR_BYTES
-    memory = BUSY_SHARE * costs.Work.of(problem).memory_us(target)
+    rows, width = max(config.rows, problem.n / target.multiprocessors), config.scheme.weights.bytes
+    vectors = rows * rounds * config.round_k * width / VECTOR_BYTES
+    memory = costs.Work.of(problem).memory_us(target)
     if config.takes_lines:
-        rate = NIBBLE_VECTORS_PER_US if config.scheme.weights.bytes < 1 else BYTE_VECTORS_PER_US
-        fixed, memory = DECODING_START_US + DECODING_ROUND_US * rounds, DECODING_SHARE * memory
-    elif config.scheme.scaled:
-        rate = WIDENED_VECTORS_PER_US
-        fixed = QUANTIZED_START_US + BLOCKS_START_US * config.scheme.blocked + ROUND_US * rounds
-    else:
-        rate, fixed = VECTORS_PER_US, START_US + ROUND_US * rounds
-    return fixed + costs.overlapped(memory, vectors / rate)
+        share = NIBBLE_BUSY_SHARE if width < 1 else BYTE_BUSY_SHARE
+        rate = NIBBLE_VECTORS_PER_US if width < 1 else BYTE_VECTORS_PER_US
+        return DECODING_START_US + DECODING_ROUND_US * rounds + max(share * memory, vectors / rate)
+    start, rate = START_US, VECTORS_PER_US
+    if config.scheme.scaled:
+        start, rate = QUANTIZED_START_US + BLOCKS_START_US * config.scheme.blocked, WIDENED_VECTORS_PER_US
+    return start + ROUND_US * rounds + costs.overlapped(BUSY_SHARE * memory, vectors / rate)

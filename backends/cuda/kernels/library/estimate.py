@@ -19,6 +19,7 @@ DECODING_SLOWDOWN = 0.845  # against the memory's rate
 RESCALED_BYTES = 9.13  # that do not hide behind the GEMM, for each fp32 sum that is written, read and rounded
 FP8_SPEEDUP = 1.51  # against 16 bits
 FP8_START_US, FP8_MEMORY_SLOWDOWN = 4, 1.8  # it has few tiles, and does not split K
+FP8_TILE_RESULTS = 64 * 128  # of its smallest
 
 TORCH_START_US = 6  # for its two launches
 # Against our best mma.sync rate, with lines aligned to 4 bytes and to less: the library has only old kernels.
@@ -47,7 +48,8 @@ def decoded_us(problem: Problem, target: Target) -> float:
 
 def fp8_us(problem: Problem, target: Target) -> float:
     memory = FP8_MEMORY_SLOWDOWN * costs.Work.of(problem).memory_us(target)
-    return FP8_START_US + max(cublaslt_us(problem, target, FP8_SPEEDUP), memory)
+    one_tile = FP8_TILE_RESULTS * problem.k / (FP8_SPEEDUP * costs.rates(target).library)
+    return FP8_START_US + max(cublaslt_us(problem, target, FP8_SPEEDUP), memory, one_tile)
 
 
 def torch_us(problem: Problem, target: Target) -> float:

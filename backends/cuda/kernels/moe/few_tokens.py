@@ -99,6 +99,8 @@ def _down_block(like: Config, k: int, top_k: int) -> Block:
         warps = 1 << min(shares, most // top_k, 8).bit_length() - 1
         return Block(warps=warps, rows=packings.GROUP_ROWS, loads=loads)
     rows, loads = (8, 1) if like.scheme.scaled else (2, 3)  # more rows share the widening of the activations
+    if like.scheme.weights.group:  # whose scales take registers too
+        rows = 4
     rounds = math.ceil(k * like.scheme.weights.bytes / VECTOR_BYTES / WARP_SIZE / loads)
     return Block(warps=min(MAX_WARPS // top_k, 1 << rounds.bit_length() - 1), rows=rows, loads=loads)
 

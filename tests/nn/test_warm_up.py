@@ -55,6 +55,23 @@ def test_after_warm_up_no_number_of_tokens_compiles_or_checks(compiling_kernel, 
         model(integers(1, m, 64))
 
 
+def test_warm_up_loads_each_program_once(add_kernels):
+    loaded = []
+
+    def build(problem, target):
+        program = "few" if problem.m <= 16 else "many"
+        if (jobs := ahead.jobs.get()) is not None:
+            jobs[program] = lambda: None
+        elif problem.k == 4096:  # and so not the small problem of the first-use check
+            loaded.append(program)
+        return lambda spec, out: out.copy_(spec.a.float() @ dequantize(spec.b).T)
+
+    options = {"precompiles": True, "verified": ()}
+    add_kernels(cpu_kernel(build=build, options=options, formats=(("bf16", "mxfp4", "bf16"),)))
+    warm_up(convert(nn.Linear(4096, 32, False).bfloat16(), "mxfp4"), max_tokens=100)
+    assert loaded == ["few", "many"]
+
+
 def test_experts_are_warmed_for_every_bucket_of_their_rows():
     counts = _token_counts(300, top_k=6)
     assert {(token_bucket(m), token_bucket(6 * m)) for m in counts} == {

@@ -11,13 +11,14 @@ from gemmcore.backends.cuda.kernels.scheme import Scheme
 from gemmcore.formats import named
 from gemmcore.plugin import token_bucket
 
+Config = TypeVar("Config")
 Order = TypeVar("Order")
 
 PLANS_KEPT = 4096  # by each kernel, as dispatch asks for an estimate, a config and a launch in turn
 INVARIANT_TOKENS = (1, 32, 2048)  # at which the one order of a batch-invariant sum should be quick
 HOST_LAUNCH_US = 15  # for each further launch of a batch, against one launch of a slower kernel
 ROUTING_SKEW = 0.1  # how far the groups of a grouped GEMM differ in size, besides by chance
-MAX_NARROW_TOKENS, NARROW_TILES, MAX_NARROW_WAVES = 32, 4, 2  # see `Work.suits`
+MAX_NARROW_TOKENS, NARROW_TILES, MAX_NARROW_WAVES = 32, 4, 2  # see `Work.suited`
 OVERLAP_NORM = 3.2  # 1 would add times up, and infinity take only the longest
 
 
@@ -61,17 +62,23 @@ class Work(NamedTuple):
         sizes, most = statistics.NormalDist(mean, spread), math.ceil((mean + 4 * spread) / tokens)
         return self.weights + self.groups * sum(1 - sizes.cdf(full * tokens + 0.5) for full in range(1, most))
 
-    def suits(self, tokens: int, rows: int, target: Target) -> bool:
-        """Whether a tile with the tokens for columns is worth an estimate.
+    def suited(
+        self, configs: list[Config], extents: Callable[[Config], tuple[int, int]], target: Target
+    ) -> list[Config]:
+        """Those that are worth an estimate, or else all. `extents` gives a tile's tokens and its rows of b.
 
-        A wide one must be over half full. A narrow one is for few tokens, or for filling idle SMs.
+        A wide tile must be over half full. A narrow one is for few tokens, or for filling idle SMs.
         """
+
+        def suits(tokens: int, rows: int) -> bool:
+            if tokens > MAX_NARROW_TOKENS:
+                return tokens < 2 * self.m
+            waves = self.m * self.n / (tokens * rows * target.multiprocessors)
+            return self.m <= NARROW_TILES * tokens or waves <= MAX_NARROW_WAVES
+
         if self.groups:
-            return True
-        if tokens > MAX_NARROW_TOKENS:
-            return tokens < 2 * self.m
-        waves = self.m * self.n / (tokens * rows * target.multiprocessors)
-        return self.m <= NARROW_TILES * tokens or waves <= MAX_NARROW_WAVES
+            return configs
+        return [each for each in configs if suits(*extents(each))] or configs
 
     @property
     def weights(self) -> float:

@@ -18,7 +18,7 @@ SPLITS = (1, 2, 3, 4, 6)
 # Each CTA of a cluster adds the others' accumulators to its own, so with more the order depends on the row.
 INVARIANT_SPLITS = (1, 2)
 INVARIANT_TEAMS = {1, 2}
-MAX_TILE_RESULTS = 128 * 256
+MAX_TILE_RESULTS = 128 * 256  # of the largest candidate
 MIN_STAGES = 3  # with fewer, loads no longer hide behind the multiplication
 # A second launch for the last wave must save this much, and the GEMM must hide the host's time for it.
 TAIL_US, MIN_TAILED_US = 1.5, 40
@@ -125,9 +125,10 @@ def options(kind: Prototype, work: costs.Work, target: Target, order: Order) -> 
         most = math.inf if splits == 1 or order.splits else target.multiprocessors
         if splits * work.m * work.n > most * MAX_TILE_RESULTS:
             break
-        every = [each for each in _fitting(kind, m, splits, target) if order.teams in (None, each.teams)]
-        suited = [each for each in every if work.suits(*each.extents, target)] if kind.like.decodes else every
-        for config in suited or every:
+        configs = [each for each in _fitting(kind, m, splits, target) if order.teams in (None, each.teams)]
+        if kind.like.decodes:
+            configs = work.suited(configs, lambda each: each.extents, target)
+        for config in configs:
             if estimate.blocks(config, splits, work) <= most:
                 yield config, splits
 

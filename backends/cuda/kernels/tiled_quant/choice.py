@@ -70,9 +70,10 @@ def prototype(problem: Problem, target: Target) -> Config:
 @functools.lru_cache(costs.PLANS_KEPT)
 def candidates(like: Config, target: Target) -> tuple[Config, ...]:
     """Those that fit the registers and the shared memory."""
-    expanded = like._replace(scheme=like.scheme._replace(a="fp16"), widens=False)
-    kinds = like._replace(expands=False), *[expanded] * like.expands
-    return tuple(config for each in kinds for config in _fitting(each, target))
+    found = tuple(_fitting(like._replace(expands=False), target))
+    if like.expands:
+        found += tuple(_fitting(like._replace(scheme=like.scheme._replace(a="fp16"), widens=False), target))
+    return found
 
 
 def _fitting(like: Config, target: Target) -> Iterator[Config]:
@@ -125,10 +126,9 @@ def options(like: Config, work: costs.Work, target: Target, order: Order) -> Ite
     """The configs and splits to choose among."""
     most_blocks = MAX_SPLIT_BLOCKS_PER_SM * target.multiprocessors
     every = [each for each in candidates(like, target) if order.teams in (None, each.tile.teams)]
-    suited = [each for each in every if work.suits(each.tile.tokens, each.tile.rows, target)]
     return (
         (config, splits)
-        for config in suited or every
+        for config in work.suited(every, lambda each: (each.tile.tokens, each.tile.rows), target)
         for splits in ([order.splits] if order.splits else SPLITS)
         if order.splits or splits == 1 or splits * tiles(config.tile, work) <= most_blocks
     )

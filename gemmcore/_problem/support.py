@@ -158,9 +158,9 @@ class Support(Frozen):
         return tuple(self._refusals(problem, as_target(target)))
 
     def _refusals(self, problem: Problem, target: Target) -> Iterator[str]:
+        if not self.runs_on(target):  # most end here, which is quicker than looking up all the words
+            yield f"the architecture is {target.arch}; needs {_arch_words(self.archs)}"
         words = _words(self)
-        if not self.runs_on(target):
-            yield f"the architecture is {target.arch}; needs {words['architectures']}"
         if problem.kind not in self.kinds:
             yield f"this is {_KIND_WORDS[problem.kind]}; takes {words['kinds']}"
         if problem.groups and not self.groups.admits(problem.groups):
@@ -226,11 +226,10 @@ class Support(Frozen):
 
     def describe(self) -> dict[str, str]:
         """Each clause in words."""
-        archs = ("any" if arch == "*" else re.sub(r"\+$", " and later", arch) for arch in self.archs)
         batch = {None: "any batch", 0: "no batch", 1: "one batch dimension"}
         bias_words = either(["the result's format", *self.bias_formats])
         return {
-            "architectures": either(archs),
+            "architectures": _arch_words(self.archs),
             "kinds": either(_KIND_WORDS[kind] for kind in self.kinds),
             "formats": "; ".join(_factored(self.formats)),
             "M": str(self.m),
@@ -265,6 +264,11 @@ def describe_formats(row: FormatRow) -> str:
 
 
 _words = functools.lru_cache(256)(Support.describe)
+
+
+@functools.lru_cache(256)
+def _arch_words(archs: tuple[str, ...]) -> str:
+    return either("any" if arch == "*" else re.sub(r"\+$", " and later", arch) for arch in archs)
 
 
 def _factored(rows: Iterable[FormatRow]) -> Iterator[str]:

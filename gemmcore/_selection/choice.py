@@ -64,8 +64,7 @@ def winner(
     candidates = [
         each
         for each in entrants
-        if each.support.runs_on(target)
-        and not any(_obstacles(each, problem, target, here, disabled, passed_over or {}))
+        if not any(_obstacles(each, problem, target, here, disabled, passed_over or {}))
     ]
     return (pinned or _best(problem, target, candidates)[0]) if candidates else None
 

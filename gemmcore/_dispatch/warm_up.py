@@ -55,20 +55,20 @@ def _warm_up(templates: Iterable[GemmSpec], token_counts: Callable[[int], Sequen
     jobs = _jobs(needs)
     for job in _progress(started({key: job for own in jobs for key, job in own.items()}), "compiling"):
         job.exception()  # building meets it again, and then falls back as a call would
-    seen: set[Hashable] = set()
+    loaded: set[Hashable] = set()
+    executed: set[Hashable] = set()
     for (template, problem, expected), programs in _progress(list(zip(needs, jobs, strict=True)), "checking"):
         device = template.a.device
-        is_checked = trust.outcome(expected, problem, target_of(device)) == trust.PASSED
-        loaded = device, expected.name, frozenset(programs)
-        if is_checked and loaded in seen:
+        own = device, expected.name, frozenset(programs)
+        if own in loaded and trust.outcome(expected, problem, target_of(device)) == trust.PASSED:
             continue
         kernel = build_best(problem, device, None, {}).kernel
         if programs and kernel is expected:
-            seen.add(loaded)
+            loaded.add(own)
         if not kernel.precompiles and problem.kind == template.problem.kind:  # it may compile as it launches
             key = template, kernel.name, trust.variant(kernel, problem, target_of(device))
-            if key not in seen:
-                seen.add(key)
+            if key not in executed:
+                executed.add(key)
                 execute(_with_tokens(template, problem.m))
 
 

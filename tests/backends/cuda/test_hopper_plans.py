@@ -185,7 +185,7 @@ def test_the_widest_tiles_take_half_a_line_at_a_time(formats, gating):
 def with_a_scale_byte(problem, byte, device):
     """One row has no other, so its sums stay exact."""
     spec = make_spec(problem, device, data="integers")
-    weight = unwrap(spec.b)._plain()
+    weight = gemmcore.formats.plain(unwrap(spec.b))
     weight.scale.view(torch.uint8)[5] = byte
     return spec.replace(b=prepare_as(weight, problem.b.layout))
 
